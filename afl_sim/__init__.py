@@ -1,6 +1,6 @@
 """Exact, fast simulation of synchronous and asynchronous federated learning in JAX."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 from afl_sim import aggregators, algorithms, data, models, testing, timing
 from afl_sim.algorithms import Algorithm

@@ -1,7 +1,7 @@
 """Metrics over the whole test set, in batches that can run side by side."""
 
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,12 +14,17 @@ from afl_sim.data.dataset import Batch
 from afl_sim.state import Row
 from afl_sim.task import Task, example_metrics
 
-Part = dict[str, np.ndarray]  # each metric's values for some examples
+Part = dict[str, Any]  # each metric's values for some examples
 
 
 class Evaluator:
-    def __init__(self, task: Task, data: Data, batch_size: int, per_class: bool) -> None:
+    """Evaluates on `device`, where the test set stays if it is `resident`."""
+
+    def __init__(
+        self, task: Task, data: Data, batch_size: int, per_class: bool, device: Any, resident: bool
+    ) -> None:
         errors.COUNT.check(eval_batch_size=batch_size)
+        self._device, self._resident = device, resident
         self._test, self._per_class = data.test, per_class
         self._examples = len(next(iter(data.test.values())))
         self._batch_size = min(batch_size, self._examples)
@@ -33,20 +38,18 @@ class Evaluator:
         """The task's metrics, found by tracing alone."""
         return set(self._kernel.eval_shape(snapshot.params, snapshot.stats, self._batch(0)))
 
-    def parts(self, snapshot: Snapshot, device: Any) -> list[Callable[[], Part]]:
-        model = jax.device_put((snapshot.params, snapshot.stats), device)
-
-        def part(first: int) -> Part:
-            # The last batch reaches back, so that one shape serves all and no example is made up.
-            start = min(first, self._examples - self._batch_size)
-            values = self._kernel(*model, self._batch(start))
-            return {name: np.array(value)[first - start :] for name, value in values.items()}
-
-        return [partial(part, first) for first in range(0, self._examples, self._batch_size)]
+    def parts(self, snapshot: Snapshot) -> list[Callable[[], Part]]:
+        model = jax.device_put((snapshot.params, snapshot.stats), self._device)
+        return [functools.partial(self._kernel, *model, batch) for batch in self._batches]
 
     def combine(self, parts: list[Part]) -> Row:
-        names = sorted(parts[0], key=lambda name: (name != "loss", name))
-        values = {name: np.concatenate([p[name] for p in parts]).astype(float) for name in names}
+        *whole, last = jax.device_get(parts)
+        repeated = len(parts) * self._batch_size - self._examples
+        names = sorted(last, key=lambda name: (name != "loss", name))
+        values = {
+            name: np.concatenate([*(p[name] for p in whole), last[name][repeated:]]).astype(float)
+            for name in names
+        }
         with np.errstate(invalid="ignore"):
             row: Row = {f"test_{name}": float(values[name].mean()) for name in names}
             if self._per_class:
@@ -55,5 +58,12 @@ class Evaluator:
                 row["test_accuracy_per_class"] = shares.tolist()
         return row
 
-    def _batch(self, start: int) -> Batch:
+    @functools.cached_property
+    def _batches(self) -> list[Batch]:
+        batches = [self._batch(first) for first in range(0, self._examples, self._batch_size)]
+        return jax.device_put(batches, self._device) if self._resident else batches
+
+    def _batch(self, first: int) -> Batch:
+        # The last batch reaches back, so that one shape serves all and no example is made up.
+        start = min(first, self._examples - self._batch_size)
         return {key: array[start : start + self._batch_size] for key, array in self._test.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from immutables import Map
 
-from afl_sim import asm, errors, records
+from afl_sim import asm, loops, records
 from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update, conform
 from afl_sim.asm import Snapshot
 from afl_sim.records import Tree, all_leaves, as_arrays
@@ -17,29 +17,47 @@ from afl_sim.seeding import Stream
 from afl_sim.state import State, Tally, current
 from afl_sim.timing import Event
 
-_ADVICE = "Lower a learning rate, or set skip_nonfinite to skip and count these."
+
+def initial(
+    rule: Aggregator, population: Population, params: Tree, stats: Tree
+) -> tuple[Snapshot, Tree, Tree]:
+    """Version 0, the rule's state, and the clients' first memory."""
+    state = as_arrays(rule.init(params, population))
+    memory = as_arrays(rule.init_memory(params)) if rule.init_memory else None
+    return Snapshot(params, stats, _share(rule, state)), state, memory
 
 
 class Server:
-    """Turns states into new states, and has none of its own."""
+    """Turns states into new states, and has none of its own. `receipts.settle` completes them.
+
+    Args:
+        sizes: each client's number of examples.
+        home: the device that holds the state.
+        width: the most updates that `add` takes, without waiting for any. With None it takes
+            one, and waits to see that it is finite. So it does with `skip_nonfinite`.
+    """
 
     def __init__(
-        self, rule: Aggregator, population: Population, seed: int, skip_nonfinite: bool
+        self,
+        rule: Aggregator,
+        population: Population,
+        sizes: np.ndarray,
+        seed: int,
+        skip_nonfinite: bool,
+        home: Any,
+        width: int | None,
     ) -> None:
-        self._rule, self._population = rule, population
-        self._seed, self._skip = seed, skip_nonfinite
+        self._rule, self._population, self._sizes = rule, population, sizes
+        self._seed, self._skip, self._home = seed, skip_nonfinite, home
+        self.width = None if skip_nonfinite else width
         self._add_kernel, self._commit_kernel = jax.jit(self._add), jax.jit(self._commit)
+        self._add_all_kernel = jax.jit(self._add_all)
 
-    def initial(self, params: Tree, stats: Tree) -> tuple[Snapshot, Tree, Tree]:
-        """Version 0, the rule's state, and the clients' first memory."""
-        state = as_arrays(self._rule.init(params, self._population))
-        memory = as_arrays(self._rule.init_memory(params)) if self._rule.init_memory else None
-        return Snapshot(params, stats, self._share(state)), state, memory
-
-    def init(self, params: Tree, stats: Tree, lookup: np.ndarray, home: Any) -> State:
-        with jax.default_device(home):
-            parts = *self.initial(params, stats), optax.tree.zeros_like(stats)
-        snapshot, state, memory, zeros = jax.device_put(parts, home)
+    def init(self, params: Tree, stats: Tree, lookup: np.ndarray) -> State:
+        with jax.default_device(self._home):
+            parts = initial(self._rule, self._population, params, stats)
+            zeros = optax.tree.zeros_like(stats)
+        snapshot, state, memory, zeros = jax.device_put((*parts, zeros), self._home)
         return State(
             0, 0.0, asm.create(0, {0: snapshot}, lookup), state, Map(), memory, Tally(zeros)
         )
@@ -53,51 +71,65 @@ class Server:
         self._add_kernel.eval_shape(state, memory, stats, update, ids, 1.0)
         self._commit_kernel.eval_shape(state, params, stats, ids[:2])
 
-    def add(self, state: State, update: Update, event: Event, size: int) -> State:
-        """Puts the update into the buffer, and updates its client's memory."""
-        client, loss, old = event.client, float(update.loss), state._tally
-        staleness = old.staleness_sum + event.staleness, max(old.staleness_max, event.staleness)
-        if math.isfinite(loss):
-            numbers = self._seed, client, event.job, state.version, event.staleness, size
-            ids, total = np.array(numbers, np.uint32), old.size_sum + size
-            aggregator, memory, stats, sound = self._add_kernel(
-                state.aggregator, state.memory(client), old.stats, update, ids, size / total
+    def add(self, state: State, updates: list[Update], events: list[Event]) -> tuple[State, Any]:
+        """Buffers the updates, and gives their losses. A client with memory may appear once."""
+        version, total, ids, shares = state.version, state._tally.size_sum, [], []
+        for event in events:
+            total += (size := self._sizes.item(event.client))
+            ids.append((self._seed, event.client, event.job, version, event.staleness, size))
+            shares.append(size / total)
+        memories, stats = [state.memory(event.client) for event in events], state._tally.stats
+        if self.width:
+            spare = self.width - len(events)
+            aggregator, memories, stats, losses = self._add_all_kernel(
+                state.aggregator,
+                loops.pad(memories, self.width),
+                stats,
+                loops.pad(updates, self.width),
+                np.array(ids + [(0,) * 6] * spare, np.uint32),
+                np.array(shares + [0.0] * spare),
             )
-            if not self._skip or sound:
-                memories = state.memories if memory is None else state.memories.set(client, memory)
-                tally = Tally(stats, old.accepted + 1, total, old.loss_sum + loss, *staleness)
-                return state.replace(aggregator=aggregator, memories=memories, _tally=tally)
-        if not self._skip:
-            raise errors.DivergenceError(
-                f"The update of client {client} in round {state.version + 1} is not finite. "
-                + _ADVICE
+        else:
+            losses = [float(updates[0].loss)]
+            if not math.isfinite(losses[0]):
+                return state, losses
+            aggregator, memories[0], stats, sound = self._add_kernel(
+                state.aggregator, *memories, stats, *updates, np.array(ids[0], np.uint32), *shares
             )
-        tally = old._replace(staleness_sum=staleness[0], staleness_max=staleness[1])
-        return state.replace(skipped_updates=state.skipped_updates + 1, _tally=tally)
+            if self._skip and not sound:
+                return state, [math.nan]
+        kept = state.memories
+        if state.initial_memory is not None:
+            kept = kept.update(zip((event.client for event in events), memories, strict=False))
+        tally = Tally(stats, total)
+        return state.replace(aggregator=aggregator, memories=kept, _tally=tally), losses
 
-    def commit(self, state: State, event: Event) -> tuple[State, Snapshot]:
-        """The next version. A round that is skipped keeps the model, and drops its buffer."""
+    def commit(self, state: State) -> tuple[State, Snapshot, jax.Array]:
+        """The next version, and whether it is finite. A skipped round keeps the model."""
         tally, old = state._tally, current(state)
         ids = np.array([self._seed, state.version], np.uint32)
         params, shared, aggregator, zeros, sound = self._commit_kernel(
             state.aggregator, old.params, tally.stats, ids
         )
-        snapshot = Snapshot(params, tally.stats if tally.accepted else old.stats, shared)
-        if not sound:
-            if not self._skip:
-                raise errors.DivergenceError(
-                    f"The model is not finite after round {state.version + 1}, which client "
-                    f"{event.client} completed. Did the updates' weights sum to 0? {_ADVICE}"
-                )
+        snapshot = Snapshot(params, tally.stats if tally.size_sum else old.stats, shared)
+        if self._skip and not sound:
             snapshot = old._replace(shared=shared)
-            state = state.replace(skipped_rounds=state.skipped_rounds + 1)
-        record = {
-            "train_loss": tally.loss_sum / tally.accepted if tally.accepted else math.nan,
-            "staleness_mean": tally.staleness_sum / self._population.buffer_size,
-            "staleness_max": tally.staleness_max,
-        }
-        state = state.replace(aggregator=aggregator, _tally=Tally(zeros), _last_round=record)
-        return state, snapshot
+        return state.replace(aggregator=aggregator, _tally=Tally(zeros)), snapshot, sound
+
+    def _add_all(
+        self, state: Tree, memories: Tree, stats: Tree, updates: Tree, ids: Any, shares: Any
+    ) -> Tree:
+        def add(carry: Tree, item: Tree) -> Tree:
+            state, memory, stats, _ = self._add_kernel(carry[0], item[0], carry[1], *item[1:])
+            return (state, stats), memory
+
+        memories, updates = loops.stack(memories), loops.stack(updates)
+        # Padding has the size 0. Neither it nor an update that is not finite enters the buffer.
+        count = jnp.cumprod((ids[:, -1] > 0) & jnp.isfinite(updates.loss)).sum()
+        (state, stats), memories = loops.scan_first(
+            count, add, (state, stats), (memories, updates, ids, shares), self._home.platform
+        )
+        return state, memories, stats, updates.loss
 
     def _add(
         self, state: Tree, memory: Tree, stats: Tree, update: Update, ids: Any, share: Any
@@ -111,7 +143,7 @@ class Server:
         def average(mean: jax.Array, new: jax.Array) -> jax.Array:
             # A running mean stays within what clients report: a variance cannot turn negative.
             floating = jnp.issubdtype(new.dtype, jnp.inexact)
-            return mean + (new - mean) * share if floating else new
+            return mean + (new - mean) * jnp.asarray(share, new.dtype) if floating else new
 
         # Waiting for this check slows every arrival, so otherwise it is left to the commit.
         sound = None
@@ -129,10 +161,11 @@ class Server:
             after = jax.tree.map(
                 lambda old, new: jnp.where(sound | _stays_finite(old, new), new, old), state, after
             )
-        return params, self._share(after), after, optax.tree.zeros_like(stats), sound
+        return params, _share(self._rule, after), after, optax.tree.zeros_like(stats), sound
 
-    def _share(self, state: Tree) -> Tree:
-        return as_arrays(self._rule.share(state)) if self._rule.share else None
+
+def _share(rule: Aggregator, state: Tree) -> Tree:
+    return as_arrays(rule.share(state)) if rule.share else None
 
 
 def _stays_finite(old: jax.Array, new: jax.Array) -> jax.Array:

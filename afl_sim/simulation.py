@@ -1,6 +1,7 @@
 """The step, and loops over it."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from afl_sim import asm, errors, records
+from afl_sim import asm, errors, records, server
 from afl_sim.aggregators import Aggregator, Population, Update
 from afl_sim.aggregators.protocol import conform
 from afl_sim.algorithms import Algorithm
@@ -19,10 +20,10 @@ from afl_sim.evaluation import Evaluator, Part
 from afl_sim.execution.executors import Executor
 from afl_sim.execution.hardware import Execution, Hardware, host
 from afl_sim.execution.lookahead import Lookahead
-from afl_sim.records import Tree, as_arrays, count_bytes
+from afl_sim.receipts import Receipt, settle
+from afl_sim.records import Tree, as_arrays
 from afl_sim.seeding import Stream
-from afl_sim.server import Server
-from afl_sim.state import Row, State, close_round, current, make_row
+from afl_sim.state import Row, State, current, make_row
 from afl_sim.task import Task, initial_model
 from afl_sim.timing import Event, Schedule
 
@@ -64,31 +65,34 @@ class Simulation:
                 f"The data has {data.num_clients} clients, but the schedule {schedule.num_clients}."
             )
         self.task, self.data, self.schedule, self.algorithm = task, data, schedule, algorithm
-        self._seed, self._eval_every = seed, eval_every
+        self._seed, self._eval_every, self._skip = seed, eval_every, skip_nonfinite
+        rule = algorithm.aggregator
         population = Population(data.num_clients, schedule.buffer_size, len(data.clients))
-        self._server = Server(algorithm.aggregator, population, seed, skip_nonfinite)
-        self._evaluator = Evaluator(task, data, eval_batch_size, eval_per_class)
         with jax.default_device(host()):
             key = records.key(jnp.uint32(seed), Stream.INIT)
             self._model = as_arrays(initial_model(task, key))
-        self._shapes = jax.eval_shape(self._server.initial, *self._model)
-        snapshot, rule_state, memory = self._shapes
-        self._metrics = self._evaluator.names(snapshot)
+        self._shapes = jax.eval_shape(
+            functools.partial(server.initial, rule, population), *self._model
+        )
+        training = Training(task, data, algorithm.client)
+        hardware = Hardware(execution or Execution(), training, self._shapes, schedule.buffer_size)
+        self._hardware, resident = hardware, bool(hardware.choice.batched)
+        self._server = server.Server(
+            rule, population, data.sizes, seed, skip_nonfinite, hardware.home, hardware.add_width
+        )
+        self._evaluator = Evaluator(
+            task, data, eval_batch_size, eval_per_class, hardware.device, resident
+        )
+        self._metrics = self._evaluator.names(self._shapes[0])
         if eval_per_class:
             self._require_accuracy("eval_per_class")
-        read = memory if algorithm.client.reads_memory else None
-        example = Job._make([*snapshot, read, np.zeros(5, np.uint32)])
-        most = count_bytes(rule_state) + (data.num_clients + 1) * count_bytes((snapshot, memory))
-        training = Training(task, data, algorithm.client)
-        self._hardware = Hardware(execution or Execution(), training, example, most)
 
     def init(self, params: Tree = None) -> State:
         """The state before any arrival. `params` replaces the task's initial parameters."""
         initial, stats = self._model
         if params is not None:
             (initial,) = conform("init's argument", (as_arrays(params),), params=initial)
-        lookup = self.schedule.initial_lookup()
-        return self._server.init(initial, stats, lookup, self._hardware.home)
+        return self._server.init(initial, stats, self.schedule.initial_lookup())
 
     def step(self, state: State) -> tuple[State, Event]:
         """One arrival: the client block, then the server block."""
@@ -100,7 +104,7 @@ class Simulation:
         event = self._next_event(state)
         start = asm.fetch(state.asm, event.client)
         result = self._hardware.train(self._job(state, event, start))
-        return _update(state, start, result), event
+        return _update(state.arrivals, start, result), event
 
     def server_step(self, state: State, update: Update) -> State:
         """Buffers the update and replies to its client; after B arrivals, makes the new version."""
@@ -110,21 +114,25 @@ class Simulation:
             )
         # The update may have been edited since its job checked it.
         update = update.replace(loss=checked_loss(update.delta, update.stats, update.loss))
-        return self._serve(state, update, self._next_event(state))
+        return settle(state, *self._serve(state, [update], [self._next_event(state)]), self._skip)
 
-    def _serve(self, state: State, update: Update, event: Event) -> State:
-        state = self._server.add(state, update, event, self.data.sizes.item(event.client))
-        versions = asm.assign(state.asm, event.before)
-        if event.committed:
-            state, snapshot = self._server.commit(state, event)
-            versions = asm.assign(asm.archive(versions, snapshot), event.after)
-        state = state.replace(asm=versions, arrivals=state.arrivals + 1, time=event.time)
-        return close_round(state) if event.committed else state
+    def _serve(
+        self, state: State, updates: list[Update], events: list[Event]
+    ) -> tuple[State, Receipt]:
+        """The server block of consecutive arrivals in one round."""
+        state, losses = self._server.add(state, updates, events)
+        versions = asm.assign(state.asm, [change for event in events for change in event.before])
+        last, sound = events[-1], None
+        if last.committed:
+            state, snapshot, sound = self._server.commit(state)
+            versions = asm.assign(asm.archive(versions, snapshot), last.after)
+        state = state.replace(asm=versions, arrivals=state.arrivals + len(events), time=last.time)
+        return state, Receipt(events, losses, sound)
 
     def evaluate(self, state: State) -> Row:
         """The current version's `test_loss`, `test_accuracy` and any other metrics."""
-        parts = self._evaluator.parts(current(state), self._hardware.device)
-        return self._evaluator.combine([part() for part in parts])
+        parts = self._evaluator.parts(current(state))
+        return self._evaluator.combine([jax.device_get(part()) for part in parts])
 
     def run(
         self,
@@ -157,7 +165,8 @@ class Simulation:
                 callback(row)
 
         last = state
-        for last, row in self.stream(state, rounds, time=time, accuracy=accuracy):  # noqa: B007
+        steps = self.stream(state, rounds, time=time, accuracy=accuracy, every_arrival=False)
+        for last, row in steps:  # noqa: B007
             if row:
                 report(row)
         if last.version > state.version and last.version % self._eval_every:
@@ -171,8 +180,13 @@ class Simulation:
         *,
         time: float | None = None,
         accuracy: float | None = None,
+        every_arrival: bool = True,
     ) -> Generator[tuple[State, Row | None], None, None]:
-        """`run` as an iterator: the state after each arrival, with a row where one is due."""
+        """`run` as an iterator: the state after each arrival, with a row where one is due.
+
+        Without `every_arrival`, states within a round may be left out, which for a small model
+        is faster. The state at the end of each round always comes, and so does the last.
+        """
         (errors.ROUNDS | errors.NONE).check(rounds=rounds)
         (errors.NON_NEGATIVE | errors.NONE).check(time=time)
         (errors.FRACTION | errors.NONE).check(accuracy=accuracy)
@@ -184,17 +198,18 @@ class Simulation:
             event = self.schedule.event(index) if index < end else None
             return event if event and (time is None or event.time <= time) else None
 
+        most = 1 if every_arrival else self._server.width or 1
         with self._hardware.executor() as executor:
-            steps = self._steps(state, executor, event_at)
-            for later, row in self._evaluated(steps, executor):
+            steps = self._steps(state, executor, event_at, most)
+            for later, row in self._settled(state, steps, executor):
                 yield later, row
                 if row and accuracy is not None and row["test_accuracy"] >= accuracy:
                     return
 
     def _steps(
-        self, state: State, executor: Executor, event_at: Callable[[int], Event | None]
-    ) -> Iterator[tuple[State, Event]]:
-        """`step` again and again, with the training done ahead."""
+        self, state: State, executor: Executor, event_at: Callable[[int], Event | None], most: int
+    ) -> Iterator[tuple[State, Receipt]]:
+        """`step` again and again, for up to `most` arrivals at once, with training done ahead."""
 
         def start(state: State, event: Event) -> asm.Snapshot:
             return asm.snapshots(state.asm)[event.start_version]
@@ -202,37 +217,41 @@ class Simulation:
         def job(state: State, event: Event) -> Job:
             return self._job(state, event, start(state, event))
 
-        ahead = Lookahead(executor, event_at, job, self.algorithm.client.reads_memory)
-        while trained := ahead.next(state):
-            result, event = trained
-            state = self._serve(state, _update(state, start(state, event), result), event)
-            yield state, event
+        ahead = Lookahead(executor, event_at, job, self.algorithm.client.reads_memory, most)
+        while events := ahead.events(state):
+            updates = [
+                _update(state.arrivals + place, start(state, events[place]), result)
+                for place, result in enumerate(ahead.results(state, events))
+            ]
+            state, receipt = self._serve(state, updates, events)
+            yield state, receipt
 
-    def _evaluated(
-        self, steps: Iterator[tuple[State, Event]], executor: Executor
+    def _settled(
+        self, state: State, steps: Iterator[tuple[State, Receipt]], executor: Executor
     ) -> Iterator[tuple[State, Row | None]]:
-        """Holds states back while their evaluations run, so that training need not wait."""
-        queue: collections.deque[tuple[State, list[Future[Part]]]] = collections.deque()
+        """Holds states back while they are computed and evaluated, so that the next can start."""
+        queue: collections.deque[tuple[State, Receipt, list[Future[Part]]]] = collections.deque()
+        lag = executor.lag if self._server.width else 0
 
-        def release(keep: int) -> Iterator[tuple[State, Row | None]]:
-            while queue and (len(queue) > keep or all(part.done() for part in queue[0][1])):
-                state, parts = queue.popleft()
-                results = [part.result() for part in parts]
-                yield state, make_row(state, self._evaluator.combine(results)) if parts else None
+        def release() -> tuple[State, Row | None]:
+            nonlocal state
+            after, receipt, parts = queue.popleft()
+            state = settle(state, after, receipt, self._skip)
+            results = [part.result() for part in parts]
+            return state, make_row(state, self._evaluator.combine(results)) if parts else None
 
         def evaluation(state: State) -> list[Future[Part]]:
-            parts = self._evaluator.parts(current(state), self._hardware.device)
-            return [executor.submit(part) for part in parts]
+            return [executor.evaluate(part) for part in self._evaluator.parts(current(state))]
 
-        try:
-            for state, event in steps:
-                due = event.committed and state.version % self._eval_every == 0
-                queue.append((state, evaluation(state) if due else []))
-                yield from release(executor.depth)
-        except errors.DivergenceError:
-            yield from release(0)
-            raise
-        yield from release(0)
+        for newest, receipt in steps:
+            due = receipt.events[-1].committed and newest.version % self._eval_every == 0
+            queue.append((newest, receipt, evaluation(newest) if due else []))
+            while queue and (behind := newest.arrivals - queue[0][0].arrivals) >= lag:
+                if behind < executor.depth and not all(part.done() for part in queue[0][2]):
+                    break
+                yield release()
+        while queue:
+            yield release()
 
     def _next_event(self, state: State) -> Event:
         event = self.schedule.event(state.arrivals)
@@ -251,5 +270,5 @@ class Simulation:
             raise errors.ArgumentError(name, "needs a task with a metric named accuracy.")
 
 
-def _update(state: State, start: asm.Snapshot, result: Result) -> Update:
-    return Update(start.params, result.delta, start.shared, *result[1:], index=state.arrivals)
+def _update(index: int, start: asm.Snapshot, result: Result) -> Update:
+    return Update(start.params, result.delta, start.shared, *result[1:], index=index)

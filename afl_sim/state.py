@@ -15,8 +15,8 @@ class Tally(NamedTuple):
     """What the simulation itself gathers over a round, beside the aggregator."""
 
     stats: Tree  # the mean of the clients', weighted by size
-    accepted: int = 0
     size_sum: int = 0
+    accepted: int = 0
     loss_sum: float = 0.0
     staleness_sum: int = 0
     staleness_max: int = 0
@@ -71,12 +71,6 @@ class State(Record):
 
 def current(state: State) -> Snapshot:
     return snapshots(state.asm)[state.version]
-
-
-def close_round(state: State) -> State:
-    """Completes the record of the round that has just ended, which may be evaluated later."""
-    record = {**(state._last_round or {}), "live_versions": len(snapshots(state.asm))}
-    return state.replace(_last_round={"arrivals": state.arrivals, "time": state.time, **record})
 
 
 def make_row(state: State, metrics: Row) -> Row:

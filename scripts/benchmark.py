@@ -114,16 +114,28 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
     )
 
 
+def accelerator(model: str, options: argparse.Namespace) -> None:
+    rates = run([*OURS, "accelerator", model, options.data, str(options.repeats)])
+    del rates["first_round"]
+    rows = [[name, rate, rate / rates["one client at a time"]] for name, rate in rates.items()]
+    table(f"`{model}`", ["updates/s", "times one at a time"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {PARTS}, and resnet18")
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no_peers", action="store_true")
+    parser.add_argument("--accelerator", action="store_true", help="batched against one at a time")
     parser.add_argument("--environments", type=pathlib.Path, default=HERE.parent / ".peers")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, *LAYERS}:
         parser.error(f"unknown part {min(unknown)}")
+    if options.accelerator:
+        for model in filter(LAYERS.__contains__, options.parts):
+            accelerator(model, options)
+        return
     flops = run([*OURS, "limit"])["flops"]
     print(f"{len(os.sched_getaffinity(0))} cores; NumPy multiplies at {flops / 1e9:.0f} GFLOP/s.\n")
     for part in options.parts:

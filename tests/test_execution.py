@@ -25,6 +25,7 @@ from helpers import (
 from test_tasks import Normed
 
 import afl_sim as afl
+from afl_sim import loops
 from afl_sim.execution import batched, hardware
 
 
@@ -98,14 +99,56 @@ def test_batched_equals_serial_up_to_rounding(settings, devices, tmp_path):
     assert jax.tree.leaves(state.params)[0].devices() == {devices[0]}
 
 
-def test_batches_span_buffers_at_a_few_fixed_widths(tmp_path, monkeypatch):
+@pytest.fixture
+def widths(monkeypatch):
+    train, seen = batched.Batched._train, []
+    monkeypatch.setattr(batched.Batched, "_train", lambda *a: seen.append(a[-1]) or train(*a))
+    return seen
+
+
+def test_batches_span_buffers_at_a_few_fixed_widths(tmp_path, widths):
     config = small_config(tmp_path, num_clients=60, schedule__buffer_size=1, schedule__rate_sigma=0)
-    sim, widths = rebuilt(config, parallel_clients=16, batched=True, devices=jax.devices()[:1]), []
-    unstack = batched._unstack
-    monkeypatch.setattr(batched, "_unstack", lambda r: widths.append(len(r.loss)) or unstack(r))
+    sim = rebuilt(config, parallel_clients=16, batched=True, devices=jax.devices()[:1])
     sim.run(sim.init(), 200)
     assert set(widths) <= {1, 4, 16}
     assert len(widths) < 200 / 4
+    assert sum(widths) == 200  # no padding
+
+
+def test_a_sync_round_is_one_batch(tmp_path, widths):
+    config = small_config(tmp_path, num_clients=60, schedule__mode="sync", schedule__sample_size=20)
+    sim = rebuilt(config, parallel_clients=32, batched=True, devices=jax.devices()[:1])
+    sim.run(sim.init(), 3)
+    assert widths == [20, 20, 20]
+
+
+@pytest.mark.parametrize(("name", "module"), [("mifa", Normed), ("median", None)])
+def test_an_accelerators_way_of_adding_equals_the_cpus(name, module, tmp_path, monkeypatch):
+    config = small_config(tmp_path, algorithm__name=name, model__module=module)
+    sim = afl.build(config)
+    expected = steps(sim, sim.init(), 20)
+    scan_first = loops.scan_first
+    monkeypatch.setattr(loops, "scan_first", lambda *args: scan_first(*args[:-1], "gpu"))
+    on_device = {"batched": True, "state_on_device": True, "devices": jax.devices()[1:]}
+    sim = rebuilt(config, parallel_clients=2, **on_device)
+    found, _ = sim.run(steps(sim, sim.init(), 2), 4)
+    assert_close(*((s.params, s.stats, dict(s.memories)) for s in (found, expected)))
+
+
+def test_batches_are_not_overwritten_while_their_jobs_wait():
+    def slow(batch, key):  # about a millisecond, in which the host can draw many more batches
+        spun = jax.lax.fori_loop(0, 30_000, lambda _, x: jax.numpy.sin(x), batch["c"][0])
+        return {"c": batch["c"] + (spun > 2)}
+
+    examples = {"c": np.arange(400, dtype=np.float32)}
+    sim = afl.Simulation(
+        afl.Task(lambda key: np.float32(0), lambda x, batch, key: (x - batch["c"]) ** 2),
+        afl.Data(examples, examples, np.arange(400) // 4, augment=slow),
+        afl.timing.synchronous(afl.timing.Clocks(100), 60),
+        afl.algorithms.plain(afl.Client(steps=3, batch_size=2048)),  # JAX runs tiny calls at once
+    )
+    assert sim._hardware._serial.grouped
+    assert_same_bits(sim.run(sim.init(), 2)[0].params, steps(sim, sim.init(), 120).params)
 
 
 def test_width_and_placement_follow_free_memory():

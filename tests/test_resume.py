@@ -135,9 +135,9 @@ def test_only_two_checkpoints_are_kept_and_lost_metrics_come_back(whole, copy):
     succeeds(f"--workdir={copy}")
     assert_same_run(whole, copy)
     succeeds(
-        f"--workdir={copy}", "--config.stop.rounds=9", "--config.checkpoint.interval_seconds=0"
+        f"--workdir={copy}", "--config.stop.rounds=11", "--config.checkpoint.interval_seconds=0"
     )
-    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["44", "45"]
+    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["50", "55"]
 
 
 def flip(path):

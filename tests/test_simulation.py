@@ -16,6 +16,7 @@ from helpers import (
 )
 
 import afl_sim as afl
+from afl_sim.experiment import packing
 
 CLIENT = afl.Client(steps=2, batch_size=2, learning_rate=0.1, weight_decay=0.01)
 
@@ -75,6 +76,58 @@ def test_a_kept_state_branches_and_run_counts_from_it():
     assert_same_bits((kept.params, kept.asm.lookup.tolist()), before)
     with pytest.raises(dataclasses.FrozenInstanceError):
         kept.time = 0
+
+
+@pytest.mark.parametrize("size", [1, 7, 35])
+@pytest.mark.parametrize("name", ["fedadam", "mifa", "scaffold"])
+def test_leaving_out_states_changes_none_of_the_others(name, size):
+    algorithm = getattr(afl.algorithms, name)(CLIENT)
+    sim = Quadratics.random(9).simulation(generated("async", 9, size), algorithm)
+    states, end = [sim.init()], 4 * size + size // 2
+    for _ in range(end):
+        states.append(sim.step(states[-1])[0])
+    every, some = (
+        [state for state, _ in sim.stream(states[2], time=states[-1].time, every_arrival=flag)]
+        for flag in (True, False)
+    )
+    assert [state.arrivals for state in every] == list(range(3, end + 1))
+    assert {3 * size, 4 * size, end} <= {state.arrivals for state in some}
+    assert len(some) < len(every) or size == 1
+    for state in every + some:
+        (arrays, record), expected = (
+            packing.pack(s, None) for s in (state, states[state.arrivals])
+        )
+        assert_same_bits(arrays, expected[0])
+        assert record == expected[1]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_divergence_is_found_where_it_happens_however_far_the_work_is_ahead(batched, tmp_path):
+    problem, added = Quadratics.random(6), []
+    problem.a[5] = 1e30
+    arrivals = [0, 1, 2, 3, 4] * 2 + [5] + [0, 1, 2, 3, 4] * 20
+    schedule = afl.timing.replay(write_arrivals(tmp_path / "a.csv", arrivals), 6, 4)
+    rule = afl.aggregators.mean(divisor="buffer")
+
+    def add(state, memory, update, arrival):
+        jax.debug.callback(added.append, update.delta)
+        return rule.add(state, memory, update, arrival)
+
+    algorithm = afl.Algorithm(CLIENT, rule.replace(add=add))
+    execution = afl.Execution(parallel_clients=2, batched=batched)
+    sim, rows = problem.simulation(schedule, algorithm, execution=execution), []
+    with pytest.raises(afl.DivergenceError, match="client 5 in round 3"):
+        sim.run(sim.init(), 25, callback=rows.append)
+    assert [row["round"] for row in rows] == [1, 2]
+    jax.effects_barrier()
+    assert len(added) >= 10 and np.isfinite(added).all()
+
+
+def test_a_step_can_be_debugged_without_jit():
+    sim = plain()
+    with jax.disable_jit():
+        found = steps(sim, sim.init(), 4)
+    np.testing.assert_allclose(found.params, steps(sim, sim.init(), 4).params, rtol=1e-5)
 
 
 def test_an_update_can_be_edited_but_not_given_to_another_step():

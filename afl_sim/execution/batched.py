@@ -1,37 +1,45 @@
 """Many jobs in one call: `vmap` on each device, sharded over all devices and hosts."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from afl_sim import loops
 from afl_sim.clients import Job, Result, Training, count_steps
 from afl_sim.data.dataset import Batch
+from afl_sim.evaluation import Part
 from afl_sim.execution.executors import Pending, finished, pending
 from afl_sim.execution.kernels import Kernels
 from afl_sim.records import Tree
 
 _JOBS, _EVERYWHERE = PartitionSpec("jobs"), PartitionSpec()
+_stack, _unstack = jax.jit(loops.stack), jax.jit(loops.unstack, static_argnums=1)
 
 
 class Batched:
     """Every host runs the same server on the same results, and trains only its share of jobs."""
 
     def __init__(
-        self, training: Training, example: Job, width: int, devices: Sequence[Any], home: Any
+        self,
+        training: Training,
+        example: Job,
+        width: int,
+        buffer_size: int,
+        devices: Sequence[Any],
+        home: Any,
     ) -> None:
-        self.depth = 4 * width
+        self.depth, self.lag = 4 * width, 32  # the host prepares a batch while one is trained
         self._training, self._devices, self._home = training, devices, home
-        # Three fixed widths: few compilations, and little padding.
+        # Few widths, and so few compilations. A sync round has B jobs ready, and never more.
         each = width // len(devices)
-        self._widths = sorted({max(1, each // step) * len(devices) for step in (1, 4, 16)})
+        shares = each, each // 4, each // 16, min(each, -(-buffer_size // len(devices)))
+        self._widths = sorted({max(1, share) * len(devices) for share in shares})
         mesh = Mesh(np.array(devices), ("jobs",))
         self._split, self._whole = NamedSharding(mesh, _JOBS), NamedSharding(mesh, _EVERYWHERE)
         shard = functools.partial(jax.shard_map, mesh=mesh, out_specs=_JOBS, check_vma=False)
@@ -40,25 +48,35 @@ class Batched:
         )
         self._take = jax.jit(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
         self._replicate = jax.jit(lambda tree: tree, out_shardings=self._whole)
+        # With nothing to move between devices, a batch is one call in place of dozens.
+        at_home = list(devices) == [home] and self.kernels.one_call
+        self._at_home = jax.jit(self._all_at_once) if at_home else None
 
-    def launch(self, ready: dict[int, Job], needed: int | None) -> dict[int, Pending]:
-        if needed is None:
-            return {}  # more jobs may become ready before one is needed
-        # The longest job sets a batch's cost, so only jobs within a factor of 2 go together.
-        length = self._length(ready[needed])
-        alike = (index for index in sorted(ready) if self._length(ready[index]) == length)
-        chosen = list(itertools.islice(alike, self._widths[-1]))
-        return pending(chosen, finished(self._train([ready[index] for index in chosen])))
+    def launch(self, ready: dict[int, Job], needed: list[int]) -> dict[int, Pending]:
+        launched: dict[int, Pending] = {}
+        # Nothing starts before it is needed, since more jobs may become ready by then.
+        while missing := [index for index in needed if index not in launched]:
+            # The longest job sets a batch's cost, so only jobs within a factor of 2 go together.
+            length = self._length(ready[missing[0]])
+            rest = sorted(ready.keys() - launched.keys())
+            alike = [index for index in rest if self._length(ready[index]) == length]
+            width = self._choose_width(len(set(missing).intersection(alike)), len(alike))
+            results = self._train([ready[index] for index in alike[:width]], width)
+            launched |= pending(alike[:width], finished(results))
+        return launched
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        value = function(*args)
-        if not self._split.is_fully_addressable:
-            # Hosts that round differently must still stop at the same round.
-            value = multihost_utils.broadcast_one_to_all(value)
-        return finished(value)
+    def evaluate(self, part: Callable[[], Part]) -> Future[Part]:
+        if self._split.is_fully_addressable:
+            return finished(part())
+        # Hosts that round differently must still stop at the same round.
+        return finished(multihost_utils.broadcast_one_to_all(jax.device_get(part())))
 
-    def _train(self, jobs: list[Job]) -> list[Result]:
-        width = next(width for width in self._widths if width >= len(jobs))
+    def _choose_width(self, needed: int, ready: int) -> int:
+        """A full batch if one holds the needed jobs: those left over will fill a later one."""
+        full = [width for width in self._widths if needed <= width <= ready]
+        return max(full) if full else next((w for w in self._widths if w > ready), self._widths[-1])
+
+    def _train(self, jobs: list[Job], width: int) -> list[Result]:
         plans = [self._training.plan(job) for job in jobs]
         steps = max(len(counts) for _, counts in plans)
         indices = np.zeros((width, steps, self._training.client.batch_size), np.int32)
@@ -66,18 +84,24 @@ class Batched:
         for row, (own_indices, own_counts) in enumerate(plans):
             indices[row, : len(own_counts)] = own_indices
             counts[row, : len(own_counts)] = own_counts
-        stacked = self._stack(jobs + jobs[:1] * (width - len(jobs)))
-        result = self.kernels.train(stacked, indices, counts, self._gather, self._put)
+        jobs = loops.pad(jobs, width)
+        if self._at_home:
+            return self._at_home(*_split_ids(jobs), self._examples, indices)
+        result = self.kernels.train(self._stack(jobs), indices, counts, self._gather, self._put)
         local = jax.tree.map(lambda x: x.addressable_data(0), self._replicate(result))
-        return _unstack(jax.device_put(local, self._home))
+        return _unstack(jax.device_put(local, self._home), width)
+
+    def _all_at_once(self, models: Tree, ids: Any, examples: Batch, indices: Any) -> list[Result]:
+        jobs = Job._make([*loops.stack(models), ids])
+        results = jax.vmap(self.kernels.on_batches)(jobs, _take(examples, indices))
+        return loops.unstack(results, len(ids))
 
     def _stack(self, jobs: list[Job]) -> Job:
         each, shards = len(jobs) // len(self._devices), []
         for place, device in enumerate(self._devices):
             if device in self._split.addressable_devices:
-                own = jobs[place * each : (place + 1) * each]
-                models, ids = _stack([job[:-1] for job in own]), np.stack([j.ids for j in own])
-                shards.append(jax.device_put(Job._make([*models, ids]), device))
+                models, ids = _split_ids(jobs[place * each : (place + 1) * each])
+                shards.append(jax.device_put(Job._make([*_stack(models), ids]), device))
 
         def join(*parts: jax.Array) -> jax.Array:
             shape = (len(jobs), *parts[0].shape[1:])
@@ -93,9 +117,14 @@ class Batched:
 
     @functools.cached_property
     def _examples(self) -> Batch:
-        return {key: self._put(x, self._whole) for key, x in self._training.data.train.items()}
+        examples = self._training.data.train
+        if self._at_home:
+            return jax.device_put(examples, self._home)
+        return {key: self._put(x, self._whole) for key, x in examples.items()}
 
     def _length(self, job: Job) -> int:
+        if self._training.client.epochs is None:
+            return 0
         return int(count_steps(self._training.client, job.ids[-1].astype(int))).bit_length()
 
 
@@ -103,11 +132,6 @@ def _take(examples: Batch, indices: jax.Array) -> Batch:
     return {key: array[indices] for key, array in examples.items()}
 
 
-@jax.jit
-def _stack(trees: list[Tree]) -> Tree:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
-
-
-@jax.jit
-def _unstack(result: Result) -> list[Result]:
-    return [jax.tree.map(lambda x, i=i: x[i], result) for i in range(len(result.steps))]
+def _split_ids(jobs: list[Job]) -> tuple[list[Tree], np.ndarray]:
+    """The jobs without their ids, and those as one array: each array from the host costs time."""
+    return [job[:-1] for job in jobs], np.array([job.ids for job in jobs])

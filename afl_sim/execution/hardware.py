@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +12,18 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from afl_sim import errors
+from afl_sim.asm import Snapshot
 from afl_sim.clients import Job, Result, Training
 from afl_sim.execution.batched import Batched
 from afl_sim.execution.executors import Executor, Serial, Threaded
 from afl_sim.execution.kernels import Kernels
-from afl_sim.records import Record, count_bytes
+from afl_sim.records import Record, Tree, count_bytes
 
 WIDTH = errors.whole(1, 4096)
 _WIDEST = 128  # jobs on a device
+_LIGHT_THREADS = 8  # more would only wait for the GIL
+_WIDEST_ADD = 16
+_SMALL_MODEL, _SMALL_MODEL_ON_CPU = 8e6, 128e3  # bytes, for which a call costs more than a sum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +61,20 @@ class Hardware:
         choice: that `Execution`.
         device: this process's first device, which evaluates and trains single jobs.
         home: where the state lives.
+        add_width: the `Server`'s width, which on a CPU is the same for any number of threads.
     """
 
-    def __init__(self, wish: Execution, training: Training, example: Job, state_bytes: int) -> None:
+    def __init__(
+        self,
+        wish: Execution,
+        training: Training,
+        shapes: tuple[Snapshot, Tree, Tree],
+        buffer_size: int,
+    ) -> None:
         (WIDTH | errors.NONE).check(parallel_clients=wish.parallel_clients)
+        snapshot, rule_state, memory = shapes
+        read = memory if training.client.reads_memory else None
+        example = Job._make([*snapshot, read, np.zeros(5, np.uint32)])
         devices = list(wish.devices or jax.devices())
         local = [device for device in devices if device.process_index == jax.process_index()]
         self.device, shared = local[0], len(local) < len(devices)
@@ -72,17 +87,24 @@ class Hardware:
         if wish.state_on_device and not batched:
             raise errors.ArgumentError("state_on_device", "needs batched execution.")
         if batched:
+            state_bytes = (training.data.num_clients + 1) * count_bytes((snapshot, memory))
+            state_bytes += count_bytes(rule_state)
             self.choice = _fit(wish, devices, self.device, training, example, kernels, state_bytes)
         else:
-            # A spare thread keeps the cores busy between jobs, unless the GIL is the limit.
-            threads = (cores := count_cores()) + (cores > 1 and not kernels.light)
+            cores = count_cores()  # a spare thread keeps them busy between jobs
+            threads = min(cores, _LIGHT_THREADS) if kernels.light else cores + (cores > 1)
             self.choice = Execution(wish.parallel_clients or threads, False, False, local[:1])
         self.home = self.device if self.choice.state_on_device else host()
         self.width = self.choice.parallel_clients or 1
         self._serial = Serial(training, kernels, self.device, self.home)
         self._batched = (
-            Batched(training, example, self.width, devices, self.home) if batched else None
+            Batched(training, example, self.width, buffer_size, devices, self.home)
+            if batched
+            else None
         )
+        # Slow jobs are served one by one, so that a run can stop after any of them.
+        quick = batched or self._serial.grouped
+        self.add_width = _add_width(shapes, buffer_size, self.home) if quick else None
 
     def train(self, job: Job) -> Result:
         return self._serial.train([job])[0]
@@ -107,6 +129,15 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _add_width(shapes: tuple[Snapshot, Tree, Tree], buffer_size: int, home: Any) -> int | None:
+    """Equal parts of a round, if the state is small."""
+    snapshot, rule_state, memory = map(count_bytes, shapes)
+    small = _SMALL_MODEL_ON_CPU if home.platform == "cpu" else _SMALL_MODEL
+    if max(snapshot, memory, rule_state / _WIDEST_ADD) > small:
+        return None
+    return math.ceil(buffer_size / math.ceil(buffer_size / _WIDEST_ADD))
+
+
 def _fit(
     wish: Execution,
     devices: list[Any],
@@ -118,7 +149,7 @@ def _fit(
 ) -> Execution:
     on_device, each = False, 16
     if (free := _free_bytes(device)) is not None:
-        free -= count_bytes(training.data.train)
+        free -= count_bytes((training.data.train, training.data.test))
         step = kernels.one_step.lower().compile().memory_analysis()
         # Beside one step's working memory, a job has its result and the look-ahead's.
         job_bytes = step.temp_size_in_bytes + 4 * step.argument_size_in_bytes
@@ -148,7 +179,7 @@ def fit_to_memory(
     if jobs < 1:
         raise errors.InputError(
             f"Batched training needs {(job_bytes + state_bytes * on_device) / 1e9:.2f} GB beside "
-            f"the training set, but the device has {free / 1e9:.2f} GB left. With "
+            f"the data, but the device has {free / 1e9:.2f} GB left. With "
             "execution.parallel_clients=1, the data and the state stay on the host."
         )
     return on_device, min(_WIDEST, 2 ** (jobs.bit_length() - 1))

@@ -1,5 +1,6 @@
 """A job as jitted calls: one for the whole job where that is fastest, otherwise several."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,17 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from afl_sim import loops
 from afl_sim.clients import Job, Progress, Result, Training
 from afl_sim.data.dataset import Batch
 from afl_sim.records import count_bytes
 
 _WHOLE = 128  # the most steps whose batches are gathered for one call
-_LIGHT = 40e6  # bytes of model times examples, below which Python costs as much as the job
+# A light job's most bytes: of its model, of its batches, and of its model times its examples.
+_LIGHT_MODEL, _LIGHT_BATCHES, _LIGHT_WORK = 128e3, 2e6, 40e6
 _CHUNK = 16  # steps in a call, where jobs differ in length
 
 
 class Kernels:
-    """The calls of a job. `lift` turns each into one over many jobs, with a leading axis."""
+    """The calls of a job. `lift` turns each into one over many jobs, with a leading axis.
+
+    Attributes:
+        one_call: whether a job is `all_steps`.
+        light: whether that call, on a CPU, costs about as much as the arithmetic in it.
+    """
 
     def __init__(
         self,
@@ -31,18 +39,17 @@ class Kernels:
         self._on_cpu = platform == "cpu"
         # Jitted here so that the look at it below and the kernels share one trace.
         self._step = jax.jit(training.step)
-        self._one_call = client.epochs is None and client.steps <= _WHOLE
-        self._masked = not self._one_call
+        self.one_call = client.epochs is None and client.steps <= _WHOLE
+        self._masked = not self.one_call
         self.one_step = self._trace_step(example)
         # On a CPU, XLA picks fast layouts for convolutions only outside loops: 7 times faster.
         convolves = self._on_cpu and "conv_general_dilated" in str(self.one_step.jaxpr)
         self._chunk = 1 if convolves else _CHUNK
-        self._one_call &= not convolves
-        work = count_bytes(example.start) * client.steps * client.batch_size
-        self.light = self._one_call and work < _LIGHT
+        self.one_call &= not convolves
+        self.light = self._on_cpu and self.one_call and _is_light(training, example)
         self._whole, self._begin, self._advance, self._finish = (
             jax.jit(lift(function) if lift else function)
-            for function in (self._all_steps, training.begin, self._some_steps, training.finish)
+            for function in (self.on_batches, training.begin, self._some_steps, training.finish)
         )
 
     def train(
@@ -54,7 +61,7 @@ class Kernels:
         put: Callable[[np.ndarray], Any] = np.asarray,
     ) -> Result:
         """Runs the plan (`indices`, `counts`), in which a count of 0 marks a step to leave out."""
-        if self._one_call:
+        if self.one_call:
             return self._whole(job, gather(indices))
         progress, steps = self._begin(job), counts.shape[-1]
         for first in range(0, steps, self._chunk):
@@ -66,13 +73,16 @@ class Kernels:
                 progress.steps.block_until_ready()  # or calls queue up, each with its own model
         return self._finish(job, progress)
 
-    def _all_steps(self, job: Job, batches: Batch) -> Result:
-        progress, _ = jax.lax.scan(
-            lambda progress, batch: (self._step(job, progress, batch, None), None),
-            self._training.begin(job),
-            batches,
-        )
+    def all_steps(self, job: Job, batch_at: Callable[[jax.Array], Batch]) -> Result:
+        def step(index: jax.Array, progress: Progress) -> Progress:
+            return self._step(job, progress, batch_at(index), None)
+
+        steps = self._training.client.steps
+        progress = jax.lax.fori_loop(0, steps, step, self._training.begin(job))
         return self._training.finish(job, progress)
+
+    def on_batches(self, job: Job, batches: Batch) -> Result:
+        return self.all_steps(job, functools.partial(loops.row, batches))
 
     def _some_steps(self, job: Job, progress: Progress, batches: Batch, counts: Any) -> Progress:
         def step(index: Any, progress: Progress) -> Progress:
@@ -93,3 +103,9 @@ class Kernels:
         }
         count = jax.ShapeDtypeStruct((), jnp.int32) if self._masked else None
         return self._step.trace(job, jax.eval_shape(self._training.begin, job), batch, count)
+
+
+def _is_light(training: Training, job: Job) -> bool:
+    model, examples = count_bytes(job.start), training.client.steps * training.client.batch_size
+    batches = examples * count_bytes(training.data.train) / len(training.data.clients)
+    return model <= _LIGHT_MODEL and batches <= _LIGHT_BATCHES and model * examples <= _LIGHT_WORK

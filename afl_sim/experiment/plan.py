@@ -40,6 +40,8 @@ def memory_needed(built: Built, versions: int, clients_seen: int) -> float:
     example = count_bytes(sim.data.train) / len(sim.data.clients)
     job = client.batch_size * (24 * steps + 4 * example * min(steps, 128))
     job += 8 * snapshot + 4 * rule_state  # in training, trained ahead, and awaiting evaluation
+    if hardware.add_width and not hardware.choice.batched:
+        job *= 8  # light jobs are queued in groups
     data = count_bytes((sim.data.train, sim.data.test)) + _CLIENT_BYTES * sim.data.num_clients
     if hardware.home != host():
         return _BASE_BYTES + data + 2 * state

@@ -197,12 +197,17 @@ class _Invocation:
             return "finished"
         stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
         rounds = None if stop.rounds is None else stop.rounds - self._state.version
-        steps = self._sim.stream(self._state, rounds, time=stop.time, accuracy=stop.accuracy)
+        steps = self._sim.stream(
+            self._state, rounds, time=stop.time, accuracy=stop.accuracy, every_arrival=False
+        )
         progress = observers.Progress(self._state, stop.rounds, self._writes)
         version_bytes, rule_bytes, memory_bytes = map(count_bytes, self._sim._shapes)
         saved, alone = time.monotonic(), jax.process_count() == 1
         with contextlib.closing(steps), contextlib.closing(progress):
             for state, row in steps:
+                votes = (
+                    alone or state.arrivals // _AGREE_EVERY > self._state.arrivals // _AGREE_EVERY
+                )
                 self._state, self.stepped = state, True
                 if state.version > self._round_start.version:
                     self._round_start = state
@@ -213,7 +218,7 @@ class _Invocation:
                 size = versions * version_bytes + len(state.memories) * memory_bytes + rule_bytes
                 late = self._deadline.near(size)
                 due = interval is not None and time.monotonic() - saved >= interval
-                if not alone and state.arrivals % _AGREE_EVERY:
+                if not votes:
                     continue
                 vote = agree(3 if signals else 2 if late else int(due))
                 if vote > 1 and not self._reason():

@@ -22,7 +22,9 @@ class LogisticRegression(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(num_classes))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.einsum("bf,cf->bc", _flatten(x), self.weights[...]) + self.bias[...]
+        # The barrier keeps XLA from turning the product round again.
+        logits = jax.lax.optimization_barrier(jnp.inner(self.weights[...], _flatten(x)))
+        return logits.T + self.bias[...]
 
 
 class MLP(nnx.Module):

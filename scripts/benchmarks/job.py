@@ -16,6 +16,14 @@ ROUNDS = {  # of warm-up, and timed
     "cnn": (1, 5),
     "resnet18": (1, 1),
 }
+ACCELERATOR_ROUNDS = {"logreg": 300, "mlp": 300, "mcmahan_cnn": 60, "cnn": 100, "resnet18": 20}
+ACCELERATOR_SETTINGS = {
+    "one client at a time": {"execution.parallel_clients": "1"},
+    "async": {},
+    "sync": {"schedule.mode": "sync"},
+    "async, B = 1": {"schedule.buffer_size": "1"},
+    "async, evaluating every round": {"eval_every": "1"},
+}
 
 
 def load(folder: str) -> tuple[np.ndarray, np.ndarray]:

@@ -24,7 +24,7 @@ def config_for(model: str, folder: str, **settings: str) -> afl.Config:
 
 def advance(sim: afl.Simulation, state: afl.State, rounds: int) -> afl.State:
     """Nothing is trained ahead across two calls, so a timed one does all of its own work."""
-    for later, _ in sim.stream(state, rounds):
+    for later, _ in sim.stream(state, rounds, every_arrival=False):
         state = later
     jax.block_until_ready(state.params)
     return state
@@ -42,6 +42,25 @@ def measure(config: afl.Config, meter: job.Meter) -> None:
 def standard(model: str, folder: str, settings: str = "{}") -> None:
     cli.set_up_cache()
     measure(config_for(model, folder, **json.loads(settings)), job.Meter(model))
+
+
+def accelerator(model: str, folder: str, repeats: str) -> None:
+    """Contenders take turns in one process, since each would otherwise hold the device's memory."""
+    cli.set_up_cache()
+    rounds = job.ACCELERATOR_ROUNDS[model]
+    turns, rates = {}, {name: [] for name in job.ACCELERATOR_SETTINGS}
+    for name, settings in job.ACCELERATOR_SETTINGS.items():
+        sim = afl.build(config_for(model, folder, **settings))
+        count = rounds // (5 if sim._hardware.width == 1 else 1)
+        count *= job.BUFFER // sim.schedule.buffer_size
+        turns[name] = sim, sim.init(), count
+        advance(*turns[name])  # the same rounds as are timed, so every width is compiled
+    for _ in range(int(repeats)):
+        for name, (sim, state, count) in turns.items():
+            began = time.perf_counter()
+            arrivals = advance(sim, state, count).arrivals
+            rates[name].append(arrivals / (time.perf_counter() - began))
+    job.report(**{name: float(np.median(values)) for name, values in rates.items()})
 
 
 class StockCNN(nnx.Module):
