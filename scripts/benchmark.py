@@ -60,7 +60,9 @@ def run(command: list[str]) -> dict[str, float]:
     if "RESULT" not in ended.stdout:
         sys.exit(f"{' '.join(command)} failed:\n{ended.stderr}")
     figures = json.loads(ended.stdout.partition("RESULT")[2].splitlines()[0])
-    return figures | {"first_round": figures.get("first_round", began) - began}
+    return figures | (
+        {"first_round": figures["first_round"] - began} if "first_round" in figures else {}
+    )
 
 
 def contest(commands: dict[str, list[str]], repeats: int) -> dict[str, dict[str, float]]:
@@ -90,6 +92,7 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
     commands["one client at a time"] = ours({"execution.parallel_clients": "1"})
     if model == "mlp":
         commands["async, evaluating every round"] = ours({"eval_every": "1"})
+        commands["its matrix products alone, in NumPy"] = [*OURS, "products"]
     peers = list(PEERS) if model in PARTS[:3] and not options.no_peers else []
     commands |= {name: [*peer(name, options.environments), model, options.data] for name in peers}
     results = contest(commands, options.repeats)
@@ -102,8 +105,8 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
             r["rate"],
             r["rate"] / results[base]["rate"],
             f"{r['rate'] / limit:.0%}",
-            r["first_round"],
-            r["peak_mb"],
+            r.get("first_round", ""),
+            r.get("peak_mb", ""),
         ]
         for name, r in results.items()
     ]
@@ -116,7 +119,6 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
 
 def accelerator(model: str, options: argparse.Namespace) -> None:
     rates = run([*OURS, "accelerator", model, options.data, str(options.repeats)])
-    del rates["first_round"]
     rows = [[name, rate, rate / rates["one client at a time"]] for name, rate in rates.items()]
     table(f"`{model}`", ["updates/s", "times one at a time"], rows)
 

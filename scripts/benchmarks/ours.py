@@ -1,5 +1,7 @@
 """afl_sim's side of scripts/benchmark.py. Each function runs in a process of its own."""
 
+import concurrent.futures
+import functools
 import json
 import sys
 import time
@@ -7,9 +9,11 @@ import time
 import jax
 import job
 import numpy as np
+import threadpoolctl
 from flax import nnx
 
 import afl_sim as afl
+from afl_sim.execution.hardware import count_cores
 from afl_sim.experiment import cli
 
 
@@ -129,6 +133,24 @@ def schedule(arrivals: str) -> None:
     began = time.perf_counter()
     afl.timing.asynchronous(afl.timing.Clocks(100_000), 100).statistics(int(arrivals) // 100)
     job.report(seconds=time.perf_counter() - began, peak_mb=job.peak_mb())
+
+
+def products() -> None:
+    """Only the matrix products of `mlp` jobs, in NumPy with a job on each core."""
+    shapes = [(job.BATCH, *layer) for layer in [(784, 200), (200, 200), (200, 10)]]
+    shapes += [(i, b, o) for b, i, o in shapes] + [(b, o, i) for b, i, o in shapes[1:]]
+    cores, jobs = count_cores(), 300
+
+    def work(seed: int) -> None:
+        draw = functools.partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
+        operands = [(draw((m, k)), draw((k, n)), draw((m, n))) for m, k, n in shapes]
+        for a, b, out in operands * (jobs * job.STEPS):
+            np.matmul(a, b, out=out)
+
+    began = time.perf_counter()
+    with threadpoolctl.threadpool_limits(1), concurrent.futures.ThreadPoolExecutor(cores) as pool:
+        list(pool.map(work, range(cores)))
+    job.report(rate=cores * jobs / (time.perf_counter() - began))
 
 
 def limit() -> None:
