@@ -44,10 +44,11 @@ def scan_first(
 ) -> tuple[Tree, list[Tree]]:
     """`lax.scan` over the first `count` rows of `items`. Only their outputs mean anything."""
     width, body = len(jax.tree.leaves(items)[0]), jax.jit(body)  # one trace serves every use
-    if platform != "cpu":
+    traced = isinstance(count, jax.core.Tracer)  # not under jax.disable_jit, which is for debugging
+    if platform != "cpu" or not traced:
         # An accelerator would ask the host at each turn of a loop whose length it does not know.
         outputs = []
-        for index, item in enumerate(unstack(items, width)):
+        for index, item in enumerate(unstack(items, width if traced else int(count))):
             after, output = body(carry, item)
             carry = optax.tree.where(index < count, after, carry)
             outputs.append(output)

@@ -142,8 +142,8 @@ class Server:
 
         def average(mean: jax.Array, new: jax.Array) -> jax.Array:
             # A running mean stays within what clients report: a variance cannot turn negative.
-            floating = jnp.issubdtype(new.dtype, jnp.inexact)
-            return mean + (new - mean) * jnp.asarray(share, new.dtype) if floating else new
+            new, floating = jnp.asarray(new, mean.dtype), jnp.issubdtype(mean.dtype, jnp.inexact)
+            return mean + (new - mean) * jnp.asarray(share, mean.dtype) if floating else new
 
         # Waiting for this check slows every arrival, so otherwise it is left to the commit.
         sound = None

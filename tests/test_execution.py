@@ -3,6 +3,7 @@ import os
 import signal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
@@ -26,7 +27,7 @@ from test_tasks import Normed
 
 import afl_sim as afl
 from afl_sim import loops
-from afl_sim.execution import batched, hardware
+from afl_sim.execution import batched, cost, hardware
 
 
 def rebuilt(config, **execution):
@@ -136,8 +137,8 @@ def test_an_accelerators_way_of_adding_equals_the_cpus(name, module, tmp_path, m
 
 
 def test_batches_are_not_overwritten_while_their_jobs_wait():
-    def slow(batch, key):  # about a millisecond, in which the host can draw many more batches
-        spun = jax.lax.fori_loop(0, 30_000, lambda _, x: jax.numpy.sin(x), batch["c"][0])
+    def slow(batch, key):  # so slow that the host can draw many more batches
+        spun = jax.lax.fori_loop(0, 100, lambda _, x: jnp.sin(x), batch["c"])
         return {"c": batch["c"] + (spun > 2)}
 
     examples = {"c": np.arange(400, dtype=np.float32)}
@@ -149,6 +150,41 @@ def test_batches_are_not_overwritten_while_their_jobs_wait():
     )
     assert sim._hardware._serial.grouped
     assert_same_bits(sim.run(sim.init(), 2)[0].params, steps(sim, sim.init(), 120).params)
+
+
+def test_operations_are_counted_through_calls_and_loops():
+    def count(function, *shapes):
+        return cost.count_operations(jax.make_jaxpr(function)(*map(jnp.ones, shapes)))
+
+    def power(x):
+        return jax.lax.fori_loop(0, 7, lambda _, y: jax.jit(jnp.matmul)(y, x), x)
+
+    def convolve(x, kernel):
+        return jax.lax.conv(x, kernel, (1, 1), "SAME")
+
+    assert count(jnp.matmul, (3, 5), (5, 7)) == 2 * 3 * 5 * 7
+    assert count(convolve, (2, 3, 8, 8), (4, 3, 5, 5)) == 2 * (2 * 4 * 8 * 8) * (3 * 5 * 5)
+    assert count(power, (20, 20)) == pytest.approx(7 * 2 * 20**3, rel=0.01)
+    assert count(lambda x: jax.lax.while_loop(lambda x: x < 9, jnp.exp, x), ()) == np.inf
+
+
+@pytest.mark.parametrize(
+    ("turns", "frozen", "queued"), [(1, 1, True), (10**7, 1, False), (1, 10**5, False)]
+)
+def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued):
+    """A queued job cannot be cancelled at a timeout, and its arguments are copied."""
+
+    def loss(x, stats, batch, key):
+        return (x - jax.lax.fori_loop(0, turns, lambda _, c: jnp.sin(c), batch["c"])) ** 2, stats
+
+    examples = {"c": np.ones(4, np.float32)}
+    sim = afl.Simulation(
+        afl.Task(lambda key: (jnp.zeros(()), jnp.zeros(frozen)), loss, has_stats=True),
+        afl.Data(examples, examples, np.arange(4)),
+        afl.timing.asynchronous(afl.timing.Clocks(4), 2),
+        afl.algorithms.plain(afl.Client()),
+    )
+    assert bool(sim._hardware._serial.grouped) == bool(sim._server.width) == queued
 
 
 def test_width_and_placement_follow_free_memory():

@@ -3,6 +3,7 @@ import gc
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -124,10 +125,47 @@ def test_divergence_is_found_where_it_happens_however_far_the_work_is_ahead(batc
 
 
 def test_a_step_can_be_debugged_without_jit():
+    rule, seen = afl.aggregators.mean(divisor="clients"), []
+
+    def add(state, memory, update, arrival):
+        seen.append(int(arrival.client))
+        return rule.add(state, memory, update, arrival)
+
     sim = plain()
+    algorithm = sim.algorithm.replace(aggregator=rule.replace(add=add))
+    debugged = afl.Simulation(sim.task, sim.data, sim.schedule, algorithm)
     with jax.disable_jit():
-        found = steps(sim, sim.init(), 4)
+        found = steps(debugged, debugged.init(), 4)
+    assert seen == [event.client for event in itertools.islice(sim.schedule, 4)]
     np.testing.assert_allclose(found.params, steps(sim, sim.init(), 4).params, rtol=1e-5)
+
+
+def test_64_bit_mode_takes_numpy_integers():
+    client = CLIENT.replace(steps=np.int64(2))
+    with jax.enable_x64():
+        sim = Quadratics.random(4).simulation(
+            generated("async", 4, 3), afl.algorithms.plain(client)
+        )
+        found = np.array(steps(sim, sim.init(), 6).params)
+    assert found.dtype == np.float64
+    np.testing.assert_allclose(found, steps(sim := plain(), sim.init(), 6).params, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("own", "edited"), [("float32", "float16"), ("bfloat16", "float32")])
+def test_edited_statistics_are_averaged_in_the_models_dtype(own, edited):
+    examples = {"c": np.ones(3, np.float32)}
+    task = afl.Task(
+        lambda key: (jnp.zeros(()), jnp.zeros((), own)),
+        lambda x, stats, batch, key: ((x - batch["c"]) ** 2, stats),
+        has_stats=True,
+    )
+    data = afl.Data(examples, examples, np.arange(3))
+    sim = afl.Simulation(task, data, generated("sync", 3, 3), afl.algorithms.plain(CLIENT))
+    state = sim.init()
+    for value in (0, 0, 1):
+        update, _ = sim.client_step(state)
+        state = sim.server_step(state, update.replace(stats=jnp.array(value, edited)))
+    assert (state.stats.dtype, state.stats) == (own, jnp.array(1 / 3, own))
 
 
 def test_an_update_can_be_edited_but_not_given_to_another_step():

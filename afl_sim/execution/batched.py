@@ -34,7 +34,6 @@ class Batched:
         devices: Sequence[Any],
         home: Any,
     ) -> None:
-        self.depth, self.lag = 4 * width, 32  # the host prepares a batch while one is trained
         self._training, self._devices, self._home = training, devices, home
         # Few widths, and so few compilations. A sync round has B jobs ready, and never more.
         each = width // len(devices)
@@ -46,6 +45,8 @@ class Batched:
         self.kernels = Kernels(
             training, example, devices[0].platform, lambda f: shard(jax.vmap(f), in_specs=_JOBS)
         )
+        # With a lag, the host prepares the next batches while one is trained.
+        self.depth, self.lag = 4 * width, 32 if self.kernels.brief else 0
         self._take = jax.jit(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
         self._replicate = jax.jit(lambda tree: tree, out_shardings=self._whole)
         # With nothing to move between devices, a batch is one call in place of dozens.

@@ -55,7 +55,7 @@ class Grouped:
 
         def train(first: jax.Array, job: Job) -> tuple[jax.Array, Result]:
             result = self._kernels.all_steps(job, lambda step: loops.row(steps, first + step))
-            return first + self._training.client.steps, result
+            return first + int(self._training.client.steps), result
 
         jobs, count = Job._make([*loops.stack(models), ids]), jnp.count_nonzero(ids[:, -1])
         return loops.scan_first(count, train, jnp.int32(0), jobs, "cpu")[1]

@@ -12,11 +12,12 @@ import optax
 from afl_sim import loops
 from afl_sim.clients import Job, Progress, Result, Training
 from afl_sim.data.dataset import Batch
+from afl_sim.execution.cost import count_operations
 from afl_sim.records import count_bytes
 
 _WHOLE = 128  # the most steps whose batches are gathered for one call
-# A light job's most bytes: of its model, of its batches, and of its model times its examples.
-_LIGHT_MODEL, _LIGHT_BATCHES, _LIGHT_WORK = 128e3, 2e6, 40e6
+_BRIEF, _BRIEF_ON_CPU = 3e10, 5e7  # operations of a job that takes a few milliseconds at most
+_LIGHT_MODEL, _LIGHT_BATCHES = 128e3, 2e6  # bytes
 _CHUNK = 16  # steps in a call, where jobs differ in length
 
 
@@ -25,7 +26,8 @@ class Kernels:
 
     Attributes:
         one_call: whether a job is `all_steps`.
-        light: whether that call, on a CPU, costs about as much as the arithmetic in it.
+        brief: whether that call is so short that many may be queued, as they cannot be cancelled.
+        light: whether it is on a CPU, and its arguments are small too.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class Kernels:
         convolves = self._on_cpu and "conv_general_dilated" in str(self.one_step.jaxpr)
         self._chunk = 1 if convolves else _CHUNK
         self.one_call &= not convolves
-        self.light = self._on_cpu and self.one_call and _is_light(training, example)
+        work = client.steps * count_operations(self.one_step.jaxpr)
+        self.brief = self.one_call and work <= (_BRIEF_ON_CPU if self._on_cpu else _BRIEF)
+        self.light = self.brief and self._on_cpu and _is_small(training, example)
         self._whole, self._begin, self._advance, self._finish = (
             jax.jit(lift(function) if lift else function)
             for function in (self.on_batches, training.begin, self._some_steps, training.finish)
@@ -105,7 +109,7 @@ class Kernels:
         return self._step.trace(job, jax.eval_shape(self._training.begin, job), batch, count)
 
 
-def _is_light(training: Training, job: Job) -> bool:
-    model, examples = count_bytes(job.start), training.client.steps * training.client.batch_size
-    batches = examples * count_bytes(training.data.train) / len(training.data.clients)
-    return model <= _LIGHT_MODEL and batches <= _LIGHT_BATCHES and model * examples <= _LIGHT_WORK
+def _is_small(training: Training, job: Job) -> bool:
+    example = count_bytes(training.data.train) / len(training.data.clients)
+    batches = example * training.client.steps * training.client.batch_size
+    return max(map(count_bytes, job)) <= _LIGHT_MODEL and batches <= _LIGHT_BATCHES
