@@ -8,7 +8,7 @@ from flax import nnx
 from helpers import ROOT, assert_close, assert_same_bits, blobs, small_config, steps
 
 import afl_sim as afl
-from afl_sim.models import layers
+from afl_sim.models import fourier, layers
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,41 @@ def test_the_normed_convolution_is_flaxs(stride, pool):
     values = [np.float32(rng.normal(size=shape)) for shape in [(2, 6, 5, 3), (3, 3, 3, 6), 6, 6]]
     assert values[2].min() < 0 < values[2].max()
     assert_close(value_and_gradient(ours, values), value_and_gradient(stock, values), 1e-4)
+
+
+@pytest.mark.parametrize(("sides", "taps"), [((14, 14), (5, 5)), ((9, 16), (3, 7))])
+def test_the_fourier_convolution_is_flaxs_and_keeps_zeros(sides, taps, monkeypatch):
+    def stock(values):
+        conv = nnx.Conv(3, 4, taps, use_bias=False, rngs=nnx.Rngs(0))
+        x, conv.kernel[...] = values
+        return conv(x)
+
+    monkeypatch.setattr(fourier, "_directly", lambda x, kernel: jnp.zeros((8, *sides, 4)))
+    rng = np.random.default_rng(0)
+    values = [np.float32(rng.normal(size=shape)) / 8 for shape in [(8, *sides, 3), (*taps, 3, 4)]]
+    values[0][:, :6] = 0
+    found = value_and_gradient(lambda values: fourier.convolve(*values), values)
+    expected = value_and_gradient(stock, values)
+    assert_close(found, expected)
+    assert_same_bits(found[0] == 0, expected[0] == 0)
+
+
+def test_mcmahans_cnn_has_the_gradient_of_stock_layers_on_a_black_background():
+    def stock(params, x):
+        for name in ("first", "second"):
+            layout = ("NHWC", "HWIO", "NHWC")
+            x = jax.lax.conv_general_dilated(
+                x, params[name]["kernel"], (1, 1), "SAME", None, None, layout
+            )
+            x = nnx.max_pool(nnx.relu(x + params[f"{name}_bias"]), (2, 2), (2, 2))
+        x = nnx.relu(x.reshape(len(x), -1) @ params["dense"]["kernel"] + params["dense"]["bias"])
+        return x @ params["head"]["kernel"] + params["head"]["bias"]
+
+    graph, state = nnx.split(afl.models.McMahanCNN((28, 28, 1), 10, nnx.Rngs(0)))
+    params, x = nnx.to_pure_dict(state), np.zeros((8, 28, 28, 1), np.float32)
+    x[:, 16:, 16:] = np.random.default_rng(0).random((8, 12, 12, 1))
+    found = value_and_gradient(lambda params: nnx.merge(graph, params)(x), params)
+    assert_close(found, value_and_gradient(lambda params: stock(params, x), params))
 
 
 def test_the_niid_bench_layer_is_a_convolution_with_pooling():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from afl_sim import errors
+from afl_sim.models.fourier import convolve
 from afl_sim.models.layers import NormedConv, max_pool
 
 Shape = tuple[int, ...]
@@ -71,7 +72,7 @@ class McMahanCNN(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         # Pooling commutes with bias and ReLU, and leaves them a quarter of the work.
         x = nnx.relu(max_pool(self.first(_images(x))) + self.first_bias[...])
-        x = nnx.relu(max_pool(self.second(x)) + self.second_bias[...])
+        x = nnx.relu(max_pool(convolve(x, self.second.kernel[...])) + self.second_bias[...])
         return self.head(nnx.relu(self.dense(_flatten(x))))
 
 

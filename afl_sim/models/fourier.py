@@ -1,0 +1,59 @@
+"""A convolution through the Fourier transform, for which a CPU needs a quarter of the work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_SIDES, _BATCHES = range(8, 17), range(8, 129)  # otherwise the transforms cost more than they save
+
+
+def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """NHWC images with an HWIO kernel of odd sides, at stride 1 with `SAME` padding."""
+    if len(x) not in _BATCHES or any(side not in _SIDES for side in x.shape[1:3]):
+        return _directly(x, kernel)
+    return jax.lax.platform_dependent(x, kernel, cpu=_by_frequency, default=_directly)
+
+
+def _directly(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    dtype, layout = jnp.result_type(x, kernel), ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x.astype(dtype), kernel.astype(dtype), (1, 1), "SAME", dimension_numbers=layout
+    )
+
+
+def _by_frequency(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    images, kernels, back = zip(*map(_matrices, x.shape[1:3], kernel.shape[:2]), strict=True)
+    products = _transform(x.transpose(1, 2, 0, 3), *images) @ _transform(kernel, *kernels)
+    y = _transform(products, *back).transpose(2, 0, 1, 3)
+    # Where all inputs are 0, rounding must not decide on which side of a ReLU the output falls.
+    window = (1, *kernel.shape[:2], 1)
+    lit = (x != 0).any(axis=-1, keepdims=True)
+    lit = jax.lax.reduce_window(lit, False, jax.lax.bitwise_or, window, (1, 1, 1, 1), "SAME")
+    return y - jax.lax.stop_gradient(jnp.where(lit, 0, y))
+
+
+def _matrices(side: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Real X, K and Y, with which Y @ ((X @ x) * (K @ k)) is the convolution along one axis.
+
+    A complex product takes three real ones: (a + bi)(c + di) from ac, bd and (a + b)(c + d).
+    """
+    period = side + taps // 2  # the padding of both ends can be the same zeros
+    frequency = np.arange(period // 2 + 1)
+    paired = 2 * frequency % period != 0  # with its conjugate; the others are real
+
+    def wave(places: np.ndarray) -> np.ndarray:
+        return np.exp(2j * np.pi * np.outer(frequency, places) / period)
+
+    def factors(z: np.ndarray) -> np.ndarray:
+        return np.concatenate([z.real, z.imag[paired], (z.real + z.imag)[paired]])
+
+    y = wave(np.arange(side)) * (1 + paired[:, None]) / period
+    back = np.concatenate([y.imag + y.real, (y.imag - y.real)[paired], -y.imag[paired]])
+    return factors(wave(-np.arange(side))), factors(wave(np.arange(taps) - taps // 2)), back.T
+
+
+def _transform(x: jax.Array, rows: np.ndarray, columns: np.ndarray) -> jax.Array:
+    """Multiplies the first two axes. With `einsum`, XLA spends the gain on transposing."""
+    y = rows.astype(x.dtype) @ x.reshape(len(x), -1)
+    each = jnp.broadcast_to(columns.astype(x.dtype), (len(rows), *columns.shape))
+    return (each @ y.reshape(len(rows), x.shape[1], -1)).reshape(len(rows), -1, *x.shape[2:])
