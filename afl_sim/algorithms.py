@@ -6,16 +6,19 @@ step by s_i = N n_i / n, and all others by 1.
 """
 
 import dataclasses
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim import aggregators, errors
+from afl_sim import aggregators
 from afl_sim.aggregators import Aggregator, optimizers, staleness
-from afl_sim.clients import Client, LocalStep, Rule
-from afl_sim.records import Record, Tree
+from afl_sim.base import errors
+from afl_sim.base.records import Record, Tree
+from afl_sim.clients.client import Client, LocalStep, Rule
 
 __all__ = [
     "area",
@@ -47,6 +50,24 @@ class Algorithm(Record):
 
     client: Client
     aggregator: Aggregator
+
+
+# An algorithm's settings are its keyword arguments. One of this type changes the client alone, so
+# it still has an effect where a config replaces the aggregator.
+ClientSetting = Annotated[float, "of the client"]
+
+
+class Setting(NamedTuple):
+    default: Any
+    of_client: bool
+
+
+def declared_settings(algorithm: Callable[..., Algorithm]) -> dict[str, Setting]:
+    return {
+        name: Setting(parameter.default, parameter.annotation is ClientSetting)
+        for name, parameter in inspect.signature(algorithm).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
 
 
 def plain(client: Client, *, server_learning_rate: float = 1.0) -> Algorithm:
@@ -125,7 +146,9 @@ def fedadagrad(
     return _size_weighted(client, optimizers.adaptive(server_learning_rate, b1, eps, jnp.add))
 
 
-def fedprox(client: Client, *, server_learning_rate: float = 1.0, mu: float = 0.01) -> Algorithm:
+def fedprox(
+    client: Client, *, server_learning_rate: float = 1.0, mu: ClientSetting = 0.01
+) -> Algorithm:
     """`fedavg` with mu * (z - start) added to each local gradient (Li et al. 2020)."""
     errors.NON_NEGATIVE.check(mu=mu)
 

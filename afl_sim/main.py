@@ -18,13 +18,14 @@ from collections.abc import Sequence
 import jax
 from absl import flags
 
-from afl_sim import errors, timing
-from afl_sim.experiment import cli, plan, runner
-from afl_sim.experiment.build import assemble
-from afl_sim.experiment.config import Config, validate
-from afl_sim.experiment.config_files import load_config
-from afl_sim.experiment.description import as_json, check_same, describe, stored_config
-from afl_sim.experiment.folder import Folder
+from afl_sim import timing
+from afl_sim.base import errors
+from afl_sim.experiment import cli
+from afl_sim.experiment.running import plan, runner
+from afl_sim.experiment.settings.config import Config
+from afl_sim.experiment.settings.config_files import load_config
+from afl_sim.experiment.storage.description import stored_config
+from afl_sim.experiment.storage.folder import Folder
 
 _FLAGS = (
     (flags.DEFINE_string, "config", None, "a Python file with get_config()"),
@@ -59,10 +60,7 @@ def _command(argv: Sequence[str], started: float) -> int:
 
 
 def _dry_run(config: Config, folder: Folder, export: str | None) -> int:
-    validate(config)
-    before_use, built = as_json(config), assemble(config)
-    if stored := folder.description():
-        check_same(stored, describe(built, before_use), folder.path)
+    built, _ = runner.prepare(config, folder, folder.description())
     print("\n".join(plan.outline(built) + plan.forecast(built)))
     plan.check(built)
     sim = built.simulation

@@ -14,11 +14,12 @@ from typing import Any
 
 from absl import flags
 
-from afl_sim import errors
-from afl_sim.experiment import cli, sweeps
-from afl_sim.experiment.config import Config
-from afl_sim.experiment.config_files import load_config
-from afl_sim.experiment.folder import Folder
+from afl_sim.base import errors
+from afl_sim.experiment import cli
+from afl_sim.experiment.settings.config import Config
+from afl_sim.experiment.settings.config_files import load_config
+from afl_sim.experiment.storage.folder import Folder
+from afl_sim.experiment.sweeping import slurm, sweeps
 
 _MAX_CELLS = 100_000
 
@@ -55,14 +56,22 @@ def _command(argv: Sequence[str], started: float) -> int:
             for paths in (varied, tuned)
         )
         cells.append(sweeps.Cell(name, candidate, config))
-    slurm: dict[str, Any] = _pairs("slurm", values.slurm)
-    slurm = {name: int(text) if text.isdecimal() else text for name, text in slurm.items()}
-    table = sweeps.run_cells(cells, values.workdir, values.against, values.target, slurm or None)
+    parameters = _slurm_parameters(values.slurm) or None
+    table = sweeps.run_cells(cells, values.workdir, values.against, values.target, parameters)
     folder = Folder(values.workdir).path
     print(f"\n{(folder / 'comparison.md').read_text(encoding='utf-8')}")
     counts = ", ".join(f"{n} {status}" for status, n in table["status"].value_counts().items())
     print(f"Cells: {counts}. The picture is {folder / 'comparison.png'}")
     return int(table["status"].isin(["failed", "diverged"]).any())
+
+
+def _slurm_parameters(texts: Sequence[str]) -> dict[str, Any]:
+    """A parameter that takes a list, such as `setup`, may be given several times."""
+    lists: dict[str, list[str]] = {}
+    for name, _, value in (text.partition("=") for text in texts):
+        if name in slurm.LISTS:
+            lists.setdefault(name, []).append(value)
+    return {**_pairs("slurm", [t for t in texts if t.partition("=")[0] not in lists]), **lists}
 
 
 def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:

@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from afl_sim import errors, timing
+from afl_sim import timing
 from afl_sim.aggregators import Aggregator
 from afl_sim.algorithms import Algorithm
+from afl_sim.base import errors
+from afl_sim.base.records import Tree, as_arrays
 from afl_sim.clients import Client
+from afl_sim.core.state import State
 from afl_sim.data import Data
-from afl_sim.experiment import checkpoints, packing
-from afl_sim.records import Tree, as_arrays
+from afl_sim.experiment.storage import checkpoints, packing
+from afl_sim.models.task import Task
 from afl_sim.simulation import Simulation
-from afl_sim.state import State
-from afl_sim.task import Task
 
 __all__ = ["check_aggregator"]
 

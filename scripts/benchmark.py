@@ -28,7 +28,7 @@ LAYERS = {
     "resnet18": [784 * 9 * 64, 4 * 784 * 576 * 64]
     + [pixels * 32 * width**2 for pixels, width in [(196, 128), (49, 256), (16, 512)]],
 }
-PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule"]
+PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule", "paths", "costs"]
 
 
 def peer(name: str, environments: pathlib.Path) -> list[str]:
@@ -117,6 +117,28 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
     )
 
 
+def against_baseline(model: str, options: argparse.Namespace) -> None:
+    """The two take turns, each going first in half of them, and a ratio is the median of pairs."""
+    theirs = ["env", f"PYTHONPATH={options.baseline}", sys.executable]
+    theirs.append(str(options.baseline / "scripts/benchmarks/ours.py"))
+    rows = []
+    for mode in ("async", "sync"):
+        arguments = ["standard", model, options.data, json.dumps({"schedule.mode": mode})]
+        pairs = []
+        for turn in range(options.repeats):
+            order = slice(None, None, -1 if turn % 2 else 1)
+            pairs.append([run([*own, *arguments])["rate"] for own in [OURS, theirs][order]][order])
+        medians = map(statistics.median, zip(*pairs, strict=True))
+        rows.append([mode, *medians, statistics.median(new / old for new, old in pairs)])
+    table(f"`{model}`", ["updates/s", "the baseline's", "ratio"], rows)
+
+
+def ratios(part: str, options: argparse.Namespace) -> None:
+    command = [sys.executable, str(HERE / "benchmarks/ratios.py"), part]
+    figures = run([*command, options.data, str(options.repeats)])
+    table(part, ["ratio of times"], [list(row) for row in figures.items()])
+
+
 def accelerator(model: str, options: argparse.Namespace) -> None:
     rates = run([*OURS, "accelerator", model, options.data, str(options.repeats)])
     rows = [[name, rate, rate / rates["one client at a time"]] for name, rate in rates.items()]
@@ -130,19 +152,23 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no_peers", action="store_true")
     parser.add_argument("--accelerator", action="store_true", help="batched against one at a time")
+    parser.add_argument("--baseline", type=pathlib.Path, help="another checkout to compare with")
     parser.add_argument("--environments", type=pathlib.Path, default=HERE.parent / ".peers")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, *LAYERS}:
         parser.error(f"unknown part {min(unknown)}")
-    if options.accelerator:
+    if options.accelerator or options.baseline:
         for model in filter(LAYERS.__contains__, options.parts):
-            accelerator(model, options)
+            (accelerator if options.accelerator else against_baseline)(model, options)
         return
     flops = run([*OURS, "limit"])["flops"]
     print(f"{len(os.sched_getaffinity(0))} cores; NumPy multiplies at {flops / 1e9:.0f} GFLOP/s.\n")
     for part in options.parts:
         if part in LAYERS:
             standard(part, options, flops)
+            continue
+        if part in ("paths", "costs"):
+            ratios(part, options)
             continue
         commands, columns = {
             "stock": (

@@ -55,7 +55,7 @@ def main() -> None:
                 found = change(sim)
                 error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
                 again = "the same" if np.array_equal(found, change(sim)) else "other"
-                print(f"{case}, {precision}, {sim._hardware}: {error:.1e}; again {again} bits")
+                print(f"{case}, {precision}, {sim.engine}: {error:.1e}; again {again} bits")
                 worst = np.maximum(worst, error * (precision == "highest"))
     if not worst <= TOLERANCE:
         sys.exit(f"An error of {worst:.1e} at the highest precision is above {TOLERANCE}.")

@@ -11,23 +11,27 @@ import sys
 from helpers import ROOT
 
 import afl_sim as afl
-from afl_sim import asm, main, sweep
-from afl_sim.experiment.config import settings
+from afl_sim import main, sweep
+from afl_sim.core import asm
+from afl_sim.experiment.settings.config import settings
 
 LAYERS = [
-    "errors seeding tables",
+    "base",
     "timing",
-    "records loops data",
-    "models task flax_models",
+    "data",
+    "models",
     "clients",
     "aggregators algorithms",
-    "asm state",
-    "server receipts evaluation",
+    "core",
     "execution",
     "simulation",
-    "experiment",
+    "experiment.settings experiment.plots experiment.__init__",
+    "experiment.storage",
+    "experiment.running",
+    "experiment.sweeping experiment.cli",
     "testing main sweep __init__",
 ]
+INTERNAL = {"ledger"}
 # Users get these from the package, and never construct them.
 GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics, asm.ASM)
 
@@ -44,12 +48,15 @@ def surface(name, value):
             yield from surface(f"{name}.{member}", getattr(value, member))
     elif not inspect.isclass(value):
         yield name + signature(value)
+    elif issubclass(value, tuple):
+        yield f"{name}({', '.join(value._fields)})"
     elif issubclass(value, Exception) or value is afl.Config:
         yield name
     else:
         yield name + ("" if value in GIVEN else signature(value.__init__).replace("self, ", ""))
         if value in GIVEN and dataclasses.is_dataclass(value):
-            yield from (f"{name}.{f.name}" for f in dataclasses.fields(value) if f.name[0] != "_")
+            fields = (f.name for f in dataclasses.fields(value) if f.name not in INTERNAL)
+            yield from (f"{name}.{field}" for field in fields if field[0] != "_")
         for member, item in vars(value).items():
             if member[0] != "_" and inspect.isfunction(item) and item.__name__ == member:
                 yield f"{name}.{member}{signature(item)}"
@@ -77,15 +84,35 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def layer(parts):
+    return ".".join(parts[: 2 if parts[0] == "experiment" else 1])
+
+
+MODULES = {
+    path.relative_to(ROOT / "afl_sim").with_suffix("").parts: path
+    for path in (ROOT / "afl_sim").rglob("*.py")
+}
+
+
 def test_modules_import_only_from_above():
-    depth = {name: index for index, layer in enumerate(LAYERS) for name in layer.split()}
-    for path in (ROOT / "afl_sim").rglob("*.py"):
-        own = path.relative_to(ROOT / "afl_sim").parts[0].removesuffix(".py")
+    depth = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
+    for parts, path in MODULES.items():
         for package, *rest in (name.split(".") for name in imports(path)):
             if package == "afl_sim" and rest:
-                assert depth[rest[0]] <= depth[own], path
-            assert package != "jax" or depth[own] > depth["timing"], path
-            assert package != "flax" or own in ("models", "flax_models", "experiment"), path
+                assert depth[layer(rest)] <= depth[layer(parts)], path
+            if parts[0] == "timing":
+                assert package != "jax" and "records" not in rest, path
+            assert package != "flax" or parts[0] in ("models", "experiment"), path
+            if parts[0] in ("clients", "core", "simulation"):
+                assert package not in ("threading", "concurrent", "queue"), path
+
+
+def test_experiments_use_no_private_attribute_of_the_core():
+    allowed = {"_file", "_replace", "_asdict", "_fields"}  # a config's, and named tuples'
+    for parts, path in MODULES.items():
+        for node in ast.walk(ast.parse(path.read_text())) if parts[0] == "experiment" else ():
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert node.attr in allowed or ast.unparse(node.value) == "self", (path, node.attr)
 
 
 def test_importing_loads_nothing_slow_and_touches_no_global_state():

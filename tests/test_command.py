@@ -30,7 +30,8 @@ from hypothesis import strategies as st
 from ml_collections import config_flags
 
 import afl_sim as afl
-from afl_sim.experiment import config as fields
+from afl_sim.experiment.settings import config as fields
+from afl_sim.experiment.settings import config_files
 
 
 @pytest.mark.parametrize("mode", ["async", "sync"])
@@ -232,7 +233,7 @@ def test_any_value_builds_or_is_refused(tmp_path_factory, path, value):
 def test_any_flag_is_taken_or_refused_by_name(path, text):
     config = afl.Config()
     try:
-        afl.experiment.config_files.override(config, path, text)
+        config_files.override(config, path, text)
     except afl.InputError as error:
         assert str(error).startswith(path)
     else:

@@ -13,7 +13,7 @@ from helpers import ROOT, succeeds
 
 import afl_sim as afl
 from afl_sim import main, sweep
-from afl_sim.experiment.config import settings
+from afl_sim.experiment.settings.config import settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = {"scripts/run": main, "scripts/python -m afl_sim.sweep": sweep}

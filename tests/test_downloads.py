@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import importlib.util
 import io
+import pathlib
 import shutil
 import socket
 import sys
@@ -14,17 +15,28 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import free_port, refused
+from helpers import contents, free_port, refused
 from test_files import write_idx
 
 import afl_sim as afl
 from afl_sim.data import downloads
 
 
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def copyfile(self, source, output):
+        """Breaks off once for each file beside which there is a `.break`."""
+        mark = pathlib.Path(f"{source.name}.break")
+        output.write(source.read(10 if mark.exists() else -1))
+        mark.unlink(missing_ok=True)
+
+    def log_message(self, *args):
+        pass
+
+
 @pytest.fixture
 def served(tmp_path):
     (folder := tmp_path / "served").mkdir()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    handler = functools.partial(Handler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield folder, f"http://127.0.0.1:{server.server_port}"
@@ -86,6 +98,39 @@ def test_downloads_prepares_and_caches_without_tensorflow(name, served, tmp_path
     shutil.move(tmp_path / "tfds/afl_sim" / name / "images", tmp_path / "tfds/svhn_cropped")
     other = afl.data.load("svhn_cropped", directory=tmp_path / "tfds")
     np.testing.assert_array_equal(other.train["x"], dataset.train["x"])
+
+
+def test_a_broken_download_is_tried_again_and_an_unreadable_copy_is_passed_over(
+    served, tmp_path, monkeypatch
+):
+    folder, url = served
+    x, y = publish("mnist", folder)
+    redirect(monkeypatch, "mnist", url, folder)
+    (mark := folder / "t10k-images-idx3-ubyte.gz.break").touch()
+    (theirs := tmp_path / "tfds/mnist/3.0.1").mkdir(parents=True)
+    (theirs / "dataset_info.json").write_text('{"fileFormat": "tfrecord", "name": "mnist"}')
+    (theirs / "mnist-train.tfrecord-00000-of-00001").write_bytes(b"records")
+    before = contents(theirs)
+    assert pairs(**afl.data.load("mnist", directory=tmp_path / "tfds").test) == pairs(x[8:], y[8:])
+    assert not mark.exists()
+    assert contents(theirs) == before
+
+
+def test_emnist_is_read_by_its_variants_and_by_its_files_names(served, tmp_path, monkeypatch):
+    folder, url = served
+    x, y = publish("mnist", folder)
+    redirect(monkeypatch, "mnist", url, folder)
+    afl.data.load("mnist", directory=(root := tmp_path / "tfds"))
+    for variant in ("digits", "letters"):
+        shutil.copytree(root / "afl_sim/mnist/images", root / "emnist" / variant)
+    assert pairs(**afl.data.load("emnist/letters", directory=root).test) == pairs(x[8:], y[8:])
+    assert "such as emnist/digits" in refusal(tmp_path, "emnist")
+    for file in list(folder.iterdir()):
+        file.rename(folder / f"emnist-digits-{file.name.replace('t10k', 'test')}")
+    np.testing.assert_array_equal(afl.data.read(folder).test["x"], x[8:])
+    (folder / "emnist-letters-train-images-idx3-ubyte.gz").touch()
+    with pytest.raises(afl.InputError, match="several sets"):
+        afl.data.read(folder)
 
 
 def refusal(tmp_path, name="mnist"):

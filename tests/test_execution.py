@@ -26,8 +26,7 @@ from helpers import (
 from test_tasks import Normed
 
 import afl_sim as afl
-from afl_sim import loops
-from afl_sim.execution import batched, cost, hardware
+from afl_sim.execution import batched, cost, machines, options
 
 
 def rebuilt(config, **execution):
@@ -45,7 +44,7 @@ def test_one_client_at_a_time_leaves_everything_else_on_the_host(tmp_path):
     host, accelerator = jax.devices()
     config, before = small_config(tmp_path, algorithm__name="scaffold"), bytes_on(accelerator)
     sim, trained_on = rebuilt(config, parallel_clients=1, devices=[accelerator]), set()
-    kernels = sim._hardware._serial.kernels
+    kernels = sim.engine.kernels
     train = kernels.train
 
     def watched(*args):
@@ -124,16 +123,17 @@ def test_a_sync_round_is_one_batch(tmp_path, widths):
 
 
 @pytest.mark.parametrize(("name", "module"), [("mifa", Normed), ("median", None)])
-def test_an_accelerators_way_of_adding_equals_the_cpus(name, module, tmp_path, monkeypatch):
+def test_a_state_on_the_device_is_added_to_in_groups(name, module, tmp_path):
     config = small_config(tmp_path, algorithm__name=name, model__module=module)
+    config.skip_nonfinite = True  # which adds one by one
     sim = afl.build(config)
     expected = steps(sim, sim.init(), 20)
-    scan_first = loops.scan_first
-    monkeypatch.setattr(loops, "scan_first", lambda *args: scan_first(*args[:-1], "gpu"))
     on_device = {"batched": True, "state_on_device": True, "devices": jax.devices()[1:]}
-    sim = rebuilt(config, parallel_clients=2, **on_device)
-    found, _ = sim.run(steps(sim, sim.init(), 2), 4)
+    grouping = rebuilt(config, parallel_clients=2, **on_device)
+    assert (sim.engine.adds_in_a_group, grouping.engine.adds_in_a_group) == (None, 5)
+    found, _ = grouping.run(steps(grouping, grouping.init(), 2), 4)
     assert_close(*((s.params, s.stats, dict(s.memories)) for s in (found, expected)))
+    assert jax.tree.leaves(found.aggregator)[0].devices() == {jax.devices()[1]}
 
 
 def test_batches_are_not_overwritten_while_their_jobs_wait():
@@ -148,7 +148,7 @@ def test_batches_are_not_overwritten_while_their_jobs_wait():
         afl.timing.synchronous(afl.timing.Clocks(100), 60),
         afl.algorithms.plain(afl.Client(steps=3, batch_size=2048)),  # JAX runs tiny calls at once
     )
-    assert sim._hardware._serial.grouped
+    assert sim.engine.worker.groups
     assert_same_bits(sim.run(sim.init(), 2)[0].params, steps(sim, sim.init(), 120).params)
 
 
@@ -184,21 +184,21 @@ def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued):
         afl.timing.asynchronous(afl.timing.Clocks(4), 2),
         afl.algorithms.plain(afl.Client()),
     )
-    assert bool(sim._hardware._serial.grouped) == bool(sim._server.width) == queued
+    assert sim.engine.worker.groups == bool(sim.engine.adds_in_a_group) == queued
 
 
 def test_width_and_placement_follow_free_memory():
-    assert hardware.fit_to_memory(1000, 10, 300, None) == (True, 32)
-    assert hardware.fit_to_memory(1000, 10, 900, None) == (False, 64)
-    assert hardware.fit_to_memory(1000, 10, 900, True) == (True, 4)
+    assert options.fit_to_memory(1000, 10, 300, None) == (True, 32)
+    assert options.fit_to_memory(1000, 10, 900, None) == (False, 64)
+    assert options.fit_to_memory(1000, 10, 900, True) == (True, 4)
     with pytest.raises(afl.InputError, match="parallel_clients=1"):
-        hardware.fit_to_memory(1000, 2000, 0, None)
+        options.fit_to_memory(1000, 2000, 0, None)
 
 
 def test_a_device_that_reports_its_memory_gets_a_width_that_fits(tmp_path, monkeypatch):
     config = small_config(tmp_path, num_clients=100, model__name="mlp", execution__batched=True)
-    monkeypatch.setattr(hardware, "_free_bytes", lambda device: 30_000_000)
-    choice = afl.build(config)._hardware.choice
+    monkeypatch.setattr(machines, "free_device_bytes", lambda device: 30_000_000)
+    choice = afl.build(config).engine.choice
     assert not choice.state_on_device  # 101 versions of 170 kB
     assert 2 <= choice.parallel_clients <= 32
 

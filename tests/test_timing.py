@@ -10,7 +10,7 @@ from scipy import stats
 
 import afl_sim as afl
 from afl_sim import timing
-from afl_sim.experiment import packing
+from afl_sim.experiment.storage import packing
 from afl_sim.timing import Clocks, asynchronous, availability, latency, synchronous
 
 

@@ -3,10 +3,10 @@
 import jax
 import optax
 
-from afl_sim import errors
 from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
 from afl_sim.aggregators.streaming import MeanState, mean
-from afl_sim.records import Tree
+from afl_sim.base import errors
+from afl_sim.base.records import Tree
 
 
 def model_average() -> Aggregator:

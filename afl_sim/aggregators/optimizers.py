@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim import errors
-from afl_sim.records import Tree
+from afl_sim.base import errors
+from afl_sim.base.records import Tree
 
 SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]  # (v, g^2) -> v
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from afl_sim import errors
-from afl_sim.records import Record, Tree
+from afl_sim.base import errors
+from afl_sim.base.records import Record, Tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from afl_sim import errors
 from afl_sim.aggregators.protocol import Arrival
+from afl_sim.base import errors
 
 __all__ = ["constant", "hinge", "polynomial"]
 

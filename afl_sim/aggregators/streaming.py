@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim import errors
 from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
 from afl_sim.aggregators.staleness import Weight
-from afl_sim.records import Tree
+from afl_sim.base import errors
+from afl_sim.base.records import Tree
 
 DIVISOR = errors.one_of(["weights", "buffer", "clients"]) | errors.POSITIVE
 _OPTIMIZER = errors.Accepts(
@@ -18,11 +18,17 @@ _OPTIMIZER = errors.Accepts(
 )
 
 
+@jax.tree_util.register_static
+class _DividedBy(str):
+    """Part of a state's structure, so that a mean with another divisor cannot take it over."""
+
+
 class MeanState(NamedTuple):
     total: Tree
     divisor: jax.Array
     max_staleness: jax.Array
     optimizer: Tree
+    divided_by: _DividedBy
 
 
 def mean(
@@ -49,7 +55,9 @@ def mean(
     def init(params: Tree, population: Population) -> MeanState:
         named = {"weights": 0, "buffer": population.buffer_size, "clients": population.num_clients}
         fixed = jnp.asarray(named[divisor] if isinstance(divisor, str) else divisor, float)
-        return MeanState(optax.tree.zeros_like(params), fixed, jnp.int32(0), server.init(params))
+        kind = _DividedBy(divisor if isinstance(divisor, str) else float(divisor))
+        zeros = optax.tree.zeros_like(params)
+        return MeanState(zeros, fixed, jnp.int32(0), server.init(params), kind)
 
     def add(state: MeanState, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
         factor = jnp.asarray(weight(arrival) if weight else 1, float)
@@ -65,7 +73,8 @@ def mean(
             gradient, state.optimizer, params, max_staleness=state.max_staleness
         )
         fixed = state.divisor * (divisor != "weights")
-        cleared = MeanState(optax.tree.zeros_like(params), fixed, jnp.int32(0), moments)
+        zeros = optax.tree.zeros_like(params)
+        cleared = MeanState(zeros, fixed, jnp.int32(0), moments, state.divided_by)
         return optax.apply_updates(params, updates), cleared
 
     return Aggregator(init, add, commit)

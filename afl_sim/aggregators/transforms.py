@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from afl_sim import errors
 from afl_sim.aggregators.protocol import Aggregator, Arrival, Update, conform
-from afl_sim.records import Tree
+from afl_sim.base import errors
+from afl_sim.base.records import Tree
 
 __all__ = ["clip", "flip_sign", "gaussian_noise", "quantize", "top_k"]
 

@@ -13,10 +13,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-import filelock
 import numpy as np
 
-from afl_sim import errors, tables
+from afl_sim.base import errors, locks, tables
 from afl_sim.data import downloads, files
 from afl_sim.data.dataset import Dataset
 
@@ -33,11 +32,13 @@ def load(name: str, directory: tables.Path | None, mirror: str | None = None) ->
     cache = root / "afl_sim" / f"{name.replace('/', '--')}.npz"
     if not cache.exists():
         prepared = _find(name, root)
+        if prepared and name in downloads.SOURCES and not _is_readable(prepared):
+            prepared = None  # the user's copy stays, and ours goes beside it
         if prepared is None and name not in downloads.SOURCES:
             _check_stock(name)
         try:
             cache.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(cache.with_suffix(".lock")):  # a job array starts all at once
+            with locks.locked(cache.with_suffix(".lock"), wait=True):  # an array starts all at once
                 if not cache.exists():
                     _log.info("Preparing %s in %s. This happens once.", name, root)
                     with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints as it works
@@ -65,6 +66,12 @@ def _find(name: str, root: pathlib.Path) -> pathlib.Path | None:
     if variants and not versions:
         raise errors.ArgumentError("name", f"must choose a variant, such as {name}/{variants[0]}.")
     return max(versions, key=lambda v: [int(part) for part in v.name.split(".")], default=None)
+
+
+def _is_readable(folder: pathlib.Path) -> bool:
+    """Whether TFDS can read that prepared set with what is installed."""
+    has_array_records = any(folder.glob("*.array_record*"))
+    return has_array_records or importlib.util.find_spec("tensorflow") is not None
 
 
 def _check_stock(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from afl_sim import errors
+from afl_sim.base import errors
 
 Batch = Mapping[str, Any]  # arrays that share their first axis
 

@@ -13,6 +13,11 @@ from afl_sim.data.dataset import Dataset, from_arrays
 from afl_sim.data.files import IDX_FILES, read_idx_folder
 
 STALL_SECONDS = 12.0
+_TRIES = 3
+
+
+class BrokenDownloadError(OSError):
+    """The server is there, but the file did not come whole. Another try may do better."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +34,19 @@ class Source:
         for name, checksum in self.checksums.items():
             path, url = folder / name, f"{self.url.rstrip('/')}/{name}"
             if not (path.exists() and _sha256(path) == checksum):
-                fetch(url, path)
-                if _sha256(path) != checksum:
-                    raise OSError(f"{url} does not have the expected checksum")
+                _fetch_intact(url, path, checksum)
+
+
+def _fetch_intact(url: str, path: pathlib.Path, checksum: str) -> None:
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            fetch(url, path)
+            if _sha256(path) == checksum:
+                return
+            raise BrokenDownloadError(f"{url} does not have the expected checksum")
+        except BrokenDownloadError:
+            if not tries_left:
+                raise
 
 
 def fetch(url: str, path: pathlib.Path | None) -> None:
@@ -60,9 +75,12 @@ def fetch(url: str, path: pathlib.Path | None) -> None:
             raise OSError(f"{url} sent nothing for {STALL_SECONDS:g} seconds")
         seen = chunks[0]
         thread.join(STALL_SECONDS)
-    if failures:
-        unreachable = isinstance(failures[0], requests.ConnectionError)
-        raise OSError(f"{url} cannot be reached" if unreachable else failures[0])
+    for failure in failures:
+        status = getattr(getattr(failure, "response", None), "status_code", 0)
+        if isinstance(failure, requests.exceptions.ChunkedEncodingError) or status >= 500:
+            raise BrokenDownloadError(f"the download of {url} broke off")
+        unreachable = isinstance(failure, requests.ConnectionError)
+        raise OSError(f"{url} cannot be reached" if unreachable else failure)
 
 
 def _sha256(path: pathlib.Path) -> str:

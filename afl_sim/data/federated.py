@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from afl_sim import errors
+from afl_sim.base import errors
 from afl_sim.data.dataset import Batch, check_splits
 
 Words = Callable[[int], np.ndarray]  # that many random integers

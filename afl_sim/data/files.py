@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from afl_sim import errors, tables
+from afl_sim.base import errors, tables
+from afl_sim.base.seeding import Stream
 from afl_sim.data.dataset import Dataset, check_size, encode, from_arrays
-from afl_sim.seeding import Stream
 
 TEST_FRACTION = errors.number(0, 0.99, above=True)
 IDX_FILES = (
@@ -127,18 +127,28 @@ def _read_npz(path: pathlib.Path) -> Dataset:
 
 
 def read_idx_folder(folder: pathlib.Path) -> Dataset:
-    # Some archives spell the names with a dot: train-images.idx3-ubyte.
+    arrays = [_read_idx(_find_idx(folder, name)) for name in IDX_FILES]
+    with _naming(folder):
+        return from_arrays(*(array[..., None] if array.ndim == 3 else array for array in arrays))
+
+
+def _find_idx(folder: pathlib.Path, name: str) -> pathlib.Path:
+    # Some archives spell the names with a dot. EMNIST's have a prefix, and `test` for `t10k`.
     found = {
-        file.name.lower().removesuffix(".gz").replace(".", "-"): file
+        file.name.lower().removesuffix(".gz").replace(".", "-").replace("test-", "t10k-"): file
         for file in sorted(folder.iterdir())
         if file.is_file()
     }
-    for name in IDX_FILES:
-        if name not in found:
-            raise errors.InputError(f"{folder}: a folder of IDX files needs {name} or {name}.gz.")
-    arrays = [_read_idx(found[name]) for name in IDX_FILES]
-    with _naming(folder):
-        return from_arrays(*(array[..., None] if array.ndim == 3 else array for array in arrays))
+    matches = [name] if name in found else [key for key in found if key.endswith(f"-{name}")]
+    if not matches:
+        raise errors.InputError(f"{folder}: a folder of IDX files needs {name} or {name}.gz.")
+    if len(matches) > 1:
+        first, second, *_ = (found[key].name for key in matches)
+        raise errors.InputError(
+            f"{folder}: holds several sets, such as {first} and {second}. Put the four files of "
+            "one into a folder of their own."
+        )
+    return found[matches[0]]
 
 
 def _read_idx(path: pathlib.Path) -> np.ndarray:

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from afl_sim import errors
-from afl_sim.seeding import Stream
+from afl_sim.base import errors
+from afl_sim.base.seeding import Stream
 
 ALPHA = errors.number(0, 1e9, above=True)
 

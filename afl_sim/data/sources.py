@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from afl_sim import errors, tables
+from afl_sim.base import errors, tables
+from afl_sim.base.seeding import Stream
 from afl_sim.data import catalog
 from afl_sim.data.dataset import Dataset, check_size, from_arrays
-from afl_sim.seeding import Stream
 
 
 def load(name: str = "digits", *, directory: tables.Path | None = None) -> Dataset:

@@ -1,1 +1,1 @@
-"""Ways to train upcoming jobs: one at a time, on threads, or batched over devices."""
+"""All that exists for speed. Nothing here changes a result, other than by rounding in batches."""

@@ -10,33 +10,37 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from afl_sim import loops
-from afl_sim.clients import Job, Result, Training, count_steps
+from afl_sim.base.records import Tree
+from afl_sim.clients.client import count_steps
+from afl_sim.clients.job import Job, Result, Training
+from afl_sim.core.evaluation import Scores
 from afl_sim.data.dataset import Batch
-from afl_sim.evaluation import Part
-from afl_sim.execution.executors import Pending, finished, pending
+from afl_sim.execution import loops, tuning
+from afl_sim.execution.executor import Pending, finished, pending
 from afl_sim.execution.kernels import Kernels
-from afl_sim.records import Tree
 
 _JOBS, _EVERYWHERE = PartitionSpec("jobs"), PartitionSpec()
-_stack, _unstack = jax.jit(loops.stack), jax.jit(loops.unstack, static_argnums=1)
+_stack_jobs, _unstack = jax.jit(loops.stack_jobs), jax.jit(loops.unstack, static_argnums=1)
 
 
 class Batched:
-    """Every host runs the same server on the same results, and trains only its share of jobs."""
+    """Every host runs the same server on the same results, and trains only its share of jobs.
+
+    A batch's width is its number of jobs, with any padding.
+    """
 
     def __init__(
         self,
         training: Training,
         example: Job,
-        width: int,
+        max_width: int,
         buffer_size: int,
         devices: Sequence[Any],
         home: Any,
     ) -> None:
         self._training, self._devices, self._home = training, devices, home
         # Few widths, and so few compilations. A sync round has B jobs ready, and never more.
-        each = width // len(devices)
+        each = max_width // len(devices)
         shares = each, each // 4, each // 16, min(each, -(-buffer_size // len(devices)))
         self._widths = sorted({max(1, share) * len(devices) for share in shares})
         mesh = Mesh(np.array(devices), ("jobs",))
@@ -45,13 +49,11 @@ class Batched:
         self.kernels = Kernels(
             training, example, devices[0].platform, lambda f: shard(jax.vmap(f), in_specs=_JOBS)
         )
-        # With a lag, the host prepares the next batches while one is trained.
-        self.depth, self.lag = 4 * width, 32 if self.kernels.brief else 0
+        self.look_ahead = tuning.LOOK_AHEAD * max_width
+        self.read_lag = tuning.BATCHED_READ_LAG if self.kernels.short else 0
         self._take = jax.jit(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
         self._replicate = jax.jit(lambda tree: tree, out_shardings=self._whole)
-        # With nothing to move between devices, a batch is one call in place of dozens.
-        at_home = list(devices) == [home] and self.kernels.one_call
-        self._at_home = jax.jit(self._all_at_once) if at_home else None
+        self._at_home = jax.jit(self._all_at_once) if self._needs_no_moves() else None
 
     def launch(self, ready: dict[int, Job], needed: list[int]) -> dict[int, Pending]:
         launched: dict[int, Pending] = {}
@@ -66,11 +68,15 @@ class Batched:
             launched |= pending(alike[:width], finished(results))
         return launched
 
-    def evaluate(self, part: Callable[[], Part]) -> Future[Part]:
+    def evaluate(self, score: Callable[[], Scores]) -> Future[Scores]:
         if self._split.is_fully_addressable:
-            return finished(part())
+            return finished(score())
         # Hosts that round differently must still stop at the same round.
-        return finished(multihost_utils.broadcast_one_to_all(jax.device_get(part())))
+        return finished(multihost_utils.broadcast_one_to_all(jax.device_get(score())))
+
+    def _needs_no_moves(self) -> bool:
+        """With nothing to move between devices, a batch is one call in place of dozens."""
+        return list(self._devices) == [self._home] and self.kernels.compiled_whole
 
     def _choose_width(self, needed: int, ready: int) -> int:
         """A full batch if one holds the needed jobs: those left over will fill a later one."""
@@ -87,13 +93,13 @@ class Batched:
             counts[row, : len(own_counts)] = own_counts
         jobs = loops.pad(jobs, width)
         if self._at_home:
-            return self._at_home(*_split_ids(jobs), self._examples, indices)
+            return self._at_home(*loops.split_ids(jobs), self._examples, indices)
         result = self.kernels.train(self._stack(jobs), indices, counts, self._gather, self._put)
         local = jax.tree.map(lambda x: x.addressable_data(0), self._replicate(result))
         return _unstack(jax.device_put(local, self._home), width)
 
-    def _all_at_once(self, models: Tree, ids: Any, examples: Batch, indices: Any) -> list[Result]:
-        jobs = Job._make([*loops.stack(models), ids])
+    def _all_at_once(self, without_ids: Tree, ids: Any, examples: Batch, indices: Any) -> Tree:
+        jobs = loops.stack_jobs(without_ids, ids)
         results = jax.vmap(self.kernels.on_batches)(jobs, _take(examples, indices))
         return loops.unstack(results, len(ids))
 
@@ -101,8 +107,8 @@ class Batched:
         each, shards = len(jobs) // len(self._devices), []
         for place, device in enumerate(self._devices):
             if device in self._split.addressable_devices:
-                models, ids = _split_ids(jobs[place * each : (place + 1) * each])
-                shards.append(jax.device_put(Job._make([*_stack(models), ids]), device))
+                share = loops.split_ids(jobs[place * each : (place + 1) * each])
+                shards.append(jax.device_put(_stack_jobs(*share), device))
 
         def join(*parts: jax.Array) -> jax.Array:
             shape = (len(jobs), *parts[0].shape[1:])
@@ -126,13 +132,8 @@ class Batched:
     def _length(self, job: Job) -> int:
         if self._training.client.epochs is None:
             return 0
-        return int(count_steps(self._training.client, job.ids[-1].astype(int))).bit_length()
+        return int(count_steps(self._training.client, np.array(job.ids.size))).bit_length()
 
 
 def _take(examples: Batch, indices: jax.Array) -> Batch:
     return {key: array[indices] for key, array in examples.items()}
-
-
-def _split_ids(jobs: list[Job]) -> tuple[list[Tree], np.ndarray]:
-    """The jobs without their ids, and those as one array: each array from the host costs time."""
-    return [job[:-1] for job in jobs], np.array([job.ids for job in jobs])

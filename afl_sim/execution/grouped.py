@@ -1,4 +1,4 @@
-"""Light jobs on a CPU, where a call costs as much as its arithmetic: several to a call."""
+"""Short jobs of a small model on a CPU, several to a call."""
 
 import collections
 import contextlib
@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from afl_sim import loops
-from afl_sim.clients import Job, Result, Training
+from afl_sim.base.records import Tree
+from afl_sim.clients.job import Job, Result, Training
 from afl_sim.data.dataset import Batch
+from afl_sim.execution import loops, tuning
 from afl_sim.execution.kernels import Kernels
-from afl_sim.records import Tree
-
-GROUP = 5
 
 
-class Grouped:
-    """Trains up to `GROUP` jobs, one after another, and does not wait for them."""
+class GroupedJobs:
+    """Trains up to `capacity` jobs, one after another, and does not wait for them."""
 
-    def __init__(self, training: Training, kernels: Kernels) -> None:
+    def __init__(self, training: Training, kernels: Kernels, example: Job) -> None:
+        self.capacity = tuning.JOBS_IN_A_GROUP
         self._training, self._kernels, self._call = training, kernels, jax.jit(self._one_by_one)
+        self._result_shapes = jax.eval_shape(training.finish, example, kernels.traced_step.out_info)
         # Fresh memory for each call would cost a tenth of the rate in page faults.
         self._lent: collections.deque[tuple[Batch, Any]] = collections.deque()
 
@@ -30,9 +30,9 @@ class Grouped:
         indices, batches = np.array([self._training.plan(job)[0] for job in jobs]), self._buffers()
         for key, array in self._training.data.train.items():
             array.take(indices, 0, batches[key][: len(jobs)], "clip")  # "raise" would copy twice
-        ids = np.zeros((GROUP, len(jobs[0].ids)), np.uint32)
-        ids[: len(jobs)] = [job.ids for job in jobs]
-        results = self._call(loops.pad([job[:-1] for job in jobs], GROUP), ids, batches)
+        without_ids, ids = loops.split_ids(loops.pad(jobs, self.capacity))
+        ids[len(jobs) :] = 0
+        results = self._call(without_ids, ids, batches)
         self._lent.append((batches, results[-1].loss))
         return results[: len(jobs)]
 
@@ -45,11 +45,11 @@ class Grouped:
             self._lent.appendleft((batches, loss))
         client = self._training.client
         return {
-            key: _aligned((GROUP, client.steps, client.batch_size, *x.shape[1:]), x.dtype)
+            key: _aligned((self.capacity, client.steps, client.batch_size, *x.shape[1:]), x.dtype)
             for key, x in self._training.data.train.items()
         }
 
-    def _one_by_one(self, models: list[Tree], ids: jax.Array, batches: Batch) -> list[Result]:
+    def _one_by_one(self, without_ids: list[Tree], ids: jax.Array, batches: Batch) -> list[Result]:
         # The steps of all jobs in a row, so that no job's batches are copied out.
         steps = {key: x.reshape(-1, *x.shape[2:]) for key, x in batches.items()}
 
@@ -57,8 +57,9 @@ class Grouped:
             result = self._kernels.all_steps(job, lambda step: loops.row(steps, first + step))
             return first + int(self._training.client.steps), result
 
-        jobs, count = Job._make([*loops.stack(models), ids]), jnp.count_nonzero(ids[:, -1])
-        return loops.scan_first(count, train, jnp.int32(0), jobs, "cpu")[1]
+        jobs = loops.stack_jobs(without_ids, ids)
+        count = ids.any(axis=1).sum()  # the ids of padding are all 0, and no client's size is
+        return loops.scan_first(count, train, jnp.int32(0), jobs, self._result_shapes)[1]
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A job as jitted calls: one for the whole job where that is fastest, otherwise several."""
+"""The two ways to run a job: compiled whole, or stepped from the host."""
 
 import functools
 from collections.abc import Callable
@@ -9,25 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from afl_sim import loops
-from afl_sim.clients import Job, Progress, Result, Training
+from afl_sim.base.records import count_bytes
+from afl_sim.clients.job import Job, Progress, Result, Training
+from afl_sim.data import Data
 from afl_sim.data.dataset import Batch
+from afl_sim.execution import loops, tuning
 from afl_sim.execution.cost import count_operations
-from afl_sim.records import count_bytes
-
-_WHOLE = 128  # the most steps whose batches are gathered for one call
-_BRIEF, _BRIEF_ON_CPU = 3e10, 5e7  # operations of a job that takes a few milliseconds at most
-_LIGHT_MODEL, _LIGHT_BATCHES = 128e3, 2e6  # bytes
-_CHUNK = 16  # steps in a call, where jobs differ in length
 
 
 class Kernels:
-    """The calls of a job. `lift` turns each into one over many jobs, with a leading axis.
+    """The jitted calls of a job. `lift` turns each into one over many jobs, with a leading axis.
 
     Attributes:
-        one_call: whether a job is `all_steps`.
-        brief: whether that call is so short that many may be queued, as they cannot be cancelled.
-        light: whether it is on a CPU, and its arguments are small too.
+        traced_step: one local step, as JAX sees it.
+        compiled_whole: whether a job is one call. Otherwise the host calls for its steps.
+        short: whether that one call takes a few milliseconds at most.
+        worth_grouping: whether it is on a CPU too, and has small arguments.
     """
 
     def __init__(
@@ -41,16 +38,20 @@ class Kernels:
         self._on_cpu = platform == "cpu"
         # Jitted here so that the look at it below and the kernels share one trace.
         self._step = jax.jit(training.step)
-        self.one_call = client.epochs is None and client.steps <= _WHOLE
-        self._masked = not self.one_call
-        self.one_step = self._trace_step(example)
-        # On a CPU, XLA picks fast layouts for convolutions only outside loops: 7 times faster.
-        convolves = self._on_cpu and "conv_general_dilated" in str(self.one_step.jaxpr)
-        self._chunk = 1 if convolves else _CHUNK
-        self.one_call &= not convolves
-        work = client.steps * count_operations(self.one_step.jaxpr)
-        self.brief = self.one_call and work <= (_BRIEF_ON_CPU if self._on_cpu else _BRIEF)
-        self.light = self.brief and self._on_cpu and _is_small(training, example)
+        self._masked = client.epochs is not None or client.steps > tuning.MAX_STEPS_COMPILED_WHOLE
+        self.traced_step = self._step.trace(
+            example,
+            jax.eval_shape(training.begin, example),
+            training.batch_shapes(client.batch_size),
+            jax.ShapeDtypeStruct((), jnp.int32) if self._masked else None,
+        )
+        loops_are_slow = self._on_cpu and convolves(self.traced_step.jaxpr)
+        self._steps_in_a_call = 1 if loops_are_slow else tuning.STEPS_IN_A_CALL
+        self.compiled_whole = not (self._masked or loops_are_slow)
+        limit = tuning.SHORT_JOB_OPERATIONS_ON_CPU if self._on_cpu else tuning.SHORT_JOB_OPERATIONS
+        operations = client.steps * count_operations(self.traced_step.jaxpr)
+        self.short = self.compiled_whole and operations <= limit
+        self.worth_grouping = self.short and self._on_cpu and _is_small(training, example)
         self._whole, self._begin, self._advance, self._finish = (
             jax.jit(lift(function) if lift else function)
             for function in (self.on_batches, training.begin, self._some_steps, training.finish)
@@ -65,11 +66,11 @@ class Kernels:
         put: Callable[[np.ndarray], Any] = np.asarray,
     ) -> Result:
         """Runs the plan (`indices`, `counts`), in which a count of 0 marks a step to leave out."""
-        if self.one_call:
+        if self.compiled_whole:
             return self._whole(job, gather(indices))
         progress, steps = self._begin(job), counts.shape[-1]
-        for first in range(0, steps, self._chunk):
-            chunk = np.arange(first, first + self._chunk)
+        for first in range(0, steps, self._steps_in_a_call):
+            chunk = np.arange(first, first + self._steps_in_a_call)
             batches = gather(indices.take(chunk, axis=-2, mode="clip"))
             live = counts.take(chunk, axis=-1, mode="clip") * (chunk < steps)
             progress = self._advance(job, progress, batches, put(live))
@@ -93,23 +94,23 @@ class Kernels:
             batch = {key: array[index] for key, array in batches.items()}
             return self._step(job, progress, batch, counts[index] if self._masked else None)
 
-        if self._chunk > 1:
+        if self._steps_in_a_call > 1:
             return jax.lax.fori_loop(0, jnp.count_nonzero(counts), step, progress)
         if self._lifted and self._masked:
             return optax.tree.where(counts[0] > 0, step(0, progress), progress)
         return step(0, progress)
 
-    def _trace_step(self, job: Job) -> Any:
-        size = self._training.client.batch_size
-        batch = {
-            key: jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
-            for key, x in self._training.data.train.items()
-        }
-        count = jax.ShapeDtypeStruct((), jnp.int32) if self._masked else None
-        return self._step.trace(job, jax.eval_shape(self._training.begin, job), batch, count)
+
+def convolves(jaxpr: Any) -> bool:
+    """On a CPU, XLA picks fast layouts for convolutions only outside loops."""
+    return "conv_general_dilated" in str(jaxpr)
+
+
+def example_bytes(data: Data) -> float:
+    return count_bytes(data.train) / len(data.clients)
 
 
 def _is_small(training: Training, job: Job) -> bool:
-    example = count_bytes(training.data.train) / len(training.data.clients)
-    batches = example * training.client.steps * training.client.batch_size
-    return max(map(count_bytes, job)) <= _LIGHT_MODEL and batches <= _LIGHT_BATCHES
+    batch_bytes = example_bytes(training.data) * training.client.batch_size
+    small_batches = batch_bytes * training.client.steps <= tuning.SMALL_JOB_BATCH_BYTES
+    return small_batches and max(map(count_bytes, job)) <= tuning.SMALL_MODEL_BYTES_ON_CPU

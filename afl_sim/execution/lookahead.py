@@ -1,10 +1,14 @@
 """Trains upcoming jobs early. Who arrives when, and from which version, is known in advance."""
 
-from collections.abc import Callable
+import collections
+import itertools
+from collections.abc import Iterator
 
-from afl_sim.clients import Job, Result
-from afl_sim.execution.executors import Executor, Pending
-from afl_sim.state import State
+from afl_sim.aggregators import Update
+from afl_sim.clients.job import Job
+from afl_sim.core.jobs import Jobs, as_update
+from afl_sim.core.state import State
+from afl_sim.execution.executor import Executor, Pending
 from afl_sim.timing import Event
 
 
@@ -13,62 +17,56 @@ class Lookahead:
 
     Args:
         executor: trains the jobs.
-        event_at: the arrival with an index, or None past the end of the pass.
-        make_job: an arrival's job, from any state that has its start version.
-        reads_memory: whether a job must wait for its client's previous arrival.
-        most: the number of arrivals that can be served at once.
+        jobs: makes them.
+        events: the arrivals of the pass.
+        first: the index of the first of those.
     """
 
-    def __init__(
-        self,
-        executor: Executor,
-        event_at: Callable[[int], Event | None],
-        make_job: Callable[[State, Event], Job],
-        reads_memory: bool,
-        most: int,
-    ) -> None:
-        self._executor, self._event_at = executor, event_at
-        self._make_job, self._reads_memory = make_job, reads_memory
-        self._most, self._seen = most, 0
-        self._events: dict[int, Event] = {}
-        self._latest: dict[int, int] = {}  # each client's last arrival among the events
+    def __init__(self, executor: Executor, jobs: Jobs, events: Iterator[Event], first: int) -> None:
+        self._executor, self._jobs, self._unseen = executor, jobs, enumerate(events, first)
+        self._upcoming: collections.deque[Event] = collections.deque()
+        self._latest: dict[int, int] = {}  # each client's last arrival among the upcoming
+        # By arrival index. A job waits for its start version, and maybe for an earlier arrival.
         self._waiting: dict[int, tuple[Event, int]] = {}
         self._ready: dict[int, Job] = {}
-        self._launched: dict[int, Pending] = {}
+        self._launched: dict[int, tuple[Job, Pending]] = {}
 
-    def events(self, state: State) -> list[Event]:
-        """The state's next arrivals that can be served at once. Empty at the end of the pass."""
-        self._extend(state.arrivals)
-        remembers = self._reads_memory or state.initial_memory is not None
+    def next_arrivals(self, state: State, limit: int) -> tuple[list[Update], list[Event]]:
+        """Up to `limit` that can be served at once. There are none at the end of the pass."""
+        self._see(max(self._executor.look_ahead, limit))
+        events = self._take_events(state, limit)
+        indices = range(state.arrivals, state.arrivals + len(events))
+        self._launch(state, indices)
+        launched = ((index, *self._launched.pop(index)) for index in indices)
+        return [as_update(job, wait(), index) for index, job, wait in launched], events
+
+    def _see(self, count: int) -> None:
+        for index, event in itertools.islice(self._unseen, count - len(self._upcoming)):
+            previous = self._latest.get(event.client, -1) if self._jobs.chained else -1
+            self._upcoming.append(event)
+            self._waiting[index], self._latest[event.client] = (event, previous), index
+
+    def _take_events(self, state: State, limit: int) -> list[Event]:
+        """They stop at the end of a round, and before a client with memory comes again."""
+        remembers = self._jobs.chained or state.initial_memory is not None
         events: list[Event] = []
-        for index in range(state.arrivals, min(state.arrivals + self._most, self._seen)):
-            event = self._events[index]
+        while self._upcoming and len(events) < limit:
+            event = self._upcoming[0]
             if remembers and any(event.client == other.client for other in events):
                 break
-            events.append(self._events.pop(index))
-            if self._latest[event.client] == index:
+            if self._latest[event.client] == state.arrivals + len(events):
                 del self._latest[event.client]
+            events.append(self._upcoming.popleft())
             if event.committed:
                 break
         return events
 
-    def results(self, state: State, events: list[Event]) -> list[Result]:
-        """Those of `events(state)`. Other jobs that the state allows may be started too."""
-        version, indices = state.version, range(state.arrivals, state.arrivals + len(events))
+    def _launch(self, state: State, indices: range) -> None:
+        version = state.version
         for index, (event, previous) in list(self._waiting.items()):
             if event.start_version <= version and previous < state.arrivals:
-                self._ready[index] = self._make_job(state, event)
+                self._ready[index] = self._jobs.fetch(state, event)
                 del self._waiting[index]
         needed = [index for index in indices if index in self._ready]
-        for index, pending in self._executor.launch(self._ready, needed).items():
-            self._launched[index] = pending
-            del self._ready[index]
-        return [self._launched.pop(index)() for index in indices]
-
-    def _extend(self, index: int) -> None:
-        self._seen, end = max(self._seen, index), index + max(self._executor.depth, self._most)
-        while self._seen < end and (event := self._event_at(self._seen)):
-            previous = self._latest.get(event.client, -1) if self._reads_memory else -1
-            self._events[self._seen], self._waiting[self._seen] = event, (event, previous)
-            self._latest[event.client] = self._seen
-            self._seen += 1
+        for index, wait in self._executor.launch(self._ready, needed).items():
+            self._launched[index] = self._ready.pop(index), wait

@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 import jax
 from absl import flags
 
-from afl_sim import errors
-from afl_sim.experiment.config import Config, accepted
-from afl_sim.experiment.config_files import override
+from afl_sim.base import errors
+from afl_sim.experiment.settings.config import Config, accepted
+from afl_sim.experiment.settings.config_files import override
 
 Definitions = Sequence[tuple[Any, str, Any, str]]  # absl's DEFINE, name, default, help
 Overrides = list[tuple[str, str]]
@@ -74,6 +74,8 @@ def run(command: Callable[[Sequence[str], float], int]) -> NoReturn:
     started = time.monotonic() - time.process_time()  # the imports count towards a timeout
     _set_up_logging()
     set_up_cache()
+    keep_the_cpu()
+    sys.path.append(os.getcwd())  # as under `python -m`, for a config's imports
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     sys.exit(exit_code(lambda: command(sys.argv[1:], started)))
@@ -108,11 +110,17 @@ def _set_up_logging() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
+def keep_the_cpu() -> None:
+    """The state may live there, but JAX_PLATFORMS=cuda would start no back end for it."""
+    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
 def set_up_cache() -> None:
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    cache = pathlib.Path(os.environ.get("JAX_COMPILATION_CACHE_DIR") or f"{base}/afl_sim/jax")
-    cache = cache.expanduser()
-    jax.config.update("jax_compilation_cache_dir", str(cache))
+    # It stays text, as it may be an address such as gs://bucket/cache.
+    cache = os.path.expanduser(os.environ.get("JAX_COMPILATION_CACHE_DIR") or f"{base}/afl_sim/jax")
+    jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     show = warnings.showwarning
 
@@ -121,10 +129,10 @@ def set_up_cache() -> None:
         match = re.match(
             r"Error \w+ persistent compilation cache entry for '([\w.]+)'", str(message)
         )
-        if not match:
+        if not match or "://" in cache:
             return show(message, *rest)
         with contextlib.suppress(OSError):
-            for entry in cache.glob(f"{match[1]}-*"):
+            for entry in pathlib.Path(cache).glob(f"{match[1]}-*"):
                 entry.unlink()
 
     warnings.showwarning = repair  # type: ignore[assignment]

@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from afl_sim import errors
+from afl_sim.base import errors
 from afl_sim.data import Data
-from afl_sim.experiment import plan
-from afl_sim.experiment.build import Built
-from afl_sim.experiment.results import Run
 from afl_sim.timing import Statistics
 
 if TYPE_CHECKING:
@@ -166,21 +163,6 @@ def comparison(
     for text in figure.legend(lines, names, frameon=False, loc="outside right upper").get_texts():
         text.set_parse_math(False)  # names are users' text
     return figure
-
-
-def write_all(built: Built, run: Run, rounds: int) -> None:
-    data, statistics = built.simulation.data, plan.statistics(built, rounds)
-    figures = {
-        "learning_curves": learning_curves(run.metrics),
-        "arrivals": arrivals(statistics),
-        "staleness": staleness(statistics),
-        "shares": shares(statistics, data),
-    }
-    if built.dataset.class_names:
-        figures["label_split"] = label_split(data)
-    (run.path / "plots").mkdir(exist_ok=True)
-    for name, figure in figures.items():
-        figure.savefig(run.path / "plots" / f"{name}.png")
 
 
 def _words(name: str) -> str:

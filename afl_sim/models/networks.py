@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from afl_sim import errors
+from afl_sim.base import errors
 from afl_sim.models.fourier import convolve
 from afl_sim.models.layers import NormedConv, max_pool
 

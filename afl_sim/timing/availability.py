@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from afl_sim import errors
+from afl_sim.base import errors
 
 __all__ = ["day_night", "on_off", "windows"]
 

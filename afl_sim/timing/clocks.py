@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from afl_sim import errors
-from afl_sim.seeding import Stream
+from afl_sim.base import errors
+from afl_sim.base.seeding import Stream
 from afl_sim.timing.availability import Availability
 from afl_sim.timing.latency import Latency, exponential
 

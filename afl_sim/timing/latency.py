@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from afl_sim import errors
+from afl_sim.base import errors
 
 __all__ = ["constant", "exponential", "half_normal", "lognormal", "pareto", "uniform"]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from afl_sim import errors
+from afl_sim.base import errors
 from afl_sim.timing.clocks import Clocks, World, always_busy, per_client
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Happening
 from afl_sim.timing.schedule import Schedule

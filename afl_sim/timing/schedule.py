@@ -1,19 +1,16 @@
 """A lazily extended sequence of arrivals."""
 
 import array
-import collections
 import dataclasses
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from afl_sim import errors
+from afl_sim.base import errors
+from afl_sim.timing.cursors import Cursors
 from afl_sim.timing.events import IDLE, Event, Happening, fold
-
-_REMEMBERED = 4096  # events; anything earlier is played again, which keeps memory flat
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,30 +56,19 @@ class Schedule:
         self.num_clients, self.buffer_size = num_clients, buffer_size
         self.names, self.ending = names, ending
         self._play = play
-        self._lock = threading.Lock()
         self._initial = np.full(num_clients, IDLE, np.int32)  # filled by any playing
-        self._rewind()
+        self._cursors = Cursors(self.__iter__, num_clients)
 
     def __iter__(self) -> Iterator[Event]:
         return fold(self._play(), self.buffer_size, self._initial)
 
     def event(self, index: int) -> Event | None:
         """The arrival with that index, counted from 0, or None if the schedule ends before it."""
-        with self._lock:
-            if index < self._played - len(self._recent):
-                self._rewind()
-            try:
-                for event in itertools.islice(self._events, max(0, index + 1 - self._played)):
-                    self._recent.append(event)
-                    self._played += 1
-            except BaseException:
-                self._rewind()  # an interrupted generator would pass for a finished one
-                raise
-            return self._recent[index - self._played] if index < self._played else None
+        return self._cursors.event(index)
 
     def initial_lookup(self) -> np.ndarray:
         """The ASM's lookup before the first arrival: 0 for clients with a job, otherwise -1."""
-        if not self._played:
+        if not self._cursors.have_played:
             self.event(0)
         return self._initial.copy()
 
@@ -117,6 +103,14 @@ class Schedule:
         peak = int(live.max(initial=1))
         return Statistics(np.asarray(times), clients, staleness, live, share, discarded, peak)
 
-    def _rewind(self) -> None:
-        self._events, self._played = iter(self), 0
-        self._recent: collections.deque[Event] = collections.deque(maxlen=_REMEMBERED)
+
+def stretch(
+    schedule: Schedule, first: int, rounds: int | None, time: float | None
+) -> Iterator[Event]:
+    """The arrivals from index `first` on, until that many more rounds are over or `time` passes."""
+    indices, rounds_left = itertools.count(first), math.inf if rounds is None else rounds
+    while rounds_left and (event := schedule.event(next(indices))):
+        if time is not None and event.time > time:
+            return
+        rounds_left -= event.committed
+        yield event

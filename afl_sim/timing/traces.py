@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from afl_sim import errors, tables
+from afl_sim.base import errors, tables
 from afl_sim.timing import availability
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, IDLE, START, Happening
 from afl_sim.timing.protocols import REPLY, restarting

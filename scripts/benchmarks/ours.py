@@ -13,7 +13,7 @@ import threadpoolctl
 from flax import nnx
 
 import afl_sim as afl
-from afl_sim.execution.hardware import count_cores
+from afl_sim.execution.machines import count_cores
 from afl_sim.experiment import cli
 
 
@@ -55,7 +55,7 @@ def accelerator(model: str, folder: str, repeats: str) -> None:
     turns, rates = {}, {name: [] for name in job.ACCELERATOR_SETTINGS}
     for name, settings in job.ACCELERATOR_SETTINGS.items():
         sim = afl.build(config_for(model, folder, **settings))
-        count = rounds // (5 if sim._hardware.width == 1 else 1)
+        count = rounds // (5 if sim.engine.parallel_jobs == 1 else 1)
         count *= job.BUFFER // sim.schedule.buffer_size
         turns[name] = sim, sim.init(), count
         advance(*turns[name])  # the same rounds as are timed, so every width is compiled

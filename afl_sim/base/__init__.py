@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, records, random streams and tables."""

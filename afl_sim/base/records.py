@@ -1,0 +1,71 @@
+"""Frozen records, and the trees of arrays and keys that they carry."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from afl_sim.base import errors
+from afl_sim.base.seeding import Stream
+
+Tree = Any  # a pytree of arrays
+
+
+class Record:
+    """A base for frozen dataclasses. Unlike tuples, they can gain fields without breaking code."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with those fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def key(seed: jax.Array, stream: Stream, *counters: jax.Array) -> jax.Array:
+    """The JAX key for one use. It costs nothing inside a kernel that does not use it."""
+    result = jax.random.fold_in(jax.random.key(seed), int(stream))
+    for counter in counters:
+        result = jax.random.fold_in(result, counter)
+    return result
+
+
+def all_leaves(test: Callable[[jax.Array], jax.Array], tree: Tree) -> jax.Array:
+    """Whether every floating-point value in the tree passes the test."""
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return jnp.array([test(x).all() for x in floats], bool).all()
+
+
+def as_arrays(tree: Tree) -> Tree:
+    """Gives Python numbers a firm dtype, so that later values do not cause a second trace."""
+
+    def convert(path: Any, leaf: Any) -> jax.Array:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
+            raise errors.InputError(
+                "State can only be jitted and checkpointed if it is made of arrays and numbers, "
+                f"but {jax.tree_util.keystr(path) or 'it'} is a {type(leaf).__name__}."
+            )
+        array = jnp.asarray(leaf)
+        return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+    return jax.tree.map_with_path(convert, tree)
+
+
+def host() -> Any:
+    """The CPU, or the first device where JAX was told to start no back end for the CPU."""
+    platforms = jax.config.values["jax_platforms"]
+    return jax.local_devices(backend="cpu" if not platforms or "cpu" in platforms else None)[0]
+
+
+def count_bytes(tree: Tree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_host(leaf: Any) -> np.ndarray:
+    """NumPy cannot hold a key, so it gets the key's data."""
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)

@@ -1,0 +1,36 @@
+"""Independent random streams, each a pure function of a seed and some counters."""
+
+import enum
+import hashlib
+import struct
+
+import numpy as np
+
+from afl_sim.base import errors
+
+
+class Stream(enum.IntEnum):
+    """What the numbers are for. Stored runs depend on these values: only add to them."""
+
+    RATES = 1
+    LATENCY = 2
+    SAMPLING = 3
+    DROPOUT = 4
+    AVAILABILITY = 5
+    PARTITION = 6
+    SPLIT = 7
+    SYNTHETIC = 8
+    BATCHES = 9
+    INIT = 10
+    JOB = 11
+    ARRIVAL = 12
+    COMMIT = 13
+
+    def rng(self, seed: int, *counters: int) -> np.random.Generator:
+        errors.SEED.check(seed=seed)
+        return np.random.default_rng(np.array([seed, self, *counters], np.uint32))
+
+    def words(self, count: int, seed: int, *counters: int) -> np.ndarray:
+        """Random 63-bit integers. Once for each job, a hash is far cheaper than a new generator."""
+        message = struct.pack(f"<{2 + len(counters)}I", seed, self, *counters)
+        return np.frombuffer(hashlib.shake_128(message).digest(8 * count), "<i8") & (2**63 - 1)

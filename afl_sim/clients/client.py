@@ -1,0 +1,83 @@
+"""What users say of local training."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from afl_sim.base import errors
+from afl_sim.base.records import Record, Tree
+
+OPTIMIZER = errors.Accepts(
+    "a function of the learning rate, such as optax.adam (not optax.adam(0.01))", callable
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalStep(Record):
+    """What a client rule knows at one local step.
+
+    Attributes:
+        start: the parameters that the job started from.
+        shared: what the aggregator's `share` gave for that version.
+        memory: the client's memory, if the client `reads_memory`.
+        client, version, step: the client's index, the start version, and the step in the job.
+        key: for the rule's own randomness.
+        gradient: `params -> gradient` on this step's batch, for rules that look elsewhere.
+    """
+
+    start: Tree
+    shared: Tree
+    memory: Tree
+    client: jax.Array
+    version: jax.Array
+    step: jax.Array
+    key: jax.Array
+    gradient: Callable[[Tree], Tree]
+
+
+Rule = Callable[[Tree, Tree, LocalStep], Tree]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Client(Record):
+    """How a client trains. With SGD: z <- z - lr * s_i * (gradient + weight_decay * z).
+
+    Attributes:
+        steps: local steps in a job, on batches drawn with replacement.
+        epochs: shuffled passes over the client's data, in place of `steps`.
+        batch_size: examples in a step.
+        learning_rate: a number, or a schedule over the job's start version, such as optax's.
+        weight_decay: on every parameter.
+        optimizer: `learning_rate -> optax.GradientTransformation`. Every job starts it afresh.
+        rule: `(gradient, params, local: LocalStep) -> gradient`, applied before the optimizer.
+        reads_memory: gives `rule` the client's memory. One client's jobs then cannot overlap.
+        scale_by_size: s_i = N * n_i / n in place of 1. The algorithm sets this.
+    """
+
+    steps: int = 10
+    epochs: int | None = None
+    batch_size: int = 32
+    learning_rate: float | Callable[[jax.Array], Any] = 0.05
+    weight_decay: float = 0.0
+    optimizer: Callable[[Any], optax.GradientTransformation] = optax.sgd
+    rule: Rule | None = None
+    reads_memory: bool = False
+    scale_by_size: bool = False
+
+    def __post_init__(self) -> None:
+        errors.COUNT.check(steps=self.steps, batch_size=self.batch_size)
+        (errors.COUNT | errors.NONE).check(epochs=self.epochs)
+        (errors.NON_NEGATIVE | errors.FUNCTION).check(learning_rate=self.learning_rate)
+        errors.NON_NEGATIVE.check(weight_decay=self.weight_decay)
+        OPTIMIZER.check(optimizer=self.optimizer)
+
+
+def count_steps(client: Client, sizes: np.ndarray) -> np.ndarray:
+    """The local steps in a job, for clients of those sizes."""
+    if client.epochs is None:
+        return np.full(np.shape(sizes), client.steps)
+    return client.epochs * -(-sizes // client.batch_size)

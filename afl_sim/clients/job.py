@@ -1,0 +1,136 @@
+"""Local training: the one definition of a job, whichever way jobs are executed."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from afl_sim.base import records
+from afl_sim.base.records import Tree
+from afl_sim.base.seeding import Stream
+from afl_sim.clients.client import Client, LocalStep
+from afl_sim.data.dataset import Batch
+from afl_sim.data.federated import Data, draw_epochs, draw_steps
+from afl_sim.models.task import Task, example_losses
+
+
+class JobIds(NamedTuple):
+    """The numbers that tell one job from another."""
+
+    seed: Any
+    client: Any
+    earlier_jobs: Any  # of that client
+    version: Any  # that the job starts from
+    size: Any  # the client's number of examples
+
+
+class Job(NamedTuple):
+    """All that a job depends on, apart from its examples."""
+
+    start: Tree
+    stats: Tree
+    shared: Tree
+    memory: Tree
+    packed_ids: Any  # `JobIds` as one array of uint32, since each argument of a kernel costs time
+
+    @property
+    def ids(self) -> JobIds:
+        packed = self.packed_ids
+        return JobIds(*(packed.tolist() if isinstance(packed, np.ndarray) else packed))
+
+
+class Progress(NamedTuple):
+    params: Tree
+    stats: Tree
+    optimizer: Tree
+    loss: jax.Array
+    steps: jax.Array
+
+
+class Result(NamedTuple):
+    delta: Tree
+    stats: Tree
+    loss: jax.Array
+    steps: jax.Array
+    learning_rate: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """A job is `begin`, then `step` for each batch of its `plan`, then `finish`."""
+
+    task: Task
+    data: Data
+    client: Client
+
+    def plan(self, job: Job) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's example indices, and how many of them count."""
+        ids = job.ids
+        examples = self.data.examples(ids.client)
+
+        def words(number: int) -> np.ndarray:
+            return Stream.BATCHES.words(number, ids.seed, ids.client, ids.earlier_jobs)
+
+        if self.client.epochs is None:
+            return draw_steps(examples, words, self.client.steps, self.client.batch_size)
+        return draw_epochs(examples, words, self.client.epochs, self.client.batch_size)
+
+    def begin(self, job: Job) -> Progress:
+        optimizer = self.client.optimizer(self._learning_rate(job)).init(job.start)
+        return Progress(job.start, job.stats, optimizer, jnp.float32(0), jnp.int32(0))
+
+    def step(self, job: Job, progress: Progress, batch: Batch, count: Any) -> Progress:
+        """One local step. Only the first `count` examples of the batch count, or all for None."""
+        client, params, ids = self.client, progress.params, job.ids
+        key = records.key(ids.seed, Stream.JOB, ids.client, ids.earlier_jobs, progress.steps)
+        augment_key, loss_key, rule_key = jax.random.split(key, 3)
+        if self.data.augment:
+            batch = self.data.augment(batch, augment_key)
+        batch = self.data.preprocess(batch)
+
+        def loss(params: Tree) -> tuple[jax.Array, Tree]:
+            losses, stats = example_losses(self.task, params, progress.stats, batch, loss_key)
+            counted = None if count is None else jnp.arange(len(losses)) < count
+            return losses.mean(where=counted), stats
+
+        (value, stats), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+        if client.rule:
+            where = jnp.asarray(ids.client, int), jnp.asarray(ids.version, int), progress.steps
+            elsewhere = jax.grad(lambda params: loss(params)[0])
+            local = LocalStep(job.start, job.shared, job.memory, *where, rule_key, elsewhere)
+            gradient = client.rule(gradient, params, local)
+        if client.weight_decay:
+            gradient = optax.tree.add_scale(gradient, client.weight_decay, params)
+        optimizer = client.optimizer(self._learning_rate(job))
+        updates, state = optimizer.update(gradient, progress.optimizer, params)
+        params = optax.apply_updates(params, updates)
+        total = progress.loss + value.astype(jnp.float32)
+        return Progress(params, stats, state, total, progress.steps + 1)
+
+    def finish(self, job: Job, progress: Progress) -> Result:
+        delta, steps = optax.tree.sub(progress.params, job.start), progress.steps
+        loss = checked_loss(delta, progress.stats, progress.loss / steps)
+        return Result(delta, progress.stats, loss, steps, self._learning_rate(job))
+
+    def batch_shapes(self, size: int) -> Batch:
+        """Stands for a batch of that size, where a function is only traced."""
+        return {
+            key: jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
+            for key, x in self.data.train.items()
+        }
+
+    def _learning_rate(self, job: Job) -> jax.Array:
+        version, size = jnp.asarray(job.ids.version, int), jnp.asarray(job.ids.size, int)
+        given = self.client.learning_rate
+        rate = jnp.asarray(given(version) if callable(given) else given, float)
+        mean_size = len(self.data.clients) / self.data.num_clients
+        return rate * (size / mean_size) if self.client.scale_by_size else rate
+
+
+@jax.jit
+def checked_loss(delta: Tree, stats: Tree, loss: jax.Array) -> jax.Array:
+    """A job's loss, or NaN if any of its update is not finite: one number for the host to read."""
+    return jnp.where(records.all_leaves(jnp.isfinite, (delta, stats)), loss, jnp.nan)

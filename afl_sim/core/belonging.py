@@ -1,0 +1,65 @@
+"""Whether a state can go on in a simulation. One from another would silently give wrong results.
+
+The test is of the state's content, not of its origin. So a state may go on with another learning
+rate or client rule, and one that was edited to fit is taken.
+"""
+
+import math
+
+import jax
+import numpy as np
+
+from afl_sim.base import errors
+from afl_sim.base.records import Tree
+from afl_sim.core import asm
+from afl_sim.core.parts import Parts
+from afl_sim.core.state import Lazy, State, unread_aggregator
+from afl_sim.timing import Schedule
+
+
+def check_model(parts: Parts, state: State) -> None:
+    if not isinstance(state, State):
+        problem = f"must be an afl.State, as from sim.init(), not a {type(state).__name__}."
+        raise errors.ArgumentError("state", problem)
+    if not _alike(state.params, parts.shapes.snapshot.params):
+        raise _foreign("its parameters have other names or shapes than this model's")
+
+
+def check_state(parts: Parts, state: State) -> None:
+    check_model(parts, state)
+    schedule, shapes = parts.schedule, parts.shapes
+    for name, found, own in (
+        ("number of clients", asm.count_clients(state.asm), schedule.num_clients),
+        ("buffer size", state.ledger.buffer_size, schedule.buffer_size),
+    ):
+        if found != own:
+            raise _foreign(f"its {name} is {found:,}, and this simulation's is {own:,}")
+    held = unread_aggregator(state)
+    lacks_memory = shapes.memory is not None and not _alike(state.initial_memory, shapes.memory)
+    if lacks_memory or not _alike(
+        held.shapes if isinstance(held, Lazy) else held, shapes.aggregator
+    ):
+        raise _foreign("it holds what another aggregator keeps")
+    if not follows(schedule, state):
+        raise _foreign("its arrivals so far are not this schedule's")
+
+
+def follows(schedule: Schedule, state: State) -> bool:
+    """Whether the state's last arrival is the schedule's, and it is ready for the next."""
+    if not state.arrivals:
+        return np.array_equal(state.asm.lookup, schedule.initial_lookup())
+    last, upcoming = schedule.event(state.arrivals - 1), schedule.event(state.arrivals)
+    if last is None or not math.isclose(last.time, state.time, rel_tol=1e-9):
+        return False
+    return not upcoming or asm.held_version(state.asm, upcoming.client) == upcoming.start_version
+
+
+def _alike(tree: Tree, shapes: Tree) -> bool:
+    (leaves, structure), (expected, own) = jax.tree.flatten(tree), jax.tree.flatten(shapes)
+    same_structure = structure == own  # type: ignore[operator]
+    return same_structure and [np.shape(x) for x in leaves] == [x.shape for x in expected]
+
+
+def _foreign(cause: str) -> errors.ArgumentError:
+    problem = f"belongs to another simulation: {cause}. To go on from its model, use "
+    return errors.ArgumentError("state", problem + "sim.init(state.params).")

@@ -1,0 +1,41 @@
+"""The client's side of a step: from a state to a job, and from its result to an update."""
+
+import dataclasses
+
+import numpy as np
+
+from afl_sim.aggregators import Update
+from afl_sim.clients.job import Job, JobIds, Result, Training
+from afl_sim.core import asm
+from afl_sim.core.server import Shapes
+from afl_sim.core.state import State
+from afl_sim.timing import Event
+
+
+@dataclasses.dataclass(frozen=True)
+class Jobs:
+    training: Training
+    seed: int
+
+    @property
+    def chained(self) -> bool:
+        """Whether a job depends on its client's previous arrival, and not on a version alone."""
+        return self.training.client.reads_memory
+
+    def fetch(self, state: State, event: Event) -> Job:
+        """An arrival's job, from any state that holds its start version."""
+        start = asm.snapshots(state.asm)[event.start_version]
+        memory = state.memory(event.client) if self.chained else None
+        size = self.training.data.sizes.item(event.client)
+        ids = JobIds(self.seed, event.client, event.job, event.start_version, size)
+        return Job(*start, memory, np.array(ids, np.uint32))
+
+    def example(self, shapes: Shapes) -> Job:
+        """Stands for any job, where a function is only traced."""
+        memory = shapes.memory if self.chained else None
+        return Job._make([*shapes.snapshot, memory, np.zeros(len(JobIds._fields), np.uint32)])
+
+
+def as_update(job: Job, result: Result, index: int) -> Update:
+    """What the server gets of a job, which is the arrival with that index."""
+    return Update(job.start, result.delta, job.shared, *result[1:], index=index)

@@ -1,0 +1,63 @@
+"""A simulation's four parts, made into the pieces that a step calls."""
+
+import jax
+import jax.numpy as jnp
+
+from afl_sim.aggregators import Aggregator, Population
+from afl_sim.algorithms import Algorithm
+from afl_sim.base import errors, records
+from afl_sim.base.seeding import Stream
+from afl_sim.clients.job import Training
+from afl_sim.core.evaluation import Evaluator
+from afl_sim.core.jobs import Jobs
+from afl_sim.core.server import Server, Shapes
+from afl_sim.data import Data
+from afl_sim.models.task import Task, initial_model
+from afl_sim.timing import Schedule
+
+
+class Parts:
+    """The arguments are those of `Simulation`.
+
+    Attributes:
+        initial_model: the parameters and statistics of version 0.
+        shapes: of a state's arrays.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        data: Data,
+        schedule: Schedule,
+        algorithm: Algorithm,
+        seed: int,
+        eval_every: int,
+        eval_batch_size: int,
+        eval_per_class: bool,
+        skip_nonfinite: bool,
+    ) -> None:
+        errors.SEED.check(seed=seed)
+        errors.EVERY.check(eval_every=eval_every)
+        if not isinstance(algorithm.aggregator, Aggregator):
+            raise errors.ArgumentError("aggregator", "must be an afl.aggregators.Aggregator.")
+        if data.num_clients != schedule.num_clients:
+            raise errors.InputError(
+                f"The data has {data.num_clients} clients, but the schedule {schedule.num_clients}."
+            )
+        population = Population(data.num_clients, schedule.buffer_size, len(data.clients))
+        self.schedule, self.eval_every = schedule, eval_every
+        self.jobs = Jobs(Training(task, data, algorithm.client), seed)
+        self.server = Server(algorithm.aggregator, population, data.sizes, seed, skip_nonfinite)
+        self.evaluator = Evaluator(task, data, eval_batch_size, eval_per_class)
+        with jax.default_device(records.host()):
+            key = records.key(jnp.uint32(seed), Stream.INIT)
+            self.initial_model = records.as_arrays(initial_model(task, key))
+        self.shapes: Shapes = jax.eval_shape(self.server.initial_arrays, *self.initial_model)
+        evaluation = self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size)
+        self._metric_names = set(evaluation.out_info)
+        if eval_per_class:
+            self.require_accuracy("eval_per_class")
+
+    def require_accuracy(self, argument: str) -> None:
+        if "accuracy" not in self._metric_names:
+            raise errors.ArgumentError(argument, "needs a task with a metric named accuracy.")

@@ -1,0 +1,120 @@
+"""Everything that a simulation needs in order to go on."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+from immutables import Map
+
+from afl_sim.base.records import Record, Tree
+from afl_sim.core.asm import ASM, Snapshot, snapshots
+
+Row = dict[str, Any]  # one round's metrics
+
+
+class Ledger(NamedTuple):
+    """What the simulation itself gathers over the open round, beside the aggregator."""
+
+    buffer_size: int
+    stats: Tree  # the mean of the clients', weighted by size
+    last_round: Row | None = None  # all of its row but the evaluation
+    size_sum: int = 0
+    accepted: int = 0
+    loss_sum: float = 0.0
+    staleness_sum: int = 0
+    staleness_max: int = 0
+
+
+class Lazy(abc.ABC):
+    """Stands in a `State` for the rule's state, whose arrays are made when someone reads them."""
+
+    shapes: Tree
+
+    @abc.abstractmethod
+    def value(self) -> Tree:
+        """The arrays, which stay valid."""
+
+
+class _ReadsLazy:
+    """A field that gives the value of a `Lazy` that it was set to."""
+
+    def __get__(self, state: Any, owner: type) -> Tree:
+        if state is None:
+            return self
+        held = unread_aggregator(state)
+        return held.value() if isinstance(held, Lazy) else held
+
+    def __set__(self, state: Any, value: Tree) -> None:
+        vars(state)["aggregator"] = value
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class State(Record):
+    """A simulation after some number of arrivals. It never changes, so it can be kept and reused.
+
+    Attributes:
+        arrivals: steps taken so far.
+        time: of the last arrival.
+        asm: the lookup and the history.
+        aggregator: the rule's own state, with its buffer.
+        memories: of the clients that have arrived so far, if the rule has any.
+        initial_memory: that of all other clients.
+        ledger: for afl_sim's own use. It may change in any release.
+        skipped_updates, skipped_rounds: how many were left out for not being finite.
+    """
+
+    arrivals: int
+    time: float
+    asm: ASM
+    aggregator: Tree
+    memories: Map[int, Tree]
+    initial_memory: Tree
+    ledger: Ledger
+    skipped_updates: int = 0
+    skipped_rounds: int = 0
+
+    @property
+    def version(self) -> int:
+        """The number of rounds so far."""
+        return self.asm.version
+
+    @property
+    def params(self) -> Tree:
+        """The current version's parameters."""
+        return current(self).params
+
+    @property
+    def stats(self) -> Tree:
+        """The current version's untrained state, such as BatchNorm statistics."""
+        return current(self).stats
+
+    def memory(self, client: int) -> Tree:
+        return self.memories.get(client, self.initial_memory)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with those fields changed."""
+        return type(self)(**vars(self) | changes)  # without reading a `Lazy`
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"aggregator": self.aggregator}
+
+    def __repr__(self) -> str:
+        return f"State(version={self.version}, arrivals={self.arrivals}, time={self.time:g})"
+
+
+State.aggregator = _ReadsLazy()
+
+
+def unread_aggregator(state: State) -> Tree | Lazy:
+    return vars(state)["aggregator"]
+
+
+def current(state: State) -> Snapshot:
+    return snapshots(state.asm)[state.version]
+
+
+def make_row(state: State, metrics: Row) -> Row:
+    """The row of the state's current version, given its evaluation."""
+    record = state.ledger.last_round or {}
+    when = {"round": state.version, "arrivals": record["arrivals"], "time": record["time"]}
+    return {**when, **metrics, **record}

@@ -1,0 +1,84 @@
+"""The one door into `execution`: a simulation's kernels, devices and executor."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import jax
+
+from afl_sim.base.records import host
+from afl_sim.clients.job import Job, Result
+from afl_sim.core.evaluation import Scores
+from afl_sim.core.parts import Parts
+from afl_sim.core.state import Row, State
+from afl_sim.data.dataset import Batch
+from afl_sim.execution import options
+from afl_sim.execution.adding import choose_adder
+from afl_sim.execution.batched import Batched
+from afl_sim.execution.executor import Executor
+from afl_sim.execution.kernels import Kernels
+from afl_sim.execution.options import Execution
+from afl_sim.execution.workers import Worker, Workers
+
+
+class Engine:
+    """Calls the pure functions of `parts` as fast as the hardware allows.
+
+    Attributes:
+        choice: the `Execution` with every choice made.
+        device: this process's first device, which evaluates and trains single jobs.
+        home: the device that holds the state.
+        adder: calls the server's `add`.
+        adds_in_a_group: the most updates that `adder` takes at once, or None if it groups none.
+    """
+
+    def __init__(self, parts: Parts, wish: Execution) -> None:
+        training, example = parts.jobs.training, parts.jobs.example(parts.shapes)
+        self.parts, self.device = parts, options.local_device(wish)
+        self.kernels = Kernels(training, example, self.device.platform)
+        self.choice = options.choose(wish, parts, self.kernels)
+        self.parallel_jobs = self.choice.parallel_clients or 1
+        self.home = self.device if self.choice.state_on_device else host()
+        self.worker = Worker(training, self.kernels, example, self.device, self.home)
+        buffer_size, self._batched = parts.schedule.buffer_size, None
+        if self.choice.batched:
+            devices = self.choice.devices or ()
+            self._batched = Batched(
+                training, example, self.parallel_jobs, buffer_size, devices, self.home
+            )
+        # Slow jobs are served one by one, so that a run can stop after any of them.
+        may_group = self.choice.batched or self.worker.groups
+        self.adder, self.adds_in_a_group = choose_adder(
+            parts.server, parts.shapes, buffer_size, self.home.platform, may_group
+        )
+
+    def train(self, job: Job) -> Result:
+        return self.worker.train([job])[0]
+
+    def evaluate(self, state: State) -> Row:
+        scores = [jax.device_get(call()) for call in self.scoring_calls(state)]
+        return self.parts.evaluator.combine(scores)
+
+    def scoring_calls(self, state: State) -> list[Callable[[], Scores]]:
+        """One for each test batch, so that they can run side by side."""
+        model = jax.device_put((state.params, state.stats), self.device)
+        score = self.parts.evaluator.score
+        return [functools.partial(score, *model, batch) for batch in self._test_batches]
+
+    def executor(self) -> contextlib.AbstractContextManager[Executor]:
+        if self._batched:
+            return contextlib.nullcontext(self._batched)
+        return contextlib.closing(Workers(self.worker, self.parallel_jobs))
+
+    def __str__(self) -> str:
+        kind, jobs = self.device.device_kind, self.parallel_jobs
+        if self._batched:
+            count = len(self.choice.devices or ())
+            place = "the device" if self.choice.state_on_device else "the host"
+            return f"batches of up to {jobs} jobs on {count} x {kind}, state on {place}"
+        return f"{jobs} threads on {kind}" if jobs > 1 else f"one job at a time on {kind}"
+
+    @functools.cached_property
+    def _test_batches(self) -> list[Batch]:
+        batches = self.parts.evaluator.batches()
+        return jax.device_put(batches, self.device) if self._batched else batches

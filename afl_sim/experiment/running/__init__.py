@@ -1,0 +1,1 @@
+"""One invocation on a run folder, from its plan to its summary."""

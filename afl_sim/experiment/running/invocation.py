@@ -1,0 +1,248 @@
+"""The training loop of a run folder: restore, train, save, and report."""
+
+import contextlib
+import json
+import logging
+import shlex
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from afl_sim.base import errors
+from afl_sim.base.records import count_bytes
+from afl_sim.core.belonging import follows
+from afl_sim.core.state import Row, current, make_row
+from afl_sim.execution.machines import agree
+from afl_sim.experiment.running import observers, plan, summaries
+from afl_sim.experiment.running.pictures import write_pictures
+from afl_sim.experiment.running.stopping import Deadline, together
+from afl_sim.experiment.settings.build import Built
+from afl_sim.experiment.storage import changes, checkpoints, computations, packing
+from afl_sim.experiment.storage.description import Description
+from afl_sim.experiment.storage.folder import Folder
+from afl_sim.experiment.storage.packing import Best
+from afl_sim.experiment.storage.results import Run
+
+_log = logging.getLogger(__name__)
+_PLOT_SECONDS = 5.0
+_AGREE_EVERY = 16  # arrivals between hosts' votes on stopping
+_GO_ON, _SAVE, _TIME_OUT, _INTERRUPT = range(4)  # such votes, of which the highest wins
+
+
+class Invocation:
+    """The newest state and rows, and their way into the folder. Only the first host writes."""
+
+    def __init__(
+        self, built: Built, description: Description, folder: Folder, writes: bool, started: float
+    ) -> None:
+        """Restores the newest checkpoint, and writes nothing."""
+        self._built, self._description = built, description
+        self._folder, self._writes, self._started = folder, writes, started
+        self._config, self._sim = built.config, built.simulation
+        self._deadline = Deadline(started, self._config.timeout)
+        self._state, self._rows = self._sim.init(), b""
+        self._arrivals = computations.ArrivalDigest(self._sim.schedule)
+        self._best: Best | None = None
+        self._row: Row | None = None
+        self._observers: list[Callable[[Row], object]] = []
+        self.summary, self.stepped = folder.summary(), False
+        self._earlier_seconds = self.summary["wall_seconds"] if self.summary else 0.0
+        self._step = checkpoints.latest(folder.checkpoints)
+        self._saved = int(self._step.name) if self._step else None
+        if self._step:
+            self._restore(checkpoints.load(self._step))
+        elif self.summary and self.summary.get("checkpoint") is not None:
+            raise errors.InputError(f"The checkpoints of {folder.path} are gone: it cannot resume.")
+        self._round_start = self._state, self._arrivals.as_json()
+
+    def passed_limit(self) -> str | None:
+        stop, state = self._config.stop, self._state
+        for name, limit, value in (
+            ("rounds", stop.rounds, state.version),
+            ("time", stop.time, state.time),
+        ):
+            if limit is not None and value > limit:
+                return f"{self._folder.path} is at {value:g}, already past stop.{name}={limit:g}."
+        return None
+
+    def is_complete(self) -> bool:
+        """Whether an earlier invocation left all that this one would."""
+        summary, metrics = self.summary or {}, self._folder.metrics
+        if summary.get("status") != "finished" or not self._reason() or jax.process_count() > 1:
+            return False
+        lines = self._rows.count(b"\n") + self._lacks_last_row()
+        stored = metrics.read_bytes() if metrics.exists() else b""
+        whole = stored.startswith(self._rows) and stored.count(b"\n") == lines
+        return whole and summary.get("checkpoint") == self._saved
+
+    def run(self, signals: list[int], callback: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            with together():
+                if self._writes:
+                    self._open(stack, callback)
+            try:
+                status = self._train(signals)
+                with together():
+                    self._save()
+            except errors.DivergenceError as error:
+                self._state, arrivals = self._round_start  # the fault may be in the buffer
+                with contextlib.suppress(errors.DivergenceError):
+                    self._save(arrivals)
+                self._close("diverged", str(error))
+                raise
+            except Exception as error:
+                # Such as a callback's. After a failed write, rows and state may not match.
+                if self.stepped and not isinstance(error, errors.InputError):
+                    self._save()
+                    self._close("interrupted", f"{type(error).__name__} was raised")
+                raise
+            reasons = {"timeout": "the timeout is near", "interrupted": "a signal came"}
+            with together():
+                self._close(status, self._reason() or reasons[status])
+
+    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
+        self._state, self._best = packing.unpack(*checkpoint[:2], like=self._state)
+        self._rows = checkpoint.metrics
+        if self._rows:
+            self._row = json.loads(self._rows.rstrip().rpartition(b"\n")[2])
+        self._arrivals.extend(self._state.arrivals)
+        stored = checkpoint.record.get("schedule")  # format 1 has no such digest
+        same = not stored or computations.same(stored, self._arrivals.as_json())
+        if not same or not follows(self._sim.schedule, self._state):
+            raise errors.InputError(
+                f"The schedule no longer gives the arrivals of {self._folder.path}, so the run "
+                f"cannot go on: {self._why_the_schedule_differs()}."
+            )
+
+    def _why_the_schedule_differs(self) -> str:
+        own = computations.sources("schedule", changes.python_objects(self._description))
+        cause = "something that it is made from has changed"
+        if own:
+            cause = f"{' or '.join(own)} has changed, or uses randomness other than its rng"
+        stored = self._folder.description() or self._description
+        return cause + changes.numpy_hint(stored, self._description)
+
+    def _open(self, stack: contextlib.ExitStack, callback: Any) -> None:
+        folder = self._folder
+        folder.write_json("config.json", self._description)
+        if self._step:
+            self._summarise("interrupted", "it is running, or was killed")
+            with folder.writing():
+                checkpoints.set_aside_after(self._step)
+        folder.write("metrics.jsonl", self._rows)
+        stack.enter_context(folder.logging())
+        if self._config.tensorboard:
+            self._observers.append(stack.enter_context(observers.tensorboard(folder)))
+        self._observers += [callback] if callback else []
+        for line in plan.outline(self._built):
+            _log.info("%s", line)
+        resume = f"python -m afl_sim.main --workdir={shlex.quote(str(folder.path))}"
+        _log.info("to resume  %s", resume)
+        if self._step:
+            _log.info(
+                "Resuming at round %d, arrival %d.", self._state.version, self._state.arrivals
+            )
+        if self._best and self._config.checkpoint.keep_best and not self._best.model:
+            _log.warning("The best model so far was not kept; only a better one will be.")
+
+    def _train(self, signals: list[int]) -> str:
+        if self._reason():
+            return "finished"
+        stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
+        rounds = None if stop.rounds is None else stop.rounds - self._state.version
+        steps = self._sim.stream(
+            self._state, rounds, time=stop.time, accuracy=stop.accuracy, every_arrival=False
+        )
+        progress = observers.Progress(self._state, stop.rounds, self._writes)
+        version_bytes, rule_bytes, memory_bytes = map(count_bytes, self._sim.parts.shapes)
+        saved, alone = time.monotonic(), jax.process_count() == 1
+        with contextlib.closing(steps), contextlib.closing(progress):
+            for state, row in steps:
+                votes = (
+                    alone or state.arrivals // _AGREE_EVERY > self._state.arrivals // _AGREE_EVERY
+                )
+                self._state, self.stepped = state, True
+                self._arrivals.extend(state.arrivals)
+                if state.version > self._round_start[0].version:
+                    self._round_start = state, self._arrivals.as_json()
+                if row:
+                    self._record(row)
+                progress.update(state, row)
+                versions = (state.ledger.last_round or {}).get("live_versions", 1)
+                size = versions * version_bytes + len(state.memories) * memory_bytes + rule_bytes
+                late = self._deadline.near(size)
+                due = interval is not None and time.monotonic() - saved >= interval
+                if not votes:
+                    continue
+                own = _INTERRUPT if signals else _TIME_OUT if late else _SAVE if due else _GO_ON
+                vote = agree(own)
+                if vote >= _TIME_OUT and not self._reason():
+                    return "interrupted" if vote == _INTERRUPT else "timeout"
+                if vote == _SAVE:
+                    with self._deadline.saving(), together():
+                        self._save()
+                    saved = time.monotonic()
+        return "finished"
+
+    def _reason(self) -> str | None:
+        """Why the run is finished, if it is."""
+        stop, state, row = self._config.stop, self._state, self._row or {}
+        if stop.accuracy is not None and row.get("test_accuracy", -1) >= stop.accuracy:
+            return "stop.accuracy is reached"
+        if stop.rounds is not None and state.version >= stop.rounds:
+            return "stop.rounds is reached"
+        event = self._sim.schedule.event(state.arrivals)
+        if event is None:
+            return self._sim.schedule.ending
+        return "stop.time is reached" if stop.time is not None and event.time > stop.time else None
+
+    def _lacks_last_row(self) -> bool:
+        return self._state.version > (self._row["round"] if self._row else 0)
+
+    def _record(self, row: Row) -> None:
+        self._row = row
+        if self._best is None or summaries.score(row) > summaries.score(self._best.row):
+            model = current(self._state)[:2] if self._config.checkpoint.keep_best else None
+            self._best = Best(row, model)
+        if self._writes:
+            self._folder.append_row(row)
+        for observe in self._observers:
+            observe(row)
+
+    def _save(self, arrivals: dict[str, Any] | None = None) -> None:
+        if not self._writes:
+            return
+        arrays, record = packing.pack(self._state, self._best)
+        record["schedule"] = arrivals or self._arrivals.as_json()
+        with self._folder.writing():
+            checkpoint = checkpoints.Checkpoint(arrays, record, self._folder.metrics.read_bytes())
+            checkpoints.save(self._folder.checkpoints, checkpoint)
+        self._saved = max(self._saved or 0, self._state.arrivals)
+        self._summarise("interrupted", "it is running, or was killed")
+
+    def _close(self, status: str, reason: str) -> None:
+        if not self._writes:
+            return
+        # After the save: a run that is extended later must not keep a row off its grid.
+        if status == "finished" and self._lacks_last_row():
+            self._record(make_row(self._state, self._sim.evaluate(self._state)))
+        drawn = self._config.plots and self._deadline.remaining() > _PLOT_SECONDS
+        if status == "finished" and drawn and self._state.version:
+            with self._folder.writing():
+                write_pictures(self._built, Run(self._folder.path), self._state.version)
+        summaries.log(self._summarise(status, reason), self._state)
+
+    def _summarise(self, status: str, reason: str) -> dict[str, Any]:
+        seconds = self._earlier_seconds + time.monotonic() - self._started
+        best, edits = self._best.row if self._best else {}, self._description["code_changes"]
+        self.summary = {
+            "status": status,
+            "reason": reason,
+            **summaries.results(self._state, self._row or {}, best, edits),
+            "checkpoint": self._saved,
+            "wall_seconds": round(seconds, 3),
+        }
+        self._folder.write_json("summary.json", self.summary)
+        return self.summary

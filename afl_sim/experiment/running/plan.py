@@ -1,0 +1,91 @@
+"""What a run will do and the memory that it needs, found without training."""
+
+import jax
+import numpy as np
+
+from afl_sim.base import errors
+from afl_sim.execution.machines import host_memory_limit
+from afl_sim.execution.memory import peak_bytes
+from afl_sim.experiment.settings.build import Built
+from afl_sim.timing import Statistics
+
+MAX_ARRIVALS = 1_000_000  # that are looked at
+
+
+def statistics(built: Built, rounds: int | None) -> Statistics:
+    schedule = built.simulation.schedule
+    most = max(1, MAX_ARRIVALS // schedule.buffer_size)
+    return schedule.statistics(
+        most if rounds is None else min(most, rounds), time=built.config.stop.time
+    )
+
+
+def check(built: Built) -> None:
+    """Finds before any work what would otherwise end the run in its first round, or for memory."""
+    parts = built.simulation.parts
+    parts.server.trace(parts.shapes)
+    _check_memory(built)
+
+
+def _check_memory(built: Built) -> None:
+    """Refuses a run that cannot fit. The schedule is played only if a simple bound is too high."""
+    schedule, engine = built.simulation.schedule, built.simulation.engine
+    rounds, limit = built.config.stop.rounds, host_memory_limit()
+    rounds, clients = 2**31 if rounds is None else rounds, schedule.num_clients
+    bound = min(clients, rounds) + 1, min(clients, rounds * schedule.buffer_size)
+    if peak_bytes(engine, *bound) <= limit:
+        return
+    versions, seen = 1, 0
+    if peak_bytes(engine, versions, seen) <= limit:
+        stats = statistics(built, rounds)
+        versions, seen = stats.peak_versions, int(np.count_nonzero(stats.share))
+    if (needed := peak_bytes(engine, versions, seen)) > limit:
+        raise errors.InputError(
+            f"This run needs about {needed / 1e9:,.1f} GB of memory ({versions:,} live versions, "
+            f"{seen:,} clients seen), but {limit / 1e9:.1f} GB are available. Lower num_clients, "
+            "schedule.concurrency, client.batch_size or execution.parallel_clients, or choose a "
+            "rule that keeps less."
+        )
+
+
+def outline(built: Built) -> list[str]:
+    """The experiment in a few lines."""
+    config, sim = built.config, built.simulation
+    data, client = sim.data, sim.algorithm.client
+    own_model = config.model.task or config.model.module
+    work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
+    rule = config.algorithm.name + " with a custom aggregator" * bool(config.algorithm.aggregator)
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.shapes.snapshot.params))
+    return [
+        f"data       {config.data.path or config.data.name}: {len(data.clients):,} training "
+        f"examples, {config.data.partition} over {data.num_clients:,} clients of "
+        f"{data.sizes.min():,} to {data.sizes.max():,}",
+        f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters",
+        f"algorithm  {rule}, {work} of batch {client.batch_size} in a job",
+        f"schedule   {config.schedule.mode}, {sim.schedule.buffer_size:,} arrivals in a round",
+        f"execution  {sim.engine}",
+    ]
+
+
+def forecast(built: Built) -> list[str]:
+    """What `--dry_run` adds to the outline."""
+    stats = statistics(built, built.config.stop.rounds)
+    arrivals, seen = len(stats.time), int(np.count_nonzero(stats.share))
+    needed = peak_bytes(built.simulation.engine, stats.peak_versions, seen)
+    limit = host_memory_limit()
+    memory = f"memory     about {needed / 1e9:.2f} GB, of {limit / 1e9:.1f} GB available"
+    if not arrivals:
+        return ["arrivals   none before the run stops", memory]
+    size, share = built.simulation.schedule.buffer_size, stats.share
+    first = "the first " * (arrivals > MAX_ARRIVALS - size)
+    shares = " ".join(f"{value:.1%}" for value in share)
+    if len(share) > 20:
+        shares = f"least {share.min():.3%}, median {np.median(share):.3%}, most {share.max():.3%}"
+    return [
+        f"arrivals   {first}{arrivals:,} in {arrivals // size:,} rounds, until time "
+        f"{stats.time[-1]:.6g}; {stats.discarded:,} jobs discarded",
+        f"staleness  mean {stats.staleness.mean():.2f}, largest {stats.staleness.max():,}",
+        f"shares     {shares}; {len(share) - seen:,} clients never arrive",
+        f"versions   at most {stats.peak_versions:,} live at once",
+        memory,
+    ]

@@ -1,0 +1,96 @@
+"""One invocation on a run folder: check that the config belongs there, then start or resume."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from afl_sim.base import errors, tables
+from afl_sim.core.state import Row
+from afl_sim.experiment.running import plan
+from afl_sim.experiment.running.invocation import Invocation
+from afl_sim.experiment.running.stopping import deferred_signals, together
+from afl_sim.experiment.settings.build import Built, assemble
+from afl_sim.experiment.settings.config import Config, validate
+from afl_sim.experiment.storage import changes
+from afl_sim.experiment.storage.description import Description, as_json, describe
+from afl_sim.experiment.storage.folder import Folder
+from afl_sim.experiment.storage.results import Run
+
+_log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    built: Built
+    description: Description
+
+
+def run_experiment(
+    config: Config, workdir: tables.Path, *, callback: Callable[[Row], object] | None = None
+) -> Run:
+    """Does what the command does: runs `config` in `workdir`, or resumes the run that is there.
+
+    `callback` gets each new row of metrics. A signal such as Ctrl-C takes effect once the state
+    is saved, and so does a `DivergenceError`.
+    """
+    return execute(config, Folder(workdir), time.monotonic(), callback)
+
+
+def execute(
+    config: Config, folder: Folder, started: float, callback: Callable[[Row], object] | None = None
+) -> Run:
+    validate(config)
+    limits = (config.stop.rounds, config.stop.time, config.stop.accuracy, config.timeout)
+    if all(limit is None for limit in limits) and config.schedule.arrivals is None:
+        raise errors.InputError("Nothing would end this run: set stop.rounds or stop.time.")
+    writes, existed = jax.process_index() == 0, folder.path.exists()
+    with contextlib.ExitStack() as stack:
+        with together():
+            if stored := folder.description() if writes else None:
+                stack.enter_context(folder.locked())  # before the slow part: refused at once
+                stored = folder.description()
+            prepared = prepare(config, folder, stored)
+            plan.check(prepared.built)
+            if writes and not stored:
+                stack.enter_context(folder.locked())
+                if stored := folder.description():  # another process has come and gone meanwhile
+                    prepared = prepare(config, folder, stored)
+            invocation = Invocation(*prepared, folder, writes, started)
+            signals = stack.enter_context(deferred_signals())
+        if passed := invocation.passed_limit():
+            if (invocation.summary or {}).get("status") != "finished":
+                raise errors.InputError(passed)
+            _log.warning("%s It is left as it is.", passed)
+        elif stored and changes.is_unchanged(stored, prepared[1]) and invocation.is_complete():
+            _log.info("%s is already finished.", folder.path)
+        else:
+            try:
+                invocation.run(signals, callback)
+            except Exception:
+                if writes and not stored and not invocation.summary and not invocation.stepped:
+                    folder.discard(keep_folder=existed)
+                raise
+    return Run(folder.path)
+
+
+def prepare(config: Config, folder: Folder, stored: Description | None) -> Prepared:
+    """Builds the experiment, and refuses it if `stored` describes another. Writes nothing."""
+    validate(config)
+    before_use = as_json(config)
+    built = assemble(config)
+    description = describe(built, before_use, stored)
+    if stored:
+        description = changes.continued(stored, description, built.simulation, folder)
+    return Prepared(built, description)
+
+
+def is_finished(config: Config, folder: Folder, stored: Description) -> bool:
+    """Whether an invocation would leave the folder as it is. Raises if it would be refused."""
+    built, description = prepare(config, folder, stored)
+    invocation = Invocation(built, description, folder, writes=False, started=time.monotonic())
+    if passed := invocation.passed_limit():
+        raise errors.InputError(passed)
+    return changes.is_unchanged(stored, description) and invocation.is_complete()

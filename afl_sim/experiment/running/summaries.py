@@ -1,0 +1,59 @@
+"""What is said of a run when it stops."""
+
+import logging
+import math
+from typing import Any
+
+from afl_sim.core.state import Row, State
+
+_log = logging.getLogger(__name__)
+_FAR_BELOW = 0.1  # in accuracy
+
+
+def score(row: Row) -> float:
+    """Higher is better."""
+    value = row.get("test_accuracy", -row["test_loss"])
+    return -math.inf if math.isnan(value) else value
+
+
+def results(state: State, last: Row, best: Row, code_changes: list[Any]) -> dict[str, Any]:
+    warnings = [
+        f"The code of {' or '.join(change['settings'])} was changed after arrival "
+        f"{change['arrivals']:,}, with checkpoint.allow_changed_code."
+        for change in code_changes
+    ]
+    if last.get("test_accuracy", 1) < best.get("test_accuracy", 0) - _FAR_BELOW:
+        warnings.append(
+            f"The last accuracy, {last['test_accuracy']:.4f}, is far below the best, "
+            f"{best['test_accuracy']:.4f} in round {best['round']}. Is a step too large?"
+        )
+    if state.skipped_updates or state.skipped_rounds:
+        warnings.append(
+            f"{state.skipped_updates:,} updates and {state.skipped_rounds:,} rounds were skipped "
+            "for not being finite."
+        )
+    return {
+        "round": 0,
+        **last,
+        **{f"best_{k}": best[k] for k in ("round", "test_accuracy", "test_loss") if k in best},
+        "skipped_updates": state.skipped_updates,
+        "skipped_rounds": state.skipped_rounds,
+        "warnings": warnings,
+    }
+
+
+def log(summary: dict[str, Any], state: State) -> None:
+    facts = [f"round {state.version:,}", f"time {state.time:.6g}"]
+    for name in ("test_accuracy", "test_loss"):
+        if summary.get(name) is not None:
+            facts.append(f"{name} {summary[name]:.4f}")
+    status, reason = summary["status"].capitalize(), summary["reason"].rstrip(".")
+    _log.info(
+        "%s at %s, after %.1f seconds: %s.",
+        status,
+        ", ".join(facts),
+        summary["wall_seconds"],
+        reason,
+    )
+    for warning in summary["warnings"]:
+        _log.warning("%s", warning)

@@ -1,0 +1,1 @@
+"""What an experiment is: its settings, where they come from, and the simulation they give."""

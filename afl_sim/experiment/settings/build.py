@@ -1,0 +1,301 @@
+"""From a config to a simulation."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import optax
+from flax import linen, nnx
+
+from afl_sim import aggregators, algorithms, data, timing
+from afl_sim.algorithms import Algorithm
+from afl_sim.base import errors
+from afl_sim.clients import Client
+from afl_sim.clients.client import count_steps
+from afl_sim.data import Data, Dataset, preprocessing
+from afl_sim.execution.options import Execution
+from afl_sim.experiment.settings import imports
+from afl_sim.experiment.settings.config import (
+    MODELS,
+    AlgorithmConfig,
+    ClientConfig,
+    Config,
+    clone,
+    config_file,
+    settings,
+    validate,
+)
+from afl_sim.models.flax_tasks import flax_task
+from afl_sim.models.task import Task
+from afl_sim.simulation import Simulation
+from afl_sim.timing import traces
+
+_log = logging.getLogger(__name__)
+
+_OF_EVERY_ALGORITHM = ("name", "aggregator", "transform")
+# What a replayed file has already decided.
+_TIMING = (
+    "mean_latencies latency latency_per_step latency_by_label dropout availability windows "
+    "concurrency max_staleness sampling weights over_selection"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Built:
+    """A simulation, its dataset, and its config with every open choice filled in."""
+
+    simulation: Simulation
+    dataset: Dataset
+    config: Config
+
+
+def build(config: Config) -> Simulation:
+    """The simulation that a config describes. Later changes to the config do not reach it."""
+    return assemble(config).simulation
+
+
+def assemble(config: Config) -> Built:
+    validate(config)
+    config = clone(config)
+    if file := config_file(config):
+        imports.make_neighbours_importable(file)  # for imports inside functions
+    with _fields("algorithm"):
+        algorithm = _algorithm(config.algorithm, _client(config.client))
+    with _fields("data"):
+        dataset = _dataset(config)
+        federated = _partition(config, dataset)
+    with _fields("schedule"):
+        schedule = _schedule(config, dataset, federated, algorithm.client)
+    with _fields("execution"):
+        simulation = Simulation(
+            _task(config, dataset),
+            federated,
+            schedule,
+            algorithm,
+            seed=config.seed,
+            eval_every=config.eval_every,
+            eval_batch_size=config.eval_batch_size,
+            eval_per_class=config.eval_per_class,
+            skip_nonfinite=config.skip_nonfinite,
+            execution=Execution(**dataclasses.asdict(config.execution)),
+        )
+    _warn_of_idle_settings(config)
+    if config.stop.accuracy is not None:
+        simulation.parts.require_accuracy("stop.accuracy")
+    return Built(simulation, dataset, config)
+
+
+def _warn_of_idle_settings(config: Config) -> None:
+    """These are not refused, because one flag that switches the mode or source leaves them set."""
+    schedule, values, defaults = config.schedule, settings(config), settings(Config())
+    idle = {}
+    if schedule.buffer_size != schedule.sample_size:
+        other = "sample_size" if schedule.mode == "async" else "buffer_size"
+        idle[f"schedule.{other}"] = f"in {schedule.mode} mode"
+    if config.data.partition not in ("dirichlet", "skewed"):
+        idle["data.alpha"] = f"on the {config.data.partition} partition"
+    if schedule.arrivals is not None:
+        idle |= {f"schedule.{name}": "on replayed arrivals" for name in _TIMING.split()}
+    for path, where in idle.items():
+        if not np.array_equal(values[path], defaults[path]):
+            _log.warning("%s has no effect %s.", path, where)
+
+
+@contextlib.contextmanager
+def _fields(section: str) -> Iterator[None]:
+    """Reports a bad argument under the name of the setting that it came from."""
+    try:
+        yield
+    except errors.ArgumentError as error:
+        path = f"{section}.{'latency_shape' if error.name == 'shape' else error.name}"
+        if path not in settings(Config()):
+            raise
+        raise errors.ArgumentError(path, error.problem) from None
+
+
+def _client(config: ClientConfig) -> Client:
+    optimizer, rate = config.optimizer, config.learning_rate
+    if isinstance(optimizer, str):
+        optimizer = getattr(optax, optimizer)
+    if config.momentum:
+        optimizer = functools.partial(optimizer, momentum=config.momentum)
+    if config.learning_rate_decay != 1:
+        rate = optax.exponential_decay(rate, 1, config.learning_rate_decay)
+    return Client(
+        steps=config.steps or 1,
+        epochs=config.epochs,
+        batch_size=config.batch_size,
+        learning_rate=rate,
+        weight_decay=config.weight_decay,
+        optimizer=optimizer,
+        rule=config.rule,
+        reads_memory=config.reads_memory,
+    )
+
+
+def _algorithm(config: AlgorithmConfig, client: Client) -> Algorithm:
+    make = getattr(algorithms, config.name)
+    known, whose = algorithms.declared_settings(make), config.name
+    if config.aggregator is not None:
+        known = {name: setting for name, setting in known.items() if setting.of_client}
+        whose = f"{config.name} with algorithm.aggregator"
+    for name in (field.name for field in dataclasses.fields(config)):
+        if name in known and getattr(config, name) is None:
+            setattr(config, name, known[name].default)
+        elif name not in (*known, *_OF_EVERY_ALGORITHM) and getattr(config, name) is not None:
+            problem = f"is not used by {whose}, which takes {', '.join(known) or 'no settings'}."
+            raise errors.ArgumentError(name, problem)
+    algorithm = make(client, **{name: getattr(config, name) for name in known})
+    rule = config.aggregator or algorithm.aggregator
+    if config.transform:
+        rule = aggregators.transformed(rule, config.transform)
+    return algorithm.replace(aggregator=rule)
+
+
+def _seed(config: Config, own: int | None) -> int:
+    return config.seed if own is None else own
+
+
+def _dataset(config: Config) -> Dataset:
+    source, seed = config.data, _seed(config, config.data.seed)
+    if source.path is not None:
+        return data.read(
+            os.path.expanduser(source.path),
+            label_column=source.label_column,
+            client_column=source.client_column,
+            split_column=source.split_column,
+            test_fraction=source.test_fraction,
+            numeric_labels=bool(config.model.task or config.model.loss),
+            seed=seed,
+        )
+    if source.name == "synthetic":
+        return data.synthetic(
+            config.num_clients,
+            source.synthetic_alpha,
+            source.synthetic_beta,
+            features=source.synthetic_features,
+            examples_per_client=source.synthetic_examples,
+            seed=seed,
+        )
+    return data.load(source.name, directory=source.directory)
+
+
+def _partition(config: Config, dataset: Dataset) -> Data:
+    source, count, seed = config.data, config.num_clients, _seed(config, config.data.seed)
+    x, y = dataset.train["x"], dataset.train["y"]
+    source.partition = source.partition or ("dirichlet" if dataset.clients is None else "natural")
+    if source.partition in ("dirichlet", "shards"):
+        _require_classes(dataset, f"data.partition={source.partition}", "Use iid or skewed.")
+    match source.partition:
+        case "dirichlet":
+            clients = data.dirichlet(y, count, source.alpha, seed=seed)
+        case "iid":
+            clients = data.iid(len(y), count, seed=seed)
+        case "shards":
+            clients = data.shards(y, count, source.shards_per_client, seed=seed)
+        case "skewed":
+            clients = data.skewed(len(y), count, source.alpha, seed=seed)
+        case _:
+            if dataset.clients is None:
+                raise errors.ArgumentError("partition", "is natural, but the data has no client.")
+            clients, config.num_clients = dataset.clients, int(dataset.clients.max()) + 1
+    if source.augment is None:
+        source.augment = source.path is None and source.name in ("cifar10", "cifar100")
+    if source.augment and x.ndim not in (3, 4):
+        raise errors.ArgumentError("augment", f"needs images, not the shape {x.shape[1:]}.")
+    return Data(
+        dataset.train,
+        dataset.test,
+        clients,
+        preprocess=data.standardize(x) if source.standardize else preprocessing.scale_bytes,
+        augment=data.crop_flip if source.augment else None,
+    )
+
+
+def _require_classes(dataset: Dataset, what: str, advice: str = "") -> None:
+    if dataset.class_names is None:
+        raise errors.InputError(
+            f"{what} needs one class for each example, as text or a whole number from 0 to "
+            f"{data.dataset.MAX_CLASSES - 1:,}, and the data's labels are not that. {advice}"
+        )
+
+
+def _task(config: Config, dataset: Dataset) -> Task:
+    model, x, y = config.model, dataset.train["x"], dataset.train["y"]
+    if config.eval_per_class:
+        _require_classes(dataset, "eval_per_class")
+    if model.task:
+        return model.task
+    module = model.module or MODELS[model.name]
+    if not model.module and not model.loss:
+        _require_classes(dataset, f"model.name={model.name}", "For regression, set model.loss.")
+    if not isinstance(module, nnx.Module | linen.Module):
+        outputs = len(dataset.class_names) if dataset.class_names else int(np.prod(y.shape[1:]))
+        if dataset.class_names and model.loss and model.outputs is None:
+            raise errors.InputError(
+                "With model.loss, labels that are whole numbers may be classes or amounts. Set "
+                f"model.outputs: {outputs:,} for classes, or 1 for regression."
+            )
+        if not model.loss and model.outputs and model.outputs < outputs:
+            raise errors.InputError(f"model.outputs must be at least the {outputs:,} classes.")
+        module = functools.partial(module, x.shape[1:], model.outputs or outputs)
+    integers = x.dtype.kind == "i" and not config.data.standardize
+    dtype = np.int32 if integers else np.float32
+    return flax_task(module, x.shape[1:], loss=model.loss, metrics=model.metrics, input_dtype=dtype)
+
+
+def _schedule(config: Config, dataset: Dataset, federated: Data, client: Client) -> timing.Schedule:
+    own, count = config.schedule, config.num_clients
+    size = own.buffer_size if own.mode == "async" else own.sample_size
+    names = dataset.client_names if config.data.partition == "natural" else None
+    if own.arrivals is not None:
+        path = os.path.expanduser(own.arrivals)
+        return timing.replay(path, count, size, mode=own.mode, reply=own.reply, names=names)
+    latency, availability = own.latency, own.availability
+    if isinstance(latency, str):
+        shape = () if own.latency_shape is None else (own.latency_shape,)
+        latency = getattr(timing.latency, latency)(*shape)
+    if isinstance(availability, str):
+        availability = getattr(timing.availability, availability)(own.period, own.online_fraction)
+    if own.windows is not None:
+        path = os.path.expanduser(own.windows)
+        availability = traces.read_windows(path, traces.client_names(count, names))
+    slowness = None
+    if own.latency_by_label:
+        _require_classes(dataset, "schedule.latency_by_label")
+        slowness = np.bincount(federated.clients, dataset.train["y"]) / federated.sizes
+    clocks = timing.Clocks(
+        count,
+        rate_sigma=own.rate_sigma,
+        mean_latencies=_per_client(own.mean_latencies, "latency", count, names),
+        slowness=slowness,
+        work=count_steps(client, federated.sizes) if own.latency_per_step else None,
+        latency=latency,
+        availability=availability,
+        dropout=own.dropout,
+        names=names,
+        seed=_seed(config, own.seed),
+    )
+    if own.mode == "async":
+        return timing.asynchronous(
+            clocks,
+            size,
+            concurrency=own.concurrency,
+            reply=own.reply,
+            max_staleness=own.max_staleness,
+        )
+    weights = _per_client(own.weights, "weight", count, names)
+    weights = federated.sizes if own.sampling == "size" else weights
+    return timing.synchronous(clocks, size, weights=weights, over_selection=own.over_selection)
+
+
+def _per_client(value: Any, column: str, count: int, names: Sequence[str] | None) -> Any:
+    if not errors.PATH.test(value):
+        return None if value is None else np.array(value)
+    path, known = os.path.expanduser(value), traces.client_names(count, names)
+    return traces.read_values(path, column, known, zero=column == "weight")

@@ -1,0 +1,300 @@
+"""Every setting, with its default and the values that it accepts. docs/config.md explains them."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import optax
+
+from afl_sim import algorithms, models
+from afl_sim.aggregators import Aggregator, robust
+from afl_sim.base import errors
+from afl_sim.base.errors import (
+    BOOLEAN,
+    COUNT,
+    DECAY,
+    FRACTION,
+    FUNCTION,
+    NON_NEGATIVE,
+    PATH,
+    POSITIVE,
+    SEED,
+    Accepts,
+    one_of,
+)
+from afl_sim.clients.client import OPTIMIZER
+from afl_sim.data import files, partitions
+from afl_sim.execution.options import PARALLEL_CLIENTS
+from afl_sim.models.task import Task
+from afl_sim.timing import clocks, latency, protocols, traces
+
+# A field that takes values of several types. config_flags reads `object` as "any literal".
+if TYPE_CHECKING:
+    Mixed = Any
+else:
+    Mixed = object
+
+MODELS = {
+    "logreg": models.LogisticRegression,
+    "mlp": models.MLP,
+    "cnn": models.CNN,
+    "mcmahan_cnn": models.McMahanCNN,
+    "resnet18": models.ResNet18,
+}
+_OPTIMIZERS = ["sgd", "adam", "adagrad", "amsgrad", "nadam", "rmsprop", "yogi"]
+_TEXT = Accepts("a name", lambda v: isinstance(v, str) and v.strip() != "")
+_PER_CLIENT = PATH | Accepts(
+    "a list with a number for each client",
+    lambda v: isinstance(v, list | tuple | np.ndarray) and all(map(NON_NEGATIVE.test, v)),
+)
+_SCORES = Accepts(
+    "a dict of functions", lambda v: isinstance(v, Mapping) and all(map(callable, v.values()))
+)
+_AGGREGATOR = Accepts(
+    "an afl.aggregators.Aggregator, such as buffered(function)", lambda v: isinstance(v, Aggregator)
+)
+
+
+def _setting(default: Any, accepts: Accepts, *, optional: bool = False) -> Any:
+    if default is None or optional:
+        accepts |= errors.NONE
+    return dataclasses.field(default=default, metadata={"accepts": accepts})
+
+
+class Section:
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        names = [field.name for field in dataclasses.fields(self)]  # type: ignore[arg-type]
+        if name not in names:
+            section = type(self).__name__.removesuffix("Config").lower()
+            path = f"{section}.{name}".lstrip(".")
+            raise UnknownFieldError(f"There is no setting {path}.{errors.suggestion(name, names)}")
+        object.__setattr__(self, name, value)
+
+
+class UnknownFieldError(errors.InputError, AttributeError):
+    pass
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class DataConfig(Section):
+    name: str = _setting("digits", _TEXT)
+    path: str | None = _setting(None, PATH)
+    directory: str | None = _setting(None, PATH)
+    seed: int | None = _setting(None, SEED)
+    partition: str | None = _setting(
+        None, one_of(["dirichlet", "iid", "shards", "skewed", "natural"])
+    )
+    alpha: float = _setting(0.5, partitions.ALPHA)
+    shards_per_client: int = _setting(2, COUNT)
+    standardize: bool = _setting(True, BOOLEAN)
+    augment: bool | None = _setting(None, BOOLEAN)
+    label_column: str = _setting("label", _TEXT)
+    client_column: str = _setting("client", _TEXT)
+    split_column: str = _setting("split", _TEXT)
+    test_fraction: float = _setting(0.2, files.TEST_FRACTION)
+    synthetic_alpha: float = _setting(1.0, errors.number(0, 1e6))
+    synthetic_beta: float = _setting(1.0, errors.number(0, 1e6))
+    synthetic_features: int = _setting(60, COUNT)
+    synthetic_examples: int | None = _setting(None, errors.whole(2, 10**6))
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class ModelConfig(Section):
+    name: str = _setting("logreg", one_of(MODELS))
+    module: Mixed = _setting(None, Accepts("a Flax module or a function that makes one", callable))
+    outputs: int | None = _setting(None, COUNT)
+    loss: Mixed = _setting(None, FUNCTION)
+    metrics: Mixed = _setting(None, _SCORES)
+    task: Mixed = _setting(None, Accepts("an afl.Task", lambda v: isinstance(v, Task)))
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class ClientConfig(Section):
+    steps: int = _setting(10, COUNT, optional=True)
+    epochs: int | None = _setting(None, COUNT)
+    batch_size: int = _setting(32, COUNT)
+    learning_rate: Mixed = _setting(0.05, NON_NEGATIVE | FUNCTION)
+    learning_rate_decay: float = _setting(1.0, FRACTION)
+    weight_decay: float = _setting(0.0, NON_NEGATIVE)
+    optimizer: Mixed = _setting("sgd", one_of(_OPTIMIZERS) | OPTIMIZER)
+    momentum: float = _setting(0.0, DECAY)
+    rule: Mixed = _setting(None, FUNCTION)
+    reads_memory: bool = _setting(False, BOOLEAN)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class ScheduleConfig(Section):
+    mode: str = _setting("async", traces.MODE)
+    buffer_size: int = _setting(5, errors.BUFFER)
+    sample_size: int = _setting(5, errors.BUFFER)
+    seed: int | None = _setting(None, SEED)
+    arrivals: str | None = _setting(None, PATH)
+    rate_sigma: float = _setting(1.0, clocks.RATE_SIGMA)
+    mean_latencies: Mixed = _setting(None, _PER_CLIENT)
+    latency: Mixed = _setting("exponential", one_of(latency.__all__) | FUNCTION)
+    latency_shape: float | None = _setting(None, POSITIVE)
+    latency_per_step: bool = _setting(False, BOOLEAN)
+    latency_by_label: bool = _setting(False, BOOLEAN)
+    dropout: float = _setting(0.0, clocks.DROPOUT)
+    availability: Mixed = _setting(None, one_of(["on_off", "day_night"]) | FUNCTION)
+    period: float = _setting(24.0, POSITIVE)
+    online_fraction: float = _setting(0.5, FRACTION)
+    windows: str | None = _setting(None, PATH)
+    concurrency: int | None = _setting(None, errors.CLIENTS)
+    reply: str = _setting("before", protocols.REPLY)
+    max_staleness: int | None = _setting(None, errors.ROUNDS)
+    sampling: str = _setting("uniform", one_of(["uniform", "size"]))
+    weights: Mixed = _setting(None, _PER_CLIENT)
+    over_selection: int = _setting(0, errors.whole(0, 10**7))
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class AlgorithmConfig(Section):
+    name: str = _setting("plain", one_of(algorithms.__all__))
+    aggregator: Mixed = _setting(None, _AGGREGATOR)
+    transform: Mixed = _setting(None, FUNCTION)
+    server_learning_rate: float | None = _setting(None, POSITIVE)
+    momentum: float | None = _setting(None, DECAY)
+    b1: float | None = _setting(None, DECAY)
+    b2: float | None = _setting(None, DECAY)
+    eps: float | None = _setting(None, POSITIVE)
+    mu: float | None = _setting(None, NON_NEGATIVE)
+    alpha: float | None = _setting(None, FRACTION)
+    staleness_weight: Mixed = _setting(None, algorithms.STALENESS_WEIGHT)
+    staleness_decay: float | None = _setting(None, NON_NEGATIVE)
+    staleness_threshold: float | None = _setting(None, NON_NEGATIVE)
+    trim: float | None = _setting(None, robust.TRIM)
+    byzantine: int | None = _setting(None, errors.whole(0, 10**6))
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class StopConfig(Section):
+    rounds: int | None = _setting(100, errors.ROUNDS, optional=True)
+    time: float | None = _setting(None, NON_NEGATIVE)
+    accuracy: float | None = _setting(None, FRACTION)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class CheckpointConfig(Section):
+    interval_seconds: float | None = _setting(300.0, NON_NEGATIVE, optional=True)
+    keep_best: bool = _setting(True, BOOLEAN)
+    allow_changed_code: bool = _setting(False, BOOLEAN)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class ExecutionConfig(Section):
+    parallel_clients: int | None = _setting(None, PARALLEL_CLIENTS)
+    batched: bool | None = _setting(None, BOOLEAN)
+    state_on_device: bool | None = _setting(None, BOOLEAN)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class Config(Section):
+    """An experiment. `Config()` is a complete one, which trains on `digits` in a few seconds."""
+
+    seed: int = _setting(0, SEED)
+    num_clients: int = _setting(20, errors.CLIENTS, optional=True)
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    client: ClientConfig = dataclasses.field(default_factory=ClientConfig)
+    schedule: ScheduleConfig = dataclasses.field(default_factory=ScheduleConfig)
+    algorithm: AlgorithmConfig = dataclasses.field(default_factory=AlgorithmConfig)
+    skip_nonfinite: bool = _setting(False, BOOLEAN)
+    stop: StopConfig = dataclasses.field(default_factory=StopConfig)
+    timeout: float | None = _setting(None, POSITIVE)
+    eval_every: int = _setting(1, errors.EVERY)
+    eval_batch_size: int = _setting(500, COUNT)
+    eval_per_class: bool = _setting(False, BOOLEAN)
+    checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
+    execution: ExecutionConfig = dataclasses.field(default_factory=ExecutionConfig)
+    plots: bool = _setting(True, BOOLEAN)
+    tensorboard: bool = _setting(False, BOOLEAN)
+    # Where `load_config` found it, so that a resume can get its Python objects back.
+    _file: str | None = dataclasses.field(default=None, repr=False, compare=False)
+
+
+def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Accepts]]:
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if "accepts" in field.metadata:
+            yield prefix + field.name, value, field.metadata["accepts"]
+        elif isinstance(kind := field.default_factory, type):
+            if not isinstance(value, kind):
+                example = f"{field.name}.{dataclasses.fields(kind)[0].name}"
+                raise errors.InputError(f"{field.name} is a group of settings, such as {example}.")
+            yield from _walk(value, f"{field.name}.")
+
+
+def settings(config: Config) -> dict[str, Any]:
+    """Every value by its dotted name."""
+    return {path: value for path, value, _ in _walk(config)}
+
+
+def config_file(config: Config) -> str | None:
+    return config._file
+
+
+def accepted() -> dict[str, Accepts]:
+    return {path: accepts for path, _, accepts in _walk(Config())}
+
+
+def assign(config: Config, path: str, value: Any) -> None:
+    section, _, name = path.rpartition(".")
+    setattr(getattr(config, section) if section else config, name, value)
+
+
+def clone(config: Config) -> Config:
+    """A copy that shares only the users' own objects."""
+    twin = copy.copy(config)
+    for field in dataclasses.fields(config):
+        if isinstance(section := getattr(config, field.name), Section):
+            setattr(twin, field.name, copy.copy(section))
+    return twin
+
+
+def validate(config: Config) -> None:
+    """Checks each setting, and refuses those that another one would silently override."""
+    if not isinstance(config, Config):
+        raise errors.InputError(f"Expected an afl.Config, not {type(config).__name__}.")
+    for path, value, accepts in _walk(config):
+        accepts.check(**{path: value})
+    if config.client.steps is None and config.client.epochs is None:
+        raise errors.InputError("client.steps and client.epochs cannot both be None.")
+    values, defaults = settings(config), settings(Config())
+    for reason, paths in _unused(config):
+        for path in paths.split():
+            default = defaults[path]
+            if values[path] is not default and (default is None or values[path] != default):
+                raise errors.ArgumentError(path, f"is not used {reason}. Leave it at {default}.")
+
+
+def _unused(config: Config) -> Iterator[tuple[str, str]]:
+    schedule = config.schedule
+
+    def within(names: str) -> str:
+        return " ".join(f"schedule.{name}" for name in names.split())
+
+    if schedule.mode == "async":
+        yield "in async mode", within("sampling weights over_selection")
+    else:
+        yield "in sync mode", within("concurrency reply max_staleness")
+    if schedule.weights is not None:
+        yield "with schedule.weights", within("sampling")
+    if schedule.windows is not None:
+        yield "with schedule.windows", within("availability")
+    if not isinstance(schedule.availability, str):
+        yield "without a named schedule.availability", within("period online_fraction")
+    if schedule.latency not in ("uniform", "lognormal", "pareto"):
+        yield "by this schedule.latency", within("latency_shape")
+    if config.client.optimizer not in ("sgd", "rmsprop", optax.sgd, optax.rmsprop):
+        yield "by this client.optimizer", "client.momentum"
+    if config.client.rule is None:
+        yield "without client.rule", "client.reads_memory"
+    if callable(config.client.learning_rate):
+        yield "when client.learning_rate is a schedule", "client.learning_rate_decay"
+    if config.model.task is not None:
+        yield "with model.task", "model.module model.outputs model.loss model.metrics"

@@ -1,0 +1,174 @@
+"""Whether a config is the experiment that a folder holds. docs/runs.md gives the rules."""
+
+import json
+import logging
+import math
+import time
+from typing import Any
+
+from afl_sim.base import errors
+from afl_sim.core.state import make_row
+from afl_sim.experiment.storage import checkpoints, computations
+from afl_sim.experiment.storage.description import PATHS, Description, stored_settings
+from afl_sim.experiment.storage.folder import Folder
+from afl_sim.simulation import Simulation
+
+_log = logging.getLogger(__name__)
+_MAY_CHANGE = ("stop.", "timeout", "eval_", "checkpoint.", "execution.", "plots", "tensorboard")
+_REPLAY_ROUNDS, _REPLAY_SECONDS = 5, 30.0
+_REPLAY_TOLERANCE = 1e-3  # of a loss, for each round: far above rounding
+
+
+def continued(
+    stored: Description, wanted: Description, sim: Simulation, folder: Folder
+) -> Description:
+    """The description to go on with. Refuses a resume that would mix two experiments."""
+    if versions := changed_versions(stored, wanted):
+        _log.warning("Versions differ (%s): results may differ by rounding.", ", ".join(versions))
+    if differences := _changed_settings(stored, wanted) or _changed_contents(stored, wanted):
+        raise errors.InputError(
+            f"{folder.path} holds another experiment: {'; '.join(differences)}. "
+            "Use a new --workdir."
+        )
+    history = stored.get("code_changes", [])
+    if change := _changed_code(stored, wanted, sim, folder):
+        paths, evidence = change
+        problem = f"the source of {' or '.join(paths)} has changed, or a value that it reads"
+        if not wanted["checkpoint"]["allow_changed_code"]:
+            raise errors.InputError(
+                f"{folder.path} holds another experiment: {problem} ({evidence}). Use a new "
+                "--workdir or, to go on all the same, --config.checkpoint.allow_changed_code."
+            )
+        _log.warning("Going on as checkpoint.allow_changed_code asks, although %s.", problem)
+        step = checkpoints.latest(folder.checkpoints)
+        history = [*history, {"arrivals": int(step.name) if step else 0, "settings": paths}]
+    return wanted | {"code_changes": history}
+
+
+def is_unchanged(stored: Description, wanted: Description) -> bool:
+    """For two descriptions of one experiment: whether nothing is new, but for versions."""
+
+    def facts(description: Description) -> Any:
+        values = [v for v in stored_settings(description).values() if not isinstance(v, dict)]
+        return values, description["config_file"], description.get("code_changes", [])
+
+    return bool(facts(stored) == facts(wanted))
+
+
+def is_surely_same(stored: Description, wanted: Description) -> bool:
+    """Whether the two are one experiment, with no check left out."""
+    differences = _changed_settings(stored, wanted) or _changed_contents(stored, wanted)
+    return not differences and not _changed_computations(stored, wanted)
+
+
+def changed_versions(stored: Description, wanted: Description) -> list[str]:
+    was, now = stored["versions"], wanted["versions"]
+    return [f"{name} {was.get(name)} -> {now[name]}" for name in now if was.get(name) != now[name]]
+
+
+def python_objects(description: Description) -> list[str]:
+    return [path for path, value in stored_settings(description).items() if isinstance(value, dict)]
+
+
+def _changed_settings(stored: Description, wanted: Description) -> list[str]:
+    def short(value: Any) -> str:
+        return "a Python object" if isinstance(value, dict) else f"{value!r:.80}"
+
+    new = stored_settings(wanted)
+    return [
+        f"{path} was {short(before)} and is now {short(new[path])}"
+        for path, before in stored_settings(stored).items()
+        if before != new[path] and not _may_change(path, before, new[path])
+    ]
+
+
+def _may_change(path: str, before: Any, after: Any) -> bool:
+    code = isinstance(before, dict) and isinstance(after, dict)  # which has its own check
+    moved = path in PATHS and isinstance(before, str) and isinstance(after, str)
+    # A run that did not skip has had nothing to skip, so it may start to.
+    skips = path == "skip_nonfinite" and after
+    return path.startswith(_MAY_CHANGE) or path == "data.directory" or code or moved or skips
+
+
+def _changed_contents(stored: Description, wanted: Description) -> list[str]:
+    new = stored_settings(wanted)
+    for path, digest in wanted["contents"].items():
+        if stored["contents"].get(path) != digest:
+            source = new.get(path) or new["data.path"] or new["data.name"]
+            hint = numpy_hint(stored, wanted) if path == "data" else ""
+            return [f"the content of {path} ({source}) has changed{hint}"]
+    return []
+
+
+def numpy_hint(stored: Description, wanted: Description) -> str:
+    was, now = stored["versions"]["numpy"], wanted["versions"]["numpy"]
+    return f", or NumPy {now} draws other random numbers than {was}, the run's" * (was != now)
+
+
+def _changed_computations(stored: Description, wanted: Description) -> list[str]:
+    was, now = stored.get("computations", {}), wanted["computations"]
+    return [
+        name
+        for name in computations.SOURCES
+        if name in now and not (name in was and computations.same(was[name], now[name]))
+    ]
+
+
+def _changed_code(
+    stored: Description, wanted: Description, sim: Simulation, folder: Folder
+) -> tuple[list[str], str] | None:
+    """The settings whose code may be to blame, and what shows that something has changed."""
+    changed, objects = _changed_computations(stored, wanted), python_objects(wanted)
+    suspects = sorted({path for name in changed for path in computations.sources(name, objects)})
+    if not suspects:
+        return None
+    old, new = stored_settings(stored), stored_settings(wanted)
+
+    def edited(*digests: str) -> list[str]:
+        return [p for p in suspects if any(old[p][digest] != new[p][digest] for digest in digests)]
+
+    same_tools = stored.get("toolchain") == wanted["toolchain"]
+    if same_tools and not changed_versions(stored, wanted):
+        return edited("code", "assembly") or suspects, f"the {changed[0]} computes something else"
+    if "schedule" in changed and "schedule" in stored.get("computations", {}):
+        evidence = f"the schedule has other arrivals{numpy_hint(stored, wanted)}"
+        return computations.sources("schedule", objects), evidence
+    # Another toolchain traces the same code differently, so weaker evidence has to do.
+    # Bytecode belongs to one minor version of Python.
+    python = {d["versions"]["python"].rpartition(".")[0] for d in (stored, wanted)}
+    if len(python) == 1 and edited("code"):
+        return edited("code"), "under other versions, even a harmless edit counts"
+    rounds, agrees = (0, True) if stored.get("code_changes") else _replay(sim, folder)
+    if not agrees:
+        return suspects, f"round {rounds} now gives other losses than are stored"
+    checks = ["its bytecode"] * (len(python) == 1) + [f"a replay to round {rounds}"] * (rounds > 0)
+    _log.warning(
+        "This run was stored under other versions or on another machine, so a change to %s may "
+        "go unseen. %s",
+        " or ".join(suspects),
+        f"It was checked by {' and '.join(checks)} only." if checks else "It cannot be checked.",
+    )
+    return None
+
+
+def _replay(sim: Simulation, folder: Folder) -> tuple[int, bool]:
+    """Trains the first rounds again. Gives the last that was compared, and whether it agrees."""
+    step = checkpoints.latest(folder.checkpoints)
+    lines = (step / "metrics.jsonl").read_bytes().splitlines() if step else []
+    state, compared, end = sim.init(), 0, time.monotonic() + _REPLAY_SECONDS
+    for place, row in enumerate(map(json.loads, lines[:_REPLAY_ROUNDS])):
+        if place and row["round"] > _REPLAY_ROUNDS:
+            break
+        try:
+            while state.version < row["round"] and time.monotonic() < end:
+                state, _ = sim.step(state)
+        except (errors.DivergenceError, IndexError):
+            return row["round"], False
+        if state.version < row["round"]:
+            break
+        found, compared = make_row(state, sim.evaluate(state)), row["round"]
+        for name in ("test_loss", "train_loss"):
+            tolerance = {"rel_tol": _REPLAY_TOLERANCE * compared, "abs_tol": 1e-6}
+            if row[name] is not None and not math.isclose(row[name], found[name], **tolerance):
+                return compared, False
+    return compared, True

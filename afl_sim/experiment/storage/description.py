@@ -1,0 +1,123 @@
+"""`config.json`: what an experiment is, and the config that it gives back."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import pathlib
+import platform
+from typing import Any
+
+import numpy as np
+
+import afl_sim
+from afl_sim.base import errors
+from afl_sim.execution.machines import count_cores
+from afl_sim.experiment.settings.build import Built
+from afl_sim.experiment.settings.config import Config, assign, config_file, settings
+from afl_sim.experiment.settings.config_files import load_config
+from afl_sim.experiment.storage import computations, jaxprs
+from afl_sim.experiment.storage.fingerprints import fingerprint
+from afl_sim.experiment.storage.formats import FORMAT_VERSION
+
+_TABLES = ("schedule.arrivals", "schedule.mean_latencies", "schedule.windows", "schedule.weights")
+PATHS = ("data.path", "data.directory", *_TABLES)
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
+
+Description = dict[str, Any]
+
+
+def as_json(config: Config) -> dict[str, Any]:
+    """Every setting by its dotted name. A Python object is a dict with its fingerprint."""
+
+    def convert(path: str, value: Any) -> Any:
+        if path in PATHS and errors.PATH.test(value):
+            return os.path.abspath(os.path.expanduser(value))
+        if isinstance(value, np.generic | np.ndarray) or type(value) in (list, tuple):
+            return np.asarray(value).tolist()
+        if value is None or isinstance(value, int | float | str):
+            return value
+        return {"python": getattr(value, "__name__", type(value).__name__), **fingerprint(value)}
+
+    return {path: convert(path, value) for path, value in settings(config).items()}
+
+
+def describe(built: Built, before_use: dict[str, Any], stored: Description | None) -> Description:
+    """`before_use` is `as_json` from before the build, as tracing may change users' objects."""
+    values = as_json(built.config) | {k: v for k, v in before_use.items() if isinstance(v, dict)}
+    description: Description = {"format_version": FORMAT_VERSION}
+    for path, value in values.items():
+        section, _, name = path.rpartition(".")
+        (description.setdefault(section, {}) if section else description)[name] = value
+    data, digest = built.simulation.data, hashlib.sha256()
+    for array in (*data.train.values(), *data.test.values(), data.clients.astype(np.int64)):
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.data)
+    contents = {"data": digest.hexdigest()}
+    for path in _TABLES:
+        if isinstance(table := values[path], str):
+            with open(table, "rb") as file:
+                contents[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    versions = {"afl_sim": afl_sim.__version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _PACKAGES}
+    objects = [path for path, value in values.items() if isinstance(value, dict)]
+    earlier = (stored or {}).get("computations", {})
+    return description | {
+        "config_file": config_file(built.config),
+        "before_resolving": {k: v for k, v in before_use.items() if v != values[k]},
+        "class_names": built.dataset.class_names,
+        "contents": contents,
+        "computations": computations.digest_all(built.simulation, objects, earlier),
+        "code_changes": [],
+        "versions": versions,
+        "toolchain": _toolchain(built),
+    }
+
+
+def _toolchain(built: Built) -> dict[str, Any]:
+    """Beside the versions, all that may change a trace or round its constants differently."""
+    vector_units = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", [])
+    return {
+        "afl_sim_source": _source_digest(),
+        "machine": " ".join([platform.machine(), *vector_units]),
+        "cores": count_cores(),
+        "device": built.simulation.engine.device.device_kind,
+    }
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(pathlib.Path(afl_sim.__file__).parent.rglob("*.py"))
+    return jaxprs.digest_of([file.read_bytes() for file in files])
+
+
+def stored_settings(description: Description) -> dict[str, Any]:
+    """A setting that is newer than the run has its default, which keeps the old behaviour."""
+    values = settings(Config())
+    for path in values:
+        section, _, name = path.rpartition(".")
+        group = description.get(section, {}) if section else description
+        values[path] = group.get(name, values[path])
+    return values
+
+
+def stored_config(description: Description, *, to_resume: bool) -> Config:
+    """The config of a stored run. `to_resume` runs its config file, if it has Python objects."""
+    values, config = stored_settings(description), Config()
+    objects = [path for path, value in values.items() if isinstance(value, dict)]
+    if to_resume and objects:
+        file = description["config_file"]
+        if file is None or not os.path.isfile(file):
+            raise errors.InputError(
+                f"This run's {objects[0]} is a Python object from {file or 'a program'}, which is "
+                "not at hand. Give its config again, with --config=FILE."
+            )
+        config = load_config(file)
+        values = {path: value for path, value in values.items() if path not in objects}
+    if to_resume:
+        values |= description["before_resolving"]  # a function may read the config that it is in
+        values["checkpoint.allow_changed_code"] = False  # it holds for one invocation
+    for path, value in values.items():
+        assign(config, path, value)
+    config._file = description["config_file"]
+    return config

@@ -1,0 +1,88 @@
+"""Stored runs, for reading."""
+
+import functools
+import json
+from typing import TYPE_CHECKING, Any
+
+from afl_sim.base import errors, tables
+from afl_sim.base.records import Tree
+from afl_sim.experiment.storage import checkpoints, packing
+from afl_sim.experiment.storage.description import stored_config
+from afl_sim.experiment.storage.folder import Folder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Run:
+    """A run folder. Opening one runs no code of the user's, and writes nothing.
+
+    Attributes:
+        path: the folder.
+        config: an `afl.Config`, with a dict of fingerprints in place of each Python object.
+        summary: the content of `summary.json`.
+    """
+
+    def __init__(self, path: tables.Path) -> None:
+        self._folder = Folder(path)
+        description = self._folder.description()
+        if description is None:
+            raise errors.InputError(f"{path} holds no run.")
+        self.path = self._folder.path
+        self.config = stored_config(description, to_resume=False)
+        self.summary: dict[str, Any] = self._folder.summary() or {"status": "interrupted"}
+
+    @functools.cached_property
+    def metrics(self) -> "pd.DataFrame":
+        """A row for each evaluated round."""
+        import pandas as pd
+
+        with errors.reading(self._folder.metrics, "rows of JSON"):
+            # What follows the last newline is a row that is still being written.
+            lines = self._folder.metrics.read_bytes().split(b"\n")[:-1]
+            rows = [json.loads(line) for line in lines]
+        return pd.DataFrame(rows, columns=None if rows else ["round", "arrivals", "time"])
+
+    @property
+    def params(self) -> Tree:
+        """The last checkpoint's parameters, as NumPy arrays in dicts and lists."""
+        return self._tree("params", best=False)
+
+    @property
+    def stats(self) -> Tree:
+        """The untrained state, such as BatchNorm statistics, that goes with `params`."""
+        return self._tree("stats", best=False)
+
+    @property
+    def best_params(self) -> Tree:
+        """Those of the evaluation with the highest accuracy or, without one, the lowest loss."""
+        return self._tree("params", best=True)
+
+    @property
+    def best_stats(self) -> Tree:
+        return self._tree("stats", best=True)
+
+    @functools.cached_property
+    def _checkpoint(self) -> checkpoints.Checkpoint:
+        step = checkpoints.latest(self._folder.checkpoints)
+        if step is None:
+            raise errors.InputError(f"{self.path} has no checkpoint yet.")
+        return checkpoints.load(step)
+
+    def _tree(self, name: str, best: bool) -> Tree:
+        arrays, record, _ = self._checkpoint
+        if best and self.summary.get("best_round") != record["versions"][-1]:
+            if not record["best_is_kept"]:
+                raise errors.InputError(
+                    f"{self.path} kept no best model: see checkpoint.keep_best."
+                )
+            name = f"best_{name}"
+        return packing.plain_tree(arrays, record, name)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, status={self.summary['status']!r})"
+
+
+def load_run(path: tables.Path) -> Run:
+    """Opens a run folder: its `config`, `metrics`, `summary`, `params` and `best_params`."""
+    return Run(path)

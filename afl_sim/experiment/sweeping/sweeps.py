@@ -1,0 +1,188 @@
+"""Many runs in one folder, and their comparison."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import pathlib
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from afl_sim.base import errors, tables
+from afl_sim.experiment import plots
+from afl_sim.experiment.running import runner
+from afl_sim.experiment.settings.config import Config, validate
+from afl_sim.experiment.storage import changes, checkpoints
+from afl_sim.experiment.storage.description import as_json
+from afl_sim.experiment.storage.folder import Folder
+from afl_sim.experiment.storage.results import Run
+from afl_sim.experiment.sweeping import report, slurm
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SEEDS = ("seed", "data.seed", "schedule.seed")
+
+_log = logging.getLogger(__name__)
+_MARK = ".sweep"
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One run. Those with the same name and `tuned` differ only in their seeds."""
+
+    name: str
+    tuned: str
+    config: Config
+
+    @property
+    def folder(self) -> str:
+        seeds = self.config.seed, self.config.data.seed, self.config.schedule.seed
+        parts = [f"{k}={v}" for k, v in zip(SEEDS, seeds, strict=True) if v is not None]
+        text = ",".join(filter(None, [self.name, self.tuned, *parts])).replace(", ", ",")
+        plain = re.sub(r"^[.-]|[^\w.,=+-]", "_", text, flags=re.ASCII)[:120]
+        # The digest keeps names apart that differ only in what was replaced or cut.
+        return (
+            plain if plain == text else f"{plain}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        )
+
+
+def run_sweep(
+    configs: Sequence[Config] | Mapping[str, Config | Sequence[Config]],
+    workdir: tables.Path,
+    *,
+    against: str = "time",
+    target: float | None = None,
+    slurm: Mapping[str, Any] | None = None,
+) -> "pd.DataFrame":
+    """Runs what is missing of each config in a folder of its own, and writes the comparison.
+
+    Args:
+        configs: a list, in which configs that differ only in seeds are averaged. Or such lists by
+            name; where one differs in more than seeds, its best setting stands for the name.
+        workdir: holds the run folders, the picture and the tables.
+        against: the picture's axis: `time`, `arrivals` or `round`.
+        target: the accuracy whose first reaching is tabled. By default, one that all reach.
+        slurm: runs a job array, with these parameters of submitit's `SlurmExecutor`.
+
+    Returns:
+        A row for each cell, with its `folder`, `status` and last accuracy.
+    """
+    if isinstance(configs, Mapping):
+        lists = {str(k): [v] if isinstance(v, Config) else list(v) for k, v in configs.items()}
+        cells = [
+            Cell(name, tuned, config)
+            for name, group in lists.items()
+            for tuned, config in zip(_differences(group), group, strict=True)
+        ]
+    else:
+        configs = list(configs)
+        cells = [Cell(n, "", c) for n, c in zip(_differences(configs), configs, strict=True)]
+    return run_cells(cells, workdir, against, target, slurm)
+
+
+def run_cells(
+    cells: Sequence[Cell],
+    workdir: tables.Path,
+    against: str,
+    target: float | None,
+    slurm_parameters: Mapping[str, Any] | None,
+) -> "pd.DataFrame":
+    plots.AXIS.check(against=against)
+    (errors.FRACTION | errors.NONE).check(target=target)
+    array_parameters = None if slurm_parameters is None else slurm.parse(slurm_parameters)
+    names = [cell.folder for cell in cells]
+    if not names:
+        raise errors.InputError("The sweep has no configs.")
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise errors.InputError(f"The sweep has the cell {twice} more than once.")
+    root = Folder(workdir)
+    with root.writing():
+        if not (root.path / _MARK).exists() and root.path.exists() and any(root.path.iterdir()):
+            raise errors.InputError(f"{root.path} is not empty and holds no sweep.")
+        root.path.mkdir(parents=True, exist_ok=True)
+        if not (root.path / _MARK).exists():
+            (root.path / _MARK).touch()
+    with root.locked():
+        calls = list(zip((c.config for c in cells), _folders(cells, root.path), strict=True))
+        # All are checked first, so that a sweep that is refused changes nothing.
+        todo = [(config, path) for config, path in calls if not _is_finished(config, path)]
+        results: dict[pathlib.Path, tuple[str, str]] = {}
+        if array_parameters is not None and todo:
+            ended = slurm.run_array(_run_cell, todo, root.path / "slurm", array_parameters)
+            results = {path: result for (_, path), result in zip(todo, ended, strict=True)}
+        outcomes, unfinished = [], {path for _, path in todo}
+        for number, (cell, (config, path)) in enumerate(zip(cells, calls, strict=True), 1):
+            _log.info("Cell %d of %d: %s", number, len(cells), path.name)
+            if path in unfinished:
+                status, reason = results.get(path) or _run_cell(config, path)
+            else:
+                status, reason = "finished", Run(path).summary["reason"]
+            if status != "finished":
+                _log.warning("%s: %s: %s", path.name, status, reason)
+            run = None if status == "failed" else Run(path)
+            name = cell.name or config.algorithm.name
+            outcomes.append(report.Outcome(name, cell.tuned, path.name, status, reason, run))
+        with root.writing():
+            return report.write(outcomes, root.path, against, target)
+
+
+def _folders(cells: Sequence[Cell], root: pathlib.Path) -> list[pathlib.Path]:
+    """A name may hold a digest of source, so after a harmless edit the run has another name."""
+    paths = [root.absolute() / cell.folder for cell in cells]
+    spare = sorted({file.parent for file in root.absolute().glob("*/config.json")} - set(paths))
+    for index, cell in enumerate(cells):
+        if spare and not paths[index].exists() and re.search(r"-[0-9a-f]{8}\b", cell.folder):
+            with contextlib.suppress(errors.InputError):  # the cell will report that itself
+                if found := _find_run(cell.config, spare):
+                    spare.remove(found)
+                    paths[index] = found
+    return paths
+
+
+def _find_run(config: Config, folders: Sequence[pathlib.Path]) -> pathlib.Path | None:
+    _, wanted = runner.prepare(config, Folder(folders[0]), None)
+    stored = ((path, Folder(path).description()) for path in folders)
+    return next((p for p, own in stored if own and changes.is_surely_same(own, wanted)), None)
+
+
+def _is_finished(config: Config, path: pathlib.Path) -> bool:
+    folder = Folder(path)
+    try:
+        stored = folder.description()
+        checkpoints.latest(folder.checkpoints)
+    except errors.InputError:
+        return False  # a damaged cell is reported as failed, and the rest go on
+    return stored is not None and runner.is_finished(config, folder, stored)
+
+
+def _run_cell(config: Config, path: pathlib.Path) -> tuple[str, str]:
+    try:
+        run = runner.run_experiment(config, path)
+    except errors.DivergenceError as error:
+        return "diverged", str(error)
+    except errors.InputError as error:
+        return "failed", str(error)
+    except Exception as error:
+        traceback.print_exc()
+        return "failed", repr(error)
+    return run.summary["status"], run.summary["reason"]
+
+
+def _differences(configs: Sequence[Config]) -> list[str]:
+    """For each config, the settings other than seeds in which the list is not uniform."""
+    for config in configs:
+        validate(config)
+    values = [as_json(config) for config in configs]
+    paths = [path for path in (values[0] if values else ()) if path not in SEEDS]
+    varied = [path for path in paths if any(own[path] != values[0][path] for own in values)]
+
+    def text(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"{value['python']}-{value['code'][:4]}{value['assembly'][:4]}"
+        return str(value)
+
+    return [", ".join(f"{path}={text(own[path])}" for path in varied) for own in values]

@@ -1,0 +1,119 @@
+"""Pairs of afl_sim's own runs, for scripts/benchmark.py. Each pair takes turns in one process."""
+
+import contextlib
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from unittest import mock
+
+import jax
+import job
+from ours import advance, config_for
+
+import afl_sim as afl
+from afl_sim.execution import kernels, tuning, workers
+
+Work = Callable[[], object]
+
+
+def ratio(first: Work, second: Work, repeats: int) -> float:
+    """The median of the first's time over the second's, after a turn that compiles."""
+
+    def seconds(work: Work) -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return statistics.median([seconds(first) / seconds(second) for _ in range(repeats + 1)][1:])
+
+
+def rounds_of(
+    config: afl.Config, rounds: int, patch: contextlib.AbstractContextManager | None = None
+) -> Work:
+    patch = patch or contextlib.nullcontext()
+    with patch:
+        sim = afl.build(config)
+
+    def work() -> None:
+        with patch:
+            advance(sim, sim.init(), rounds)
+
+    return work
+
+
+def with_mean_of_buffer(config: afl.Config) -> afl.Config:
+    config.algorithm.aggregator = afl.aggregators.buffered(
+        lambda deltas, arrivals: jax.tree.map(lambda d: d.mean(axis=0), deltas)
+    )
+    return config
+
+
+def paths(folder: str, repeats: int) -> dict[str, float]:
+    """How much longer a run takes without each path of `execution/`."""
+
+    def tuned(**values: float) -> contextlib.AbstractContextManager:
+        return mock.patch.multiple(tuning, **values)
+
+    class WithoutLag(workers.Workers):
+        def __init__(self, *args: object) -> None:
+            super().__init__(*args)
+            self.read_lag = 0
+
+    logreg, epochs = config_for("logreg", folder), config_for("logreg", folder)
+    epochs.client.epochs = 1
+    batched = config_for("logreg", folder, **{"execution.batched": "true"})
+    large = with_mean_of_buffer(config_for("mlp", folder, **{"schedule.buffer_size": "100"}))
+    cases = {
+        "compiling a job whole (`logreg`)": (logreg, 200, tuned(MAX_STEPS_COMPILED_WHOLE=0)),
+        "several steps in a call (`logreg`, one epoch)": (epochs, 30, tuned(STEPS_IN_A_CALL=1)),
+        "convolutions outside loops (`cnn`)": (
+            config_for("cnn", folder),
+            1,
+            mock.patch.object(kernels, "convolves", lambda jaxpr: False),
+        ),
+        "grouped jobs (`logreg`)": (logreg, 200, tuned(JOBS_IN_A_GROUP=1)),
+        "grouped adds (`logreg`)": (logreg, 200, tuned(MAX_ADDS_IN_A_GROUP=1)),
+        "reading values late (`logreg`)": (
+            logreg,
+            200,
+            mock.patch("afl_sim.execution.engine.Workers", WithoutLag),
+        ),
+        "adding in place (`mlp`, `buffered`, B = 100)": (large, 2, tuned(MAX_MODELS_COPIED=10**6)),
+        "a batch in one call (`logreg`, batched)": (
+            batched,
+            50,
+            mock.patch("afl_sim.execution.batched.Batched._needs_no_moves", lambda self: False),
+        ),
+    }
+    return {
+        name: ratio(rounds_of(config, rounds, patch), rounds_of(config, rounds), repeats)
+        for name, (config, rounds, patch) in cases.items()
+    }
+
+
+def costs(folder: str, repeats: int) -> dict[str, float]:
+    """Uses that must not cost much more than the plain one."""
+    figures = {}
+    for model, rounds in (("mlp", 5), ("logreg", 30)):
+        settings = {"schedule.buffer_size": "100", "algorithm.name": "fedbuff"}
+        summing = rounds_of(config_for(model, folder, **settings), rounds)
+        keeping = rounds_of(with_mean_of_buffer(config_for(model, folder, **settings)), rounds)
+        name = f"`buffered` over `fedbuff` (`{model}`, B = 100)"
+        figures[name] = ratio(keeping, summing, repeats)
+    sim = afl.build(config_for("logreg", folder))
+    early = sim.init()
+    late = advance(sim, early, 40_000 // job.BUFFER)
+
+    def step_in_turn(*states: afl.State) -> None:
+        for _ in range(400 // len(states)):
+            states = tuple(sim.step(state)[0] for state in states)
+
+    figures["two states 40,000 arrivals apart in turn, over one"] = ratio(
+        lambda: step_in_turn(early, late), lambda: step_in_turn(late), repeats
+    )
+    return figures
+
+
+if __name__ == "__main__":
+    job.report(**{"paths": paths, "costs": costs}[sys.argv[1]](sys.argv[2], int(sys.argv[3])))
