@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One run that saves before its time limit, and requeues itself until it is finished:
+# One run that saves at its time limit or when preempted, and requeues itself until it is finished:
 #   sbatch scripts/single_run.sbatch --config=configs/async.py --workdir=runs/mine
 # Submit it from the checkout, after scripts/run has made the environment.
 #SBATCH --job-name=afl_sim
@@ -12,5 +12,17 @@
 [[ "$*" == *--workdir* ]] || { echo "Give a --workdir, or a requeued job starts anew." >&2; exit 2; }
 .venv/bin/python -m afl_sim.main "$@" &
 run=$!
-trap 'kill -USR1 $run; wait $run; (($? == 0)) || scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+
+stop() { # Its argument is a command that says whether to requeue an unfinished run.
+  kill -USR1 $run
+  wait $run && exit
+  status=$?
+  "$1" && scontrol requeue "$SLURM_JOB_ID"
+  exit $status
+}
+is_preempted() { # A cancelled job gets SIGTERM too, but has left the state RUNNING.
+  [[ "$(scontrol show job "$SLURM_JOB_ID")" =~ JobState=RUNNING.*PreemptTime=[0-9] ]]
+}
+trap 'stop true' USR1
+trap 'stop is_preempted' TERM
 wait $run

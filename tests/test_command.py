@@ -219,11 +219,13 @@ ODD = [None, True, 0, 1, 3, -1, 0.5, 1e-300, 1e299, 2**70, np.nan, np.inf, "", "
 def test_any_value_builds_or_is_refused(tmp_path_factory, path, value):
     config = small_config(tmp_path_factory.getbasetemp())
     fields.assign(config, path, value)
+    fits = fields.accepted()[path].test(value)
     try:
         sim = afl.build(config)
-        assert sim.schedule.event(3).time > 0
+        assert fits and sim.schedule.event(3).time > 0
     except afl.InputError as error:
         assert len(str(error).splitlines()) == 1
+        assert fits or str(error).startswith(f"{path} must be")
 
 
 @settings(max_examples=300)
@@ -237,4 +239,12 @@ def test_any_flag_is_taken_or_refused_by_name(path, text):
     except afl.InputError as error:
         assert str(error).startswith(path)
     else:
-        assert fields.accepted()[path].test(fields.settings(config)[path])
+        values = fields.settings(config)
+        value = values.pop(path)
+        assert values.items() <= fields.settings(afl.Config()).items()
+        if isinstance(value, bool):
+            assert text.lower() in (("1", "t", "true") if value else ("0", "f", "false"))
+        elif isinstance(value, int | float):
+            assert value == float(text)
+        else:
+            assert str(value).lower() == text.lower()

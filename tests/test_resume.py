@@ -1,6 +1,5 @@
 """No run is lost, and none is silently changed."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -13,11 +12,9 @@ import sys
 import types
 
 import numpy as np
-import pandas as pd
 import pytest
 from helpers import (
     ROOT,
-    assert_close,
     assert_same_bits,
     assert_same_run,
     blobs,
@@ -39,8 +36,9 @@ from helpers import (
 from test_command import write_config
 
 import afl_sim as afl
+from afl_sim.base.seeding import Stream
+from afl_sim.experiment.running import stopping
 from afl_sim.experiment.storage import checkpoints
-from afl_sim.experiment.storage.fingerprints import fingerprint
 
 
 @pytest.fixture(scope="module")
@@ -229,59 +227,6 @@ def test_files_may_move_but_not_change(tmp_path, monkeypatch):
     assert "content of data" in refused("--workdir=.")
 
 
-def test_custom_code_resumes_from_its_file_unless_it_has_changed(tmp_path):
-    def write(helper="d.mean(0)", factor=0.5, rate=1.0, comment=""):
-        return write_config(
-            tmp_path / "c.py",
-            f"factor = {factor}{comment}",
-            f"helper = lambda d: factor * config.client.steps * {helper}",
-            f"rule = afl.aggregators.buffered(lambda d, a: jax.tree.map(helper, d), {rate})",
-            "config.algorithm.aggregator = rule",
-        )
-
-    folder, flags = f"--workdir={tmp_path}/cut", small_flags(tmp_path)
-    succeeds(write(), *flags, f"--workdir={tmp_path}/whole")
-    assert finish(start(write(), *flags, folder, "--config.stop.rounds=3")).returncode == 0
-    for change in ({"helper": "d.max(0)"}, {"factor": 0.6}, {"rate": 2.0}):
-        write(**change)
-        assert "source of algorithm.aggregator has changed" in refused(folder)
-    (tmp_path / "c.py").unlink()
-    assert "--config=FILE" in refused(folder)
-    write(comment="  # only a comment\n")
-    succeeds(folder, "--config.stop.rounds=8")
-    assert_same_run(tmp_path / "whole", tmp_path / "cut")
-
-
-MODELS = {
-    "nnx": """
-class Net(nnx.Module):
-    def __init__(self, shape, classes, rngs):
-        self.head = nnx.Linear(4, classes, rngs=rngs)
-    def __call__(self, x):
-        return self.head(nnx.relu(x))
-MODEL = Net
-""",
-    "linen": """
-class Net(linen.Module):
-    width: int = 3
-    @linen.compact
-    def __call__(self, x):
-        return linen.Dense(self.width)(linen.relu(x))
-MODEL = Net()
-""",
-}
-
-
-@pytest.mark.parametrize("api", MODELS)
-def test_a_changed_model_is_refused(api, tmp_path):
-    flag = write_config(file := tmp_path / "c.py", "config.model.module = MODEL")
-    file.write_text(f"from flax import linen, nnx\n{MODELS[api]}{file.read_text()}")
-    succeeds(flag, *small_flags(tmp_path), f"--workdir={tmp_path}/run")
-    assert finish(start(f"--workdir={tmp_path}/run")).returncode == 0
-    file.write_text(file.read_text().replace("relu", "gelu"))
-    assert "source of model.module has changed" in refused(f"--workdir={tmp_path}/run")
-
-
 def poisoned(tmp_path):
     line = "lambda g, x, s: jax.tree.map(lambda g: g / ((s.client != 2) | (s.version < 1)), g)"
     file = write_config(tmp_path / "c.py", f"config.client.rule = {line}")
@@ -330,47 +275,6 @@ def test_a_limit_that_is_already_passed_relabels_nothing(copy, caplog):
     assert contents(copy) == before
 
 
-def test_settings_that_a_function_reads_are_part_of_it(tmp_path):
-    np.savez(tmp_path / "blobs.npz", **blobs(), client=np.arange(120) % 3)
-    flags = small_flags(tmp_path)
-    file = write_config(
-        tmp_path / "a.py", "config.client.learning_rate = lambda v: 1 / config.stop.rounds"
-    )
-    succeeds(file, *flags, f"--workdir={tmp_path}/a")
-    assert "or a value that it reads" in refused(
-        f"--workdir={tmp_path}/a", "--config.stop.rounds=9"
-    )
-    file = write_config(
-        tmp_path / "b.py", "config.client.learning_rate = lambda v: 0.1 / config.num_clients"
-    )
-    succeeds(file, *flags, f"--workdir={tmp_path}/whole")
-    succeeds(file, *flags, f"--workdir={tmp_path}/cut", "--config.stop.rounds=3")
-    succeeds(f"--workdir={tmp_path}/cut", "--config.stop.rounds=8")
-    assert_same_run(tmp_path / "whole", tmp_path / "cut")
-
-
-def test_fingerprints_reach_into_modules_tables_and_slots():
-    @dataclasses.dataclass(slots=True)
-    class Slotted:
-        value: int
-
-    def package(value):
-        outer, inner = types.ModuleType("mine"), types.ModuleType("mine.rules")
-        outer.rules, inner.helper = inner, eval(f"lambda: {value}", vars(inner))
-        return outer
-
-    def code(held):
-        return fingerprint(lambda: held.rules.helper())["code"]
-
-    for make in (
-        Slotted,
-        package,
-        lambda value: pd.Series([0, value]),
-        lambda value: {"a": [value]},
-    ):
-        assert code(make(1)) == code(make(1)) != code(make(2))
-
-
 def test_a_collapse_is_warned_of(whole, tmp_path):
     flipped = "lambda d, a: jax.tree.map(lambda d: d * (1 - 99 * (a.version == 7)), d)"
     file = write_config(tmp_path / "c.py", f"config.algorithm.transform = {flipped}")
@@ -379,20 +283,35 @@ def test_a_collapse_is_warned_of(whole, tmp_path):
     assert summary(whole)["warnings"] == []
 
 
-def test_a_newer_format_is_refused(copy):
+@pytest.mark.parametrize("name", ["lr[0.1]", "a\\b", "what?*", "{a,b} 100%#ü", "x/[1]/y", "gs:"])
+def test_any_name_will_do_for_a_folder(name, whole, tmp_path):
+    folder = tmp_path / "runs" / name
+    succeeds(*small_flags(tmp_path), f"--workdir={folder}", "--config.stop.rounds=3")
+    succeeds(f"--workdir={folder}", "--config.stop.rounds=8")
+    assert "Resuming at round 3" in (folder / "log.txt").read_text()
+    assert_same_run(whole, folder)
+    assert len(list((tmp_path / "runs").iterdir())) == 1
+
+
+def test_other_random_numbers_from_numpy_are_noticed(copy, monkeypatch):
     stored = json.loads((copy / "config.json").read_text())
-    (copy / "config.json").write_text(json.dumps(stored | {"format_version": 99}))
-    assert "Upgrade afl_sim" in refused(f"--workdir={copy}")
+    stored["versions"]["numpy"] = "2.0.0"
+    (copy / "config.json").write_text(json.dumps(stored))
+    draw, before = Stream.rng, contents(copy)
+    for changed in (Stream.PARTITION, Stream.LATENCY):
+        monkeypatch.setattr(Stream, "rng", lambda s, seed, c=changed: draw(s, seed + (s == c)))
+        message = refused(f"--workdir={copy}", "--config.stop.rounds=9")
+        assert "draws other random numbers than 2.0.0" in message
+        assert contents(copy) == before
 
 
-@pytest.mark.parametrize("name", ["scaffold", "mifa", "fedadam", "median"])
-@pytest.mark.parametrize("version", range(1, 2))
-def test_stored_runs_of_every_format_open_and_resume(version, name, tmp_path, monkeypatch):
-    """tests/stored/README.md says how they were made. Never make them again."""
-    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/stored/format_{version}", tmp_path / "stored"))
-    old = afl.load_run(name)
-    assert (old.config.algorithm.name, list(old.metrics["round"])) == (name, [1, 2, 3])
-    assert old.params["weights"].shape == old.best_params["weights"].shape == (3, 2)
-    succeeds(f"--workdir={name}", "--config.stop.time=None")
-    expected = [json.loads(line) for line in pathlib.Path(f"{name}.jsonl").read_text().splitlines()]
-    assert_close(rows(pathlib.Path(name)), expected)
+def test_a_deadline_keeps_saves_and_steps_apart(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(stopping, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    deadline = stopping.Deadline(started=0.0, timeout=100)
+    assert not deadline.near(0)
+    with deadline.saving():
+        clock.now += 10
+    while not deadline.near(0):
+        clock.now += 1
+    assert 100 - clock.now == 22  # the first whole second under two saves, two steps and the exit

@@ -2,6 +2,7 @@ import io
 import signal
 import struct
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -128,3 +129,25 @@ def test_pictures_show_all_of_the_data_at_any_size(clients):
         assert [line.get_ydata()[-1] for line in shares.lines] == pytest.approx([1, 1])
         assert timeline.collections[0].get_array().sum() == 3000
     assert sum(bar.get_height() for bar in afl.plots.staleness(statistics).axes[0].patches) == 3000
+
+
+def test_a_sweep_that_is_refused_changes_nothing(tmp_path):
+    arguments = *small_flags(tmp_path), "--vary=seed=0,1", f"--workdir={tmp_path}/s"
+    succeeds(*arguments, module=sweep)
+    before = contents(tmp_path / "s")
+    assert "client.steps was 3" in refused(*arguments, "--config.client.steps=4", module=sweep)
+    more = *small_flags(tmp_path), "--vary=seed=2,1", "--config.client.steps=4"
+    assert "client.steps was 3" in refused(*more, f"--workdir={tmp_path}/s", module=sweep)
+    assert contents(tmp_path / "s") == before
+
+
+def test_a_cell_is_found_again_after_a_harmless_edit_to_its_rule(tmp_path):
+    def configs(mean):
+        rules = (afl.aggregators.buffered(lambda d, a: jax.tree.map(mean, d), r) for r in (0.5, 1))
+        return [small_config(tmp_path, algorithm__aggregator=rule) for rule in rules]
+
+    first = afl.run_sweep(configs(lambda d: d.mean(0)), tmp_path / "s")
+    second = afl.run_sweep(configs(lambda delta: delta.mean(axis=0)), tmp_path / "s")
+    assert second["folder"].tolist() == first["folder"].tolist()
+    third = afl.run_sweep(configs(lambda d: d.max(0)), tmp_path / "s")
+    assert not set(third["folder"]) & set(first["folder"])

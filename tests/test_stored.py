@@ -1,0 +1,143 @@
+"""Runs of released versions open and resume. tests/stored/README.md says how they were made."""
+
+import importlib
+import json
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from helpers import ROOT, assert_close, assert_same_run, refused, rows, succeeds
+
+import afl_sim as afl
+from afl_sim.experiment.storage import checkpoints
+
+BUNDLED = ["scaffold", "mifa", "fedadam", "median"]
+OWN = "buffered aggregator client_rule nnx_model linen_model task scaffold csv npz"
+
+
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    """Goes into a copy of a stored folder, and gives the module with the users' own parts."""
+
+    def go(name):
+        monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "stored"))
+        monkeypatch.syspath_prepend(ROOT / "tests/stored/format_1_own")
+        return importlib.import_module("own")
+
+    return go
+
+
+def assert_as_uninterrupted(name):
+    expected = [json.loads(line) for line in pathlib.Path(f"{name}.jsonl").read_text().splitlines()]
+    assert_close(rows(pathlib.Path(name)), expected)
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_bundled_rules_resume_from_the_folder_alone(name, enter):
+    enter("format_1")
+    old = afl.load_run(name)
+    assert (old.config.algorithm.name, list(old.metrics["round"])) == (name, [1, 2, 3])
+    assert old.params["weights"].shape == old.best_params["weights"].shape == (3, 2)
+    succeeds(f"--workdir={name}", "--config.stop.time=None")
+    assert_as_uninterrupted(name)
+
+
+@pytest.mark.parametrize("name", OWN.split())
+def test_users_own_parts_resume(name, enter):
+    own = enter("format_1_own")
+    old = afl.load_run(name)
+    assert list(old.metrics["round"]) == [1, 2, 3] and old.params
+    config = own.make(name)
+    config.stop.rounds = 5
+    afl.run_experiment(config, name)
+    afl.run_experiment(own.make(name), name)  # and again, now from the newest format
+    assert_as_uninterrupted(name)
+    log = pathlib.Path(name, "log.txt").read_text()
+    assert "Resuming at round 3, arrival 11" in log and "Resuming at round 5" in log
+
+
+def test_an_edit_since_format_1_is_refused(enter):
+    own = enter("format_1_own")
+    config = own.make("buffered")
+    config.algorithm.aggregator = afl.aggregators.buffered(own.freshest, 0.9)
+    with pytest.raises(afl.InputError, match=r"algorithm\.aggregator"):
+        afl.run_experiment(config, "buffered")
+
+
+@pytest.mark.parametrize("name", ["sweep", "sweep_of_rules"])
+def test_sweeps_go_on_in_their_folders(name, enter):
+    own = enter("format_1_own")
+    configs = own.rules() if name == "sweep_of_rules" else [own.base(), own.base()]
+    if name == "sweep":
+        configs[1].algorithm.name = "mifa"
+    folders = sorted(file.parent.name for file in pathlib.Path(name).glob("*/config.json"))
+    assert sorted(afl.run_sweep(configs, name)["folder"]) == folders
+    for folder in folders:
+        assert "Resuming at round 3" in pathlib.Path(name, folder, "log.txt").read_text()
+    found, expected = pd.read_csv(f"{name}/comparison.csv"), pd.read_csv(f"{name}.csv")
+    columns = ["runs", "finished", "test_accuracy", "target", "time_to_target"]
+    pd.testing.assert_frame_equal(found[columns], expected[columns])
+
+
+def test_a_checkpoint_that_format_1_wrote_under_brackets_is_recovered(enter):
+    enter("format_1")
+    step = checkpoints.latest(pathlib.Path("mifa/checkpoints"))
+    (step / "arrays/manifest.ocdbt").unlink()  # Orbax left these two out there
+    shutil.rmtree(step / "arrays/d")
+    digests = json.loads((step / "digests.json").read_text())
+    kept = {name: digest for name, digest in digests.items() if (step / name).exists()}
+    (step / "digests.json").write_text(json.dumps(kept))
+    succeeds("--workdir=mifa", "--config.stop.time=None")
+    assert_as_uninterrupted("mifa")
+
+
+def test_a_newer_format_is_refused(enter):
+    enter("format_1")
+    file = pathlib.Path("mifa/config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    assert "Upgrade afl_sim" in refused("--workdir=mifa")
+
+
+LATER_FIELDS = {
+    "aggregators/protocol.py": {
+        "    key: jax.Array\n": "    new: jax.Array = dataclasses.field(default_factory=jnp.float32(0).copy)\n",  # noqa: E501
+        "    share: Callable[[Tree], Tree] | None = None\n": "    new: object = None\n",
+    },
+    "models/task.py": {"    has_stats: bool = False\n": "    new: object = None\n"},
+    "clients/client.py": {"    reads_memory: bool = False\n": "    new: object = None\n"},
+    "experiment/settings/config.py": {
+        "    plots: bool = _setting(True, BOOLEAN)\n": (
+            "    new: StopConfig = dataclasses.field(default_factory=StopConfig)\n"
+        )
+    },
+}
+
+
+def test_a_release_with_more_fields_resumes_both_formats(enter, tmp_path):
+    own, names = enter("format_1_own"), ["buffered", "aggregator", "task"]
+    for name in names:
+        afl.run_experiment(config := own.make(name), f"{name} whole")
+        config.stop.time = afl.build(config).schedule.event(10).time
+        afl.run_experiment(config, f"{name} cut")
+    package = shutil.copytree(ROOT / "afl_sim", tmp_path / "later/afl_sim")
+    for file, additions in LATER_FIELDS.items():
+        for line, addition in additions.items():
+            before, found, after = (package / file).read_text().partition(line)
+            assert found
+            (package / file).write_text(before + line + addition + after)
+    code = f"""
+import afl_sim as afl, own
+assert afl.Config().new.rounds and afl.Client().new is None
+for name in {names}:
+    afl.run_experiment(own.make(name), name)
+    afl.run_experiment(own.make(name), name + " cut")
+"""
+    environment = os.environ | {"PYTHONPATH": str(package.parent)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    for name in names:
+        assert_as_uninterrupted(name)
+        assert_same_run(pathlib.Path(f"{name} whole"), pathlib.Path(f"{name} cut"))
