@@ -6,7 +6,7 @@ from afl_sim.aggregators import Update
 from afl_sim.aggregators.protocol import conform
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, as_arrays
+from afl_sim.base.records import Tree, as_arrays, widen
 from afl_sim.clients.job import checked_loss
 from afl_sim.core.belonging import check_model, check_state
 from afl_sim.core.jobs import as_update
@@ -63,7 +63,7 @@ class Simulation:
         """The state before any arrival. `params` replaces the task's initial parameters."""
         initial, stats = self.parts.initial_model
         if params is not None:
-            (initial,) = conform("init's argument", (as_arrays(params),), params=initial)
+            (initial,) = conform("init's argument", (widen(as_arrays(params)),), params=initial)
         lookup = self.schedule.initial_lookup()
         return self.parts.server.initial_state(initial, stats, lookup, self.engine.home)
 
@@ -86,8 +86,8 @@ class Simulation:
                 f"This update is arrival {update.index}, but the state awaits {state.arrivals}."
             )
         # The update may have been edited since its job checked it.
-        update = update.replace(loss=checked_loss(update.delta, update.stats, update.loss))
-        later, receipt = self._server_block(state, [update], [event])
+        loss = checked_loss(update.delta, state.stats, update.stats, update.loss)
+        later, receipt = self._server_block(state, [update.replace(loss=loss)], [event])
         return settle(state, later, receipt, self.parts.server.skip_nonfinite)
 
     def _server_block(

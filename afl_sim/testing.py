@@ -86,9 +86,3 @@ def _explained() -> Iterator[None]:
         raise AssertionError(
             f"The rule turns finite updates into NaN or infinity: {error}"
         ) from error
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise AssertionError(
-            "The rule cannot be jitted: it needs an array's value while it is traced. Use "
-            "jnp.where for `if` and masks, and jax.numpy for NumPy and float(). JAX says: "
-            + str(error).splitlines()[0]
-        ) from error

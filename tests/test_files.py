@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import afl_sim as afl
-from afl_sim.data.files import IDX_FILES
+from afl_sim.data.idx_files import IDX_FILES
 from afl_sim.timing import traces
 
 TABLE = [

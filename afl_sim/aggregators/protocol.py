@@ -104,12 +104,14 @@ def conform(function: str, result: Tree, **before: Tree) -> tuple[Tree, ...]:
     def leaf(name: str, path: Tree, old: jax.Array, new: Tree) -> jax.Array:
         was, now = jax.typeof(old), jax.typeof(new)
         literal = getattr(now, "weak_type", False) and jnp.result_type(old, new) == was.dtype
-        if was.shape != now.shape or (was.dtype != now.dtype and not literal):
+        # In 64-bit mode, any Python number or count that was made an array has promoted it.
+        promoted = (str(was.dtype), str(now.dtype)) in (("float32", "float64"), ("int32", "int64"))
+        if was.shape != now.shape or (was.dtype != now.dtype and not (literal or promoted)):
             raise errors.InputError(
                 f"{function} changes {name}{jax.tree_util.keystr(path)} from {was.dtype} "
                 f"{was.shape} to {now.dtype} {now.shape}. Shapes and dtypes must stay as they are."
             )
-        return jnp.asarray(new, was.dtype) if literal else new
+        return jnp.asarray(new, was.dtype) if literal or promoted else new
 
     for (name, old), new in zip(before.items(), result, strict=True):
         was: object = jax.tree.structure(old)

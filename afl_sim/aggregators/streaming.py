@@ -10,7 +10,9 @@ from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
 from afl_sim.aggregators.staleness import Weight
 from afl_sim.base import errors
 from afl_sim.base.records import Tree
+from afl_sim.base.tracing import traced
 
+_WEIGHT = "The weight (algorithm.staleness_weight)"
 DIVISOR = errors.one_of(["weights", "buffer", "clients"]) | errors.POSITIVE
 _OPTIMIZER = errors.Accepts(
     "an optax optimizer, such as optax.sgd(1.0)",
@@ -60,7 +62,8 @@ def mean(
         return MeanState(zeros, fixed, jnp.int32(0), server.init(params), kind)
 
     def add(state: MeanState, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        factor = jnp.asarray(weight(arrival) if weight else 1, float)
+        with traced(_WEIGHT):
+            factor = jnp.asarray(weight(arrival) if weight else 1, float)
         return state._replace(
             total=optax.tree.add_scale(state.total, factor, update.delta),
             divisor=state.divisor + factor * (divisor == "weights"),
@@ -92,7 +95,8 @@ def mixing(weight: Weight) -> Aggregator:
         return jnp.zeros(()), params
 
     def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        share = jnp.asarray(weight(arrival), float)
+        with traced(_WEIGHT):
+            share = jnp.asarray(weight(arrival), float)
         return (share, optax.tree.add(update.start, update.delta)), memory
 
     def commit(state: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from afl_sim.aggregators.protocol import Aggregator, Arrival, Update, conform
 from afl_sim.base import errors
 from afl_sim.base.records import Tree
+from afl_sim.base.tracing import traced
 
 __all__ = ["clip", "flip_sign", "gaussian_noise", "quantize", "top_k"]
 
@@ -29,7 +30,8 @@ def transformed(aggregator: Aggregator, *transforms: Transform) -> Aggregator:
     def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
         delta, (*keys, last) = update.delta, jax.random.split(arrival.key, len(transforms) + 1)
         for transform, key in zip(transforms, keys, strict=True):
-            changed = transform(delta, arrival.replace(key=key))
+            with traced("algorithm.transform"):
+                changed = transform(delta, arrival.replace(key=key))
             (delta,) = conform("A transform", (changed,), delta=delta)
         return aggregator.add(state, memory, update.replace(delta=delta), arrival.replace(key=last))
 

@@ -52,6 +52,33 @@ def as_arrays(tree: Tree) -> Tree:
     return jax.tree.map_with_path(convert, tree)
 
 
+def widen(tree: Tree) -> Tree:
+    """With floats of at least 32 bits, in which sums do not lose small terms."""
+
+    def leaf(x: Any) -> Any:
+        narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+        return x.astype(jnp.float32) if narrow else x
+
+    return jax.tree.map(leaf, tree)
+
+
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    """With the dtypes of `like`. Mixing precisions promotes, but a loop must keep its types."""
+
+    def leaf(x: Any, model: Any) -> Any:
+        dtype = jax.typeof(model).dtype if not hasattr(model, "dtype") else model.dtype
+        return x if jax.typeof(x).dtype == dtype else jnp.asarray(x, dtype)
+
+    return jax.tree.map(leaf, tree, like)
+
+
+def stays_finite(old: Tree, new: Tree) -> jax.Array:
+    """Whether no value has turned NaN or infinite. A constant, such as a mask, may be infinite."""
+    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+    flags = [all_leaves(lambda x, was=was: jnp.isfinite(x) | (x == was), now) for was, now in pairs]  # type: ignore[misc]
+    return jnp.array(flags, bool).all()
+
+
 def host() -> Any:
     """The CPU, or the first device where JAX was told to start no back end for the CPU."""
     platforms = jax.config.values["jax_platforms"]

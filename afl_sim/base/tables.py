@@ -1,48 +1,82 @@
 """Users' CSV files, read so that every fault is reported with its row and column."""
 
 import dataclasses
-import io
 import os
-import pathlib
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from afl_sim.base import errors
+from afl_sim.base import cells, errors, headers
 
 Path = os.PathLike[str] | str
 
-MAX_BYTES = 200_000_000
+MAX_BYTES = 2_000_000_000
+_CELLS_AT_ONCE = 400_000
+_MISSING_NUMBERS = [case(mark) for mark in cells.MISSING for case in (str.lower, str.upper)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Columns of text cells by lower-case name, and each row's number in the file."""
+    """Columns by lower-case name, and each row's number in the file.
+
+    A column holds text or, where `read` was free to convert it, floats with NaN for the missing.
+    A first column without a name is called "".
+    """
 
     path: Path
+    header: headers.Header
     columns: dict[str, np.ndarray]
     rows: np.ndarray
 
+    def take(self, kept: np.ndarray, columns: Collection[str] | None = None) -> Self:
+        """Only those rows."""
+        subset = {name: self.columns[name][kept] for name in columns or self.columns}
+        return dataclasses.replace(self, columns=subset, rows=self.rows[kept])
+
+    def place(self, index: int, column: str) -> str:
+        """A cell's file, row and column, and its text."""
+        cell = self.columns[column][index]
+        if not isinstance(cell, str):
+            position = self.header.names.index(column)
+            texts = _read_text(self.path, self.header, [position])[position]
+            cell = texts[self.rows[index] - self.header.row - 1]
+        return f"{self.path}, row {self.rows[index]}, column {column!r}: {cell!r:.60}"
+
     def fail(self, index: int, column: str, problem: str) -> NoReturn:
-        where = f"{self.path}, row {self.rows[index]}, column {column!r}"
-        raise errors.InputError(f"{where}: {self.columns[column][index]!r:.60} {problem}.")
+        raise errors.InputError(f"{self.place(index, column)} {problem}.")
 
     def refuse(self, wrong: np.ndarray, column: str, problem: str) -> None:
         if wrong.any():
             self.fail(int(wrong.argmax()), column, problem)
 
     def text(self, column: str) -> np.ndarray:
-        cells = self.columns[column]
-        self.refuse(cells == "", column, "is empty, and every row needs a value")
-        return cells
+        texts = self.columns[column]
+        self.refuse(texts == "", column, "is empty, and every row needs a value")
+        return texts
+
+    def parse(self, column: str) -> np.ndarray:
+        """The column as floats, with NaN for each cell that is no number."""
+        if self.columns[column].dtype != object:
+            return self.columns[column]
+        distinct, codes = cells.factorize(self.columns[column])
+        decimal = "."
+        if self.header.decimal == "," or any("," in cell for cell in distinct):
+            marks = cells.decimal_marks(distinct) or {self.header.decimal or ""}
+            with_comma = np.array(["," in cell for cell in distinct])
+            doubtful = with_comma & np.isfinite(cells.to_numbers(distinct, ","))
+            if len(marks) > 1:
+                self.refuse(doubtful[codes], column, "has a comma, but others a decimal point")
+            elif marks == {""}:
+                problem = "has a comma that may mark decimals or thousands: use a point, or no mark"
+                self.refuse(doubtful[codes], column, problem)
+            decimal = "," if marks == {","} else "."
+        return cells.to_numbers(distinct, decimal)[codes]
 
     def numbers(self, column: str, *, infinite: bool = False) -> np.ndarray:
-        cells = self.text(column)
-        values = to_numbers(cells)
+        self.text(column)
+        values = self.parse(column)
         wrong = np.isnan(values) if infinite else ~np.isfinite(values)
-        if wrong.any() and "," in cells[wrong.argmax()]:
-            self.refuse(wrong, column, "has a comma: use a decimal point and no thousands mark")
         self.refuse(wrong, column, "is not a finite number")
         return values
 
@@ -56,62 +90,125 @@ class Table:
     def clients(self, names: Sequence[str]) -> np.ndarray:
         """The `client` column as indices into `names`."""
         known = {name: index for index, name in enumerate(names)}
-        # A table that has been through floats spells client 3 as 3.0.
-        cells = (cell if cell in known else cell.removesuffix(".0") for cell in self.text("client"))
-        indices = np.array([known.get(cell, -1) for cell in cells])
+        known = {whole(name): index for name, index in known.items()} | known
+        indices = np.array([known.get(c, known.get(whole(c), -1)) for c in self.text("client")])
         problem = f"is not one of the {len(names):,} clients, {names[0]!r} to {names[-1]!r}"
         self.refuse(indices < 0, "client", problem)
         return indices
 
 
-def read(path: Path, required: Sequence[str]) -> Table:
-    """Reads a table whose first row names its columns, among them all of `required`."""
-    import pandas as pd
+def whole(name: str) -> str:
+    """A table that has been through floats spells the name 3 as 3.0."""
+    digits, _, zeros = name.replace(",", ".").partition(".")
+    return digits if digits.lstrip("-").isdecimal() and zeros in ("0", "00") else name
 
-    with errors.reading(path, "a UTF-8 CSV (with decimal points, and no title above its header)"):
+
+def read(
+    path: Path,
+    required: Sequence[str],
+    *,
+    text: Collection[str] | None = None,
+    floats: Any = np.float32,
+    exact: bool = False,
+) -> Table:
+    """Reads a table with a header that names all of `required`.
+
+    Args:
+        text: the columns to keep as text, which by default is all. Any other that holds only
+            numbers and missing values is converted to `floats`, in a fraction of the time.
+        exact: converts more slowly, but correctly to the last bit of a 64-bit float.
+    """
+    with errors.reading(path, "a UTF-8 CSV"):
         if os.path.getsize(path) > MAX_BYTES:
             raise errors.InputError(f"{path}: a CSV may have at most {MAX_BYTES:,} bytes.")
-        text = pathlib.Path(path).read_text(encoding="utf-8-sig")
-        # pandas takes the separator from the first line, so that must not be blank.
-        blank = text[: len(text) - len(text.lstrip())].count("\n")
-        frame = pd.read_csv(
-            io.StringIO(text),
-            sep=None,
-            engine="python",
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            skiprows=blank,
-            skip_blank_lines=False,
-        )
-        cells = np.vectorize(str.strip, otypes=[object])(frame.fillna("").to_numpy(object))
-    filled = cells != ""
-    rows = np.flatnonzero(filled.any(axis=1))
-    if len(rows) < 2:
+        header = headers.find(path, required)
+        as_text = {i for i, name in enumerate(header.names) if text is None or name in text}
+        found = _read_columns(path, header, as_text, floats, exact)
+    filled = np.zeros(len(found[0]) if found else 0, bool)
+    for column in found.values():
+        filled |= _is_filled(column)
+    if not filled.any():
         raise errors.InputError(f"{path}: needs a header and at least one row below it.")
-    cells = cells[np.ix_(rows, filled.any(axis=0))]
-    rows += blank + 1
-    header = [cell.lower() for cell in cells[0]]
-    for name in required:
-        if name not in header:
+    rows, columns = np.flatnonzero(filled) + header.row + 1, {}
+    for position, name in enumerate(header.names):
+        column = found.pop(position)
+        column = column if filled.all() else column[filled]
+        if not name and not _is_filled(column).any():
+            continue
+        if not name and columns:
             raise errors.InputError(
-                f"{path}: no column {name!r} in row {rows[0]}, which must be the header and "
-                f"has {', '.join(header)!r:.120}."
+                f"{path}, row {rows[_is_filled(column).argmax()]}: has a value in column "
+                f"{position + 1}, which has no name. Does a cell hold {header.separator!r} "
+                "without quotes?"
             )
-    columns = dict(zip(header, cells[1:].T, strict=True))
-    if len(columns) < len(header):
-        twice = next(name for name in header if header.count(name) > 1)
-        raise errors.InputError(f"{path}: more than one column is named {twice!r}.")
-    return Table(path, columns, rows[1:])
+        if name in columns:
+            raise errors.InputError(f"{path}: more than one column is named {name!r}.")
+        columns[name] = column
+    return Table(path, header, columns, rows)
 
 
-def to_numbers(cells: np.ndarray) -> np.ndarray:
-    """Cells as floats, rounded correctly so that exported times replay exactly; NaN for text."""
-    return np.fromiter(map(_to_number, cells), float, len(cells))
+def _is_filled(column: np.ndarray) -> np.ndarray:
+    return column != "" if column.dtype == object else ~np.isnan(column)
 
 
-def _to_number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return np.nan
+def _read_columns(
+    path: Path, header: headers.Header, as_text: set[int], floats: Any, exact: bool
+) -> dict[int, np.ndarray]:
+    others = set(range(len(header.names))) - as_text
+    options = {
+        "dtype": dict.fromkeys(as_text, object),
+        "na_values": dict.fromkeys(others, (*_MISSING_NUMBERS, "NaN")),
+        "decimal": "," if header.decimal == "," and header.separator != "," else ".",
+        "float_precision": "round_trip" if exact else None,
+    }
+    pieces: dict[int, list[np.ndarray]] = {position: [] for position in as_text | others}
+    if header.decimal == header.separator:  # in quotes, so that 1.234 may be a thousand
+        pieces = {position: [] for position in as_text}
+    for chunk in _chunks(path, header, **options):
+        for position in list(pieces):
+            column = chunk[position].to_numpy()
+            if position in as_text:
+                pieces[position].append(column)
+            elif column.dtype.kind in "biuf":
+                with np.errstate(over="ignore"):
+                    pieces[position].append(column.astype(floats))
+            else:
+                del pieces[position]
+    wordy = sorted(others - pieces.keys())
+    found = {position: np.concatenate(pieces.pop(position) or [[]]) for position in list(pieces)}
+    found |= {position: _stripped(found[position]) for position in as_text}
+    return found | (_read_text(path, header, wordy) if wordy else {})
+
+
+def _read_text(path: Path, header: headers.Header, positions: list[int]) -> dict[int, np.ndarray]:
+    pieces: dict[int, list[np.ndarray]] = {position: [] for position in positions}
+    for chunk in _chunks(path, header, dtype=dict.fromkeys(positions, object)):
+        for position in positions:
+            pieces[position].append(chunk[position].to_numpy())
+    return {position: _stripped(np.concatenate(own or [[]])) for position, own in pieces.items()}
+
+
+def _chunks(path: Path, header: headers.Header, **options: Any) -> Iterator[Any]:
+    import pandas as pd
+
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        for _ in range(header.row - 1):  # pandas would look for quotes in a title
+            file.readline()
+        yield from pd.read_csv(
+            file,
+            sep=header.separator,
+            skiprows=1,
+            header=None,
+            names=range(len(header.names)),
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            keep_default_na=False,
+            low_memory=False,
+            chunksize=max(100, _CELLS_AT_ONCE // len(header.names)),
+            **options,
+        )
+
+
+def _stripped(column: np.ndarray) -> np.ndarray:
+    distinct, codes = cells.factorize(column)
+    return np.array([*(cell.strip() for cell in distinct), ""], object)[codes]

@@ -11,10 +11,13 @@ import optax
 from afl_sim.base import records
 from afl_sim.base.records import Tree
 from afl_sim.base.seeding import Stream
+from afl_sim.base.tracing import traced
 from afl_sim.clients.client import Client, LocalStep
 from afl_sim.data.dataset import Batch
 from afl_sim.data.federated import Data, draw_epochs, draw_steps
-from afl_sim.models.task import Task, example_losses
+from afl_sim.models.task import Task, example_losses, example_weights
+
+_RATE_ADVICE = "Write it as in jnp.where(version < 2, 0.1, 0.01), or use one of optax's schedules."
 
 
 class JobIds(NamedTuple):
@@ -79,7 +82,9 @@ class Training:
         return draw_epochs(examples, words, self.client.epochs, self.client.batch_size)
 
     def begin(self, job: Job) -> Progress:
-        optimizer = self.client.optimizer(self._learning_rate(job)).init(job.start)
+        rate = self._learning_rate(job)
+        with traced("client.optimizer"):
+            optimizer = _with_own_keys(self.client.optimizer(rate).init(job.start), job.ids)
         return Progress(job.start, job.stats, optimizer, jnp.float32(0), jnp.int32(0))
 
     def step(self, job: Job, progress: Progress, batch: Batch, count: Any) -> Progress:
@@ -87,32 +92,39 @@ class Training:
         client, params, ids = self.client, progress.params, job.ids
         key = records.key(ids.seed, Stream.JOB, ids.client, ids.earlier_jobs, progress.steps)
         augment_key, loss_key, rule_key = jax.random.split(key, 3)
-        if self.data.augment:
-            batch = self.data.augment(batch, augment_key)
-        batch = self.data.preprocess(batch)
+        with traced("The data's augment or preprocess"):
+            batch = self.data.augment(batch, augment_key) if self.data.augment else batch
+            batch = self.data.preprocess(batch)
+        weights = example_weights(self.task, batch)
 
         def loss(params: Tree) -> tuple[jax.Array, Tree]:
             losses, stats = example_losses(self.task, params, progress.stats, batch, loss_key)
             counted = None if count is None else jnp.arange(len(losses)) < count
-            return losses.mean(where=counted), stats
+            if weights is None:
+                return losses.mean(where=counted), stats
+            total = weights.sum(where=counted)
+            return (weights * losses).sum(where=counted) / jnp.where(total > 0, total, 1), stats
 
         (value, stats), gradient = jax.value_and_grad(loss, has_aux=True)(params)
         if client.rule:
             where = jnp.asarray(ids.client, int), jnp.asarray(ids.version, int), progress.steps
             elsewhere = jax.grad(lambda params: loss(params)[0])
             local = LocalStep(job.start, job.shared, job.memory, *where, rule_key, elsewhere)
-            gradient = client.rule(gradient, params, local)
+            with traced("client.rule"):
+                gradient = client.rule(gradient, params, local)
         if client.weight_decay:
             gradient = optax.tree.add_scale(gradient, client.weight_decay, params)
-        optimizer = client.optimizer(self._learning_rate(job))
-        updates, state = optimizer.update(gradient, progress.optimizer, params)
+        rate = self._learning_rate(job)
+        with traced("client.optimizer"):
+            updates, state = client.optimizer(rate).update(gradient, progress.optimizer, params)
         params = optax.apply_updates(params, updates)
+        state = records.cast_like(state, progress.optimizer)
         total = progress.loss + value.astype(jnp.float32)
         return Progress(params, stats, state, total, progress.steps + 1)
 
     def finish(self, job: Job, progress: Progress) -> Result:
         delta, steps = optax.tree.sub(progress.params, job.start), progress.steps
-        loss = checked_loss(delta, progress.stats, progress.loss / steps)
+        loss = checked_loss(delta, job.stats, progress.stats, progress.loss / steps)
         return Result(delta, progress.stats, loss, steps, self._learning_rate(job))
 
     def batch_shapes(self, size: int) -> Batch:
@@ -125,12 +137,28 @@ class Training:
     def _learning_rate(self, job: Job) -> jax.Array:
         version, size = jnp.asarray(job.ids.version, int), jnp.asarray(job.ids.size, int)
         given = self.client.learning_rate
-        rate = jnp.asarray(given(version) if callable(given) else given, float)
+        with traced("client.learning_rate", _RATE_ADVICE):
+            rate = jnp.asarray(given(version) if callable(given) else given, float)
         mean_size = len(self.data.clients) / self.data.num_clients
         return rate * (size / mean_size) if self.client.scale_by_size else rate
 
 
+def _with_own_keys(optimizer: Tree, ids: JobIds) -> Tree:
+    """An optimizer that draws noise starts from its one key, and so would repeat it in each job."""
+
+    def leaf(path: Any, value: Any) -> Any:
+        named = jax.tree_util.keystr(path).endswith("key") and jnp.shape(value) == (2,)
+        kind = jax.typeof(value)
+        if (named and kind.dtype == jnp.uint32) or (records.is_key(kind) and not kind.shape):
+            for number in (ids.seed, ids.client, ids.earlier_jobs):
+                value = jax.random.fold_in(value, number)
+        return value
+
+    return jax.tree.map_with_path(leaf, optimizer)
+
+
 @jax.jit
-def checked_loss(delta: Tree, stats: Tree, loss: jax.Array) -> jax.Array:
+def checked_loss(delta: Tree, stats_before: Tree, stats: Tree, loss: jax.Array) -> jax.Array:
     """A job's loss, or NaN if any of its update is not finite: one number for the host to read."""
-    return jnp.where(records.all_leaves(jnp.isfinite, (delta, stats)), loss, jnp.nan)
+    finite = records.all_leaves(jnp.isfinite, delta) & records.stays_finite(stats_before, stats)
+    return jnp.where(finite, loss, jnp.nan)

@@ -7,13 +7,15 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.base.records import Tree
+from afl_sim.base.tracing import traced
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.state import Row
 from afl_sim.data import Data
 from afl_sim.data.dataset import Batch
-from afl_sim.models.task import Task, example_metrics
+from afl_sim.models.task import Task, example_metrics, example_weights
 
 Scores = dict[str, Any]  # each metric's values for the examples of one batch
+_WEIGHTS = ""  # their name among the scores
 
 
 class Evaluator:
@@ -26,7 +28,10 @@ class Evaluator:
         self.batch_size = min(batch_size, self._examples)
 
         def score(params: Tree, stats: Tree, batch: Batch) -> Scores:
-            return example_metrics(task, params, stats, data.preprocess(batch))
+            with traced("The data's preprocess"):
+                batch = data.preprocess(batch)
+            weights = {_WEIGHTS: example_weights(task, batch)} if task.weights else {}
+            return example_metrics(task, params, stats, batch) | weights
 
         self.score = jax.jit(score)
 
@@ -46,12 +51,19 @@ class Evaluator:
             name: np.concatenate([*(s[name] for s in whole), last[name][repeated:]]).astype(float)
             for name in names
         }
+        weights = values.pop(_WEIGHTS, np.ones(self._examples))
         with np.errstate(invalid="ignore"):
-            row: Row = {f"test_{name}": float(values[name].mean()) for name in names}
+            row: Row = {
+                f"test_{name}": float((weights * own).sum() / weights.sum())
+                for name, own in values.items()
+            }
             if self._per_class:
-                labels = self._test["y"]
-                shares = np.bincount(labels, values["accuracy"]) / np.bincount(labels)
-                row["test_accuracy_per_class"] = shares.tolist()
+                labels, counted = self._test["y"], weights > 0
+                right, total = (
+                    np.bincount(labels[counted], own[counted])
+                    for own in (weights * values["accuracy"], weights)
+                )
+                row["test_accuracy_per_class"] = (right / total).tolist()
         return row
 
     def _rows(self, first: int, count: int) -> Batch:

@@ -7,12 +7,13 @@ from afl_sim.aggregators import Aggregator, Population
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors, records
 from afl_sim.base.seeding import Stream
+from afl_sim.clients.checks import check_training
 from afl_sim.clients.job import Training
 from afl_sim.core.evaluation import Evaluator
 from afl_sim.core.jobs import Jobs
 from afl_sim.core.server import Server, Shapes
 from afl_sim.data import Data
-from afl_sim.models.task import Task, initial_model
+from afl_sim.models.task import Task, initial_model, with_wide_copy
 from afl_sim.timing import Schedule
 
 
@@ -46,12 +47,13 @@ class Parts:
             )
         population = Population(data.num_clients, schedule.buffer_size, len(data.clients))
         self.schedule, self.eval_every = schedule, eval_every
+        with jax.default_device(records.host()):
+            model = initial_model(task, records.key(jnp.uint32(seed), Stream.INIT))
+            task, self.initial_model = with_wide_copy(task, records.as_arrays(model))
         self.jobs = Jobs(Training(task, data, algorithm.client), seed)
         self.server = Server(algorithm.aggregator, population, data.sizes, seed, skip_nonfinite)
         self.evaluator = Evaluator(task, data, eval_batch_size, eval_per_class)
-        with jax.default_device(records.host()):
-            key = records.key(jnp.uint32(seed), Stream.INIT)
-            self.initial_model = records.as_arrays(initial_model(task, key))
+        check_training(self.jobs.training, self.initial_model)
         self.shapes: Shapes = jax.eval_shape(self.server.initial_arrays, *self.initial_model)
         evaluation = self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size)
         self._metric_names = set(evaluation.out_info)

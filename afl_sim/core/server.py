@@ -12,8 +12,9 @@ from immutables import Map
 
 from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update, conform
 from afl_sim.base import records
-from afl_sim.base.records import Tree, all_leaves, as_arrays
+from afl_sim.base.records import Tree, all_leaves, as_arrays, stays_finite
 from afl_sim.base.seeding import Stream
+from afl_sim.base.tracing import traced
 from afl_sim.core import asm
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.state import Ledger, State, current
@@ -81,8 +82,9 @@ class Server:
     def initial_arrays(self, params: Tree, stats: Tree) -> Shapes:
         """Version 0, the rule's state, and the clients' first memory."""
         rule = self._rule
-        aggregator = as_arrays(rule.init(params, self._population))
-        memory = as_arrays(rule.init_memory(params)) if rule.init_memory else None
+        with traced("algorithm.aggregator's init"):
+            aggregator = as_arrays(rule.init(params, self._population))
+            memory = as_arrays(rule.init_memory(params)) if rule.init_memory else None
         return Shapes(Snapshot(params, stats, self._share(aggregator)), aggregator, memory)
 
     def initial_state(self, params: Tree, stats: Tree, lookup: np.ndarray, device: Any) -> State:
@@ -143,35 +145,40 @@ class Server:
         ids, seed = ArrivalIds(*entry.packed_ids.astype(jnp.int32)), entry.packed_ids[0]
         key = records.key(seed, Stream.ARRIVAL, ids.client, ids.earlier_jobs)
         arrival = Arrival(ids.client, ids.staleness, ids.size, ids.version, key)
-        result = self._rule.add(aggregator, entry.memory, entry.update, arrival)
+        with traced("algorithm.aggregator's add"):
+            result = self._rule.add(aggregator, entry.memory, entry.update, arrival)
         after = conform("The aggregator's add", result, state=aggregator, memory=entry.memory)
 
         def average(mean: jax.Array, new: jax.Array) -> jax.Array:
             # A running mean stays within what clients report: a variance cannot turn negative.
             new, floating = jnp.asarray(new, mean.dtype), jnp.issubdtype(mean.dtype, jnp.inexact)
-            return mean + (new - mean) * jnp.asarray(entry.share, mean.dtype) if floating else new
+            if not floating:
+                return new
+            moved = mean + (new - mean) * jnp.asarray(entry.share, mean.dtype)
+            return jnp.where(new == mean, mean, moved)  # a constant may be infinite
 
         # Without skipping, one check at the commit is enough.
         finite = None
         if self.skip_nonfinite:
-            flags = jax.tree.map(_stays_finite, (aggregator, entry.memory), after)
-            finite = jnp.array(jax.tree.leaves(flags), bool).all()
+            finite = stays_finite((aggregator, entry.memory), after)
         return Added(after[0], jax.tree.map(average, stats, entry.update.stats), after[1], finite)
 
     def _commit(self, state: Tree, params: Tree, stats: Tree, ids: Any) -> Tree:
         seed, version = ids
-        result = self._rule.commit(state, params, records.key(seed, Stream.COMMIT, version))
+        with traced("algorithm.aggregator's commit"):
+            result = self._rule.commit(state, params, records.key(seed, Stream.COMMIT, version))
         params, after = conform("The aggregator's commit", result, params=params, state=state)
         # A rule may keep infinities in its state, as the start of a minimum, say.
         finite = all_leaves(jnp.isfinite, params) & all_leaves(lambda x: ~jnp.isnan(x), after)
         if self.skip_nonfinite:
             after = jax.tree.map(
-                lambda old, new: jnp.where(finite | _stays_finite(old, new), new, old), state, after
+                lambda old, new: jnp.where(finite | stays_finite(old, new), new, old), state, after
             )
         return params, self._share(after), after, optax.tree.zeros_like(stats), finite
 
     def _share(self, aggregator: Tree) -> Tree:
-        return as_arrays(self._rule.share(aggregator)) if self._rule.share else None
+        with traced("algorithm.aggregator's share"):
+            return as_arrays(self._rule.share(aggregator)) if self._rule.share else None
 
 
 def add_one(
@@ -191,7 +198,3 @@ def add_one(
 def reply(state: State, assignments: list[Assignment]) -> State:
     """Notes the versions that clients leave with, and drops those that nobody holds any more."""
     return state.replace(asm=asm.assign(state.asm, assignments)) if assignments else state
-
-
-def _stays_finite(old: jax.Array, new: jax.Array) -> jax.Array:
-    return all_leaves(lambda new: jnp.isfinite(new) | (new == old), new)

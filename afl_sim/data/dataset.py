@@ -1,7 +1,9 @@
 """Examples before they are dealt out to clients."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ Batch = Mapping[str, Any]  # arrays that share their first axis
 
 MAX_CLASSES = 100_000
 
+_log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
@@ -23,6 +27,8 @@ class Dataset:
         clients: each training example's client, counted from 0, if the data names one.
         client_names: what the source calls those clients.
         class_names: what the source calls each label, or None if labels are not classes.
+        feature_names: of the columns of `x`, if it comes from a table.
+        notes: a sentence for each thing that was converted, filled in or left out.
     """
 
     train: Batch
@@ -30,6 +36,34 @@ class Dataset:
     clients: np.ndarray | None = None
     client_names: Sequence[str] | None = None
     class_names: Sequence[str] | None = None
+    feature_names: Sequence[str] | None = None
+    notes: Sequence[str] = ()
+
+
+@dataclasses.dataclass
+class Notes:
+    """Gathers the choices made for users, so that the plan and `config.json` can list them."""
+
+    lines: list[str] = dataclasses.field(default_factory=list)
+    quiet: bool = False
+
+    def add(self, line: str) -> None:
+        self.lines.append(line)
+
+    def warn(self, line: str) -> None:
+        """For a choice that may well be wrong."""
+        self.add(line)
+        if not self.quiet:
+            _log.warning("%s", line)
+
+
+@contextlib.contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Puts the file's name before a complaint about its arrays."""
+    try:
+        yield
+    except errors.InputError as error:
+        raise errors.InputError(f"{source}: {error}") from None
 
 
 def check_size(source: object, size: int) -> None:
@@ -74,6 +108,8 @@ def from_arrays(
     x_test: np.ndarray,
     y_test: np.ndarray,
     client: np.ndarray | None = None,
+    *,
+    floats: Any = np.float32,
 ) -> Dataset:
     """Labels that are text, or whole numbers from 0, become classes; others stay as they are."""
     class_names = None
@@ -94,7 +130,8 @@ def from_arrays(
         if arrays["x"].ndim == 1:
             arrays["x"] = arrays["x"][:, None]
         if arrays["x"].dtype.kind == "f":
-            arrays["x"] = arrays["x"].astype(np.float32, copy=False)
+            wide = arrays["x"].dtype == np.float64
+            arrays["x"] = arrays["x"].astype(floats if wide else np.float32, copy=False)
     if client is None:
         return Dataset(train, test, class_names=class_names)
     if client.shape != (len(x_train),) or (client != client).any():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from afl_sim.data.dataset import Dataset, from_arrays
-from afl_sim.data.files import IDX_FILES, read_idx_folder
+from afl_sim.data.idx_files import IDX_FILES, read_idx_folder
 
 STALL_SECONDS = 12.0
 _TRIES = 3

@@ -9,13 +9,14 @@ import numpy as np
 from afl_sim.data.dataset import Batch
 
 
-def standardize(x: np.ndarray) -> Callable[[Batch], Batch]:
+def standardize(x: np.ndarray, *, channels: bool = False) -> Callable[[Batch], Batch]:
     """A `preprocess` that removes the mean and standard deviation that `x` has.
 
     They are taken for each column of a table or channel of an image, and over all pixels of
-    images that have no channel axis.
+    images that have no channel axis. `channels` says that the last of three axes holds channels,
+    as in sensor windows of the shape (n, time, channels).
     """
-    rows = x.reshape(-1, 1 if x.ndim == 3 else x.shape[-1])
+    rows = x.reshape(-1, 1 if x.ndim == 3 and not channels else x.shape[-1])
     if rows.dtype == np.uint8:
         # Counting bytes is exact, and many times faster than converting them.
         counts = np.stack([_count_bytes(column) for column in rows.T]) / len(rows)
@@ -26,9 +27,10 @@ def standardize(x: np.ndarray) -> Callable[[Batch], Batch]:
         pieces = np.array_split(rows, 1 + rows.size // 2**20)
         variance = sum(((piece - mean) ** 2).sum(axis=0) for piece in pieces) / len(rows)
     constant = np.sqrt(variance) <= 1e-9 * np.abs(mean)
-    shift = mean.astype(np.float32)
-    scale = (1 / np.sqrt(np.where(constant, 1, variance))).astype(np.float32)
-    return lambda batch: {**batch, "x": (batch["x"].astype(jnp.float32) - shift) * scale}
+    floats = jax.dtypes.canonicalize_dtype(float) if x.dtype == np.float64 else np.dtype("float32")
+    shift = mean.astype(floats)
+    scale = (1 / np.sqrt(np.where(constant, 1, variance))).astype(floats)
+    return lambda batch: {**batch, "x": (batch["x"].astype(floats) - shift) * scale}
 
 
 def _count_bytes(column: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ class Workers:
 
     def __init__(self, worker: Worker, threads: int) -> None:
         self._worker, self._closed = worker, False
-        self._pool = None
+        self._pool, self._x64 = None, _is_x64()
         self.look_ahead, self.read_lag = 1, 0
         if threads > 1:
             self._pool = concurrent.futures.ThreadPoolExecutor(threads, "afl_sim")
@@ -79,4 +79,18 @@ class Workers:
             self._pool.shutdown(cancel_futures=True)
 
     def _start(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        return self._pool.submit(function, *args) if self._pool else finished(function(*args))
+        if not self._pool:
+            return finished(function(*args))
+        return self._pool.submit(_in_precision, self._x64, function, *args)
+
+
+def _in_precision(x64: bool, function: Callable[..., Any], *args: Any) -> Any:
+    """`with jax.enable_x64()` holds only in the thread that says it."""
+    if x64 == _is_x64():
+        return function(*args)
+    with jax.enable_x64(x64):
+        return function(*args)
+
+
+def _is_x64() -> bool:
+    return bool(jax.enable_x64.value)

@@ -1,133 +1,100 @@
 """Tasks from Flax models, NNX or Linen."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import optax
 from flax import nnx
 
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, is_key
+from afl_sim.base.records import Tree
+from afl_sim.base.tracing import traced
 from afl_sim.data.dataset import Batch
+from afl_sim.models import linen_models, losses, modes, nnx_models
+from afl_sim.models.losses import Score
 from afl_sim.models.task import Task
 
-Score = Callable[[Any, jax.Array], jax.Array]  # (outputs, y) -> a value for each example
-_Init = Callable[[jax.Array], tuple[Tree, Tree]]
-_Apply = Callable[[Tree, Tree, jax.Array, jax.Array, bool], tuple[Any, Tree]]
+IGNORED_LABEL = errors.whole(-(2**31), 2**31 - 1)
 
 
 def flax_task(
     model: Any,
     input_shape: tuple[int, ...] | None = None,
     *,
-    loss: Score | None = None,
+    loss: Score | str | None = None,
     metrics: Mapping[str, Score] | None = None,
     input_dtype: Any = "float32",
+    ignore_label: int | None = None,
 ) -> Task:
     """The task of predicting a batch's `y` from its `x`. By default, classification.
 
     Dropout and BatchNorm are switched between training and evaluation: through NNX's `train()`
-    and `eval()`, and through an argument of `__call__` named `train`, `training`, `is_training`
-    or `deterministic`.
+    and `eval()`, and through arguments or fields with names such as `train` or `deterministic`.
 
     Args:
         model: a function `rngs -> nnx.Module`, which the simulation's seed initialises; an NNX
             module, whose weights are version 0; or a Linen module.
         input_shape: of one example. Only Linen needs it, and `input_dtype`.
-        loss: `(outputs, y) -> losses`. By default the cross-entropy of integer labels.
-        metrics: more such functions by name. With the default loss, `accuracy` is one of them.
+        loss: `(outputs, y) -> losses`, or `cross_entropy` (the default), `binary_cross_entropy`,
+            `mse` or `mae`. The first two also report `accuracy`, and the last two each other.
+        metrics: more such functions by name.
+        ignore_label: positions with this label count in neither the loss nor the metrics.
 
     Example:
-        >>> task = flax_task(lambda rngs: nnx.Linear(64, 10, rngs=rngs))
+        >>> task = flax_task(lambda rngs: nnx.Linear(64, 1, rngs=rngs), loss="mse")
     """
-    if isinstance(model, nnx.Module) or not hasattr(model, "init_with_output"):
-        init, apply = _nnx(model)
-    elif input_shape is None:
-        raise errors.ArgumentError("input_shape", "is needed to initialise a Linen module.")
-    else:
-        init, apply = _linen(model, (1, *input_shape), input_dtype)
-    defaults = {"loss": loss} if loss else {"loss": _cross_entropy, "accuracy": _accuracy}
-    scores: dict[str, Score] = {**defaults, **(metrics or {})}
+    (losses.LOSS | errors.NONE).check(loss=loss)
+    (IGNORED_LABEL | errors.NONE).check(ignore_label=ignore_label)
+    functions = as_functions(model, input_shape, input_dtype)
+    if not is_linen(model):
+        nnx_models.warn_of_surprises(model)
+    return supervised(*functions, loss, metrics, ignore_label)
 
-    def losses(params: Tree, stats: Tree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Tree]:
-        outputs, stats = apply(params, stats, batch["x"], key, True)
-        return defaults["loss"](outputs, batch["y"]), stats
+
+def is_linen(model: Any) -> bool:
+    return not isinstance(model, nnx.Module) and hasattr(model, "init_with_output")
+
+
+def as_functions(
+    model: Any, input_shape: tuple[int, ...] | None, input_dtype: Any
+) -> tuple[modes.Init, modes.Apply]:
+    with traced("model.module"):
+        if not is_linen(model):
+            return nnx_models.as_functions(model)
+        if input_shape is None:
+            raise errors.ArgumentError("input_shape", "is needed to initialise a Linen module.")
+        return linen_models.as_functions(model, input_shape, input_dtype)
+
+
+def supervised(
+    init: modes.Init,
+    apply: modes.Apply,
+    loss: Score | str | None,
+    metrics: Mapping[str, Score] | None,
+    ignore_label: int | None,
+) -> Task:
+    named = {"loss": loss} if callable(loss) else losses.NAMED[loss or "cross_entropy"]
+    objective, scores = named["loss"], {**named, **(metrics or {})}
+    if ignore_label is not None:
+        objective = losses.ignoring("loss", objective, ignore_label)
+        scores = {name: losses.ignoring(name, own, ignore_label) for name, own in scores.items()}
+
+    def train(params: Tree, stats: Tree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Tree]:
+        with traced("model.module"):
+            outputs, stats = apply(params, stats, batch["x"], key, True)
+        with traced("model.loss"):
+            return objective(outputs, batch["y"]), stats
 
     def evaluate(params: Tree, stats: Tree, batch: Batch) -> dict[str, jax.Array]:
-        outputs, _ = apply(params, stats, batch["x"], jax.random.key(0), False)
-        return {name: score(outputs, batch["y"]) for name, score in scores.items()}
+        with traced("model.module"):
+            outputs, _ = apply(params, stats, batch["x"], jax.random.key(0), False)
+        values = {}
+        for name, score in scores.items():
+            with traced("model.loss" if name == "loss" else f"model.metrics[{name!r}]"):
+                values[name] = score(outputs, batch["y"])
+        return values
 
-    return Task(init, losses, evaluate, has_stats=True)
+    def weights(batch: Batch) -> jax.Array:
+        return losses.counts(batch["y"], ignore_label or 0).reshape(len(batch["y"]), -1).sum(axis=1)
 
-
-def _cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
-    if logits.shape[:-1] != y.shape or not jnp.issubdtype(y.dtype, jnp.integer):
-        raise errors.InputError(
-            f"Classification needs an integer label for each row of logits, but the labels are "
-            f"{y.dtype} {y.shape} and the logits {logits.shape}. Is another loss meant?"
-        )
-    classes = logits.shape[-1]
-    losses = optax.safe_softmax_cross_entropy(logits, jax.nn.one_hot(y, classes))
-    # A label that the model has no output for must not pass for a loss of 0.
-    return jnp.where((y >= 0) & (y < classes), losses, jnp.nan)
-
-
-def _accuracy(logits: jax.Array, y: jax.Array) -> jax.Array:
-    return logits.argmax(axis=-1) == y
-
-
-def _nnx(model: Any) -> tuple[_Init, _Apply]:
-    given = isinstance(model, nnx.Module)
-    abstract = nnx.clone(model) if given else nnx.eval_shape(lambda: model(nnx.Rngs(0)))
-    graph, (_, streams, _) = nnx.graphdef(abstract), _parts(abstract)
-
-    def init(key: jax.Array) -> tuple[Tree, Tree]:
-        params, _, stats = _parts(abstract if given else model(nnx.Rngs(key)))
-        return params, stats
-
-    def apply(params: Tree, stats: Tree, x: jax.Array, key: jax.Array, train: bool) -> Any:
-        module = nnx.merge(graph, params, _reseed(streams, key), stats)
-        (module.train if train else module.eval)()
-        return module(x, **_mode_arguments(module, train)), _parts(module)[2]
-
-    return init, apply
-
-
-def _parts(module: nnx.Module) -> list[Tree]:
-    """Parameters, random streams and all lasting other state, as pure dicts."""
-    kinds: Any = nnx.Param, nnx.RngState, nnx.Not(nnx.Intermediate)
-    return [nnx.to_pure_dict(part) for part in nnx.state(module, *kinds)]
-
-
-def _reseed(streams: Tree, key: jax.Array) -> Tree:
-    """Fresh keys and zero counts, so that dropout depends on the job and on nothing else."""
-    leaves, structure = jax.tree.flatten(streams)
-    fresh = [
-        jax.random.split(jax.random.fold_in(key, index), leaf.shape)
-        if is_key(leaf)
-        else jnp.zeros(leaf.shape, leaf.dtype)
-        for index, leaf in enumerate(leaves)
-    ]
-    return jax.tree.unflatten(structure, fresh)
-
-
-def _linen(model: Any, shape: tuple[int, ...], dtype: Any) -> tuple[_Init, _Apply]:
-    def init(key: jax.Array) -> tuple[Tree, Tree]:
-        stats = dict(model.init(key, jnp.zeros(shape, dtype), **_mode_arguments(model, False)))
-        return stats.pop("params"), stats
-
-    def apply(params: Tree, stats: Tree, x: jax.Array, key: jax.Array, train: bool) -> Any:
-        # Linen draws every stream that it is not given from `params`.
-        variables, mode = {"params": params, **stats}, _mode_arguments(model, train)
-        return model.apply(variables, x, rngs={"params": key}, mutable=list(stats), **mode)
-
-    return init, apply
-
-
-def _mode_arguments(module: Any, train: bool) -> dict[str, bool]:
-    modes = {"train": train, "training": train, "is_training": train, "deterministic": not train}
-    accepted = inspect.signature(module.__call__).parameters
-    return {name: value for name, value in modes.items() if name in accepted}
+    return Task(init, train, evaluate, True, None if ignore_label is None else weights)

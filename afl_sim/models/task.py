@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from afl_sim.base import errors
+from afl_sim.base import errors, records
 from afl_sim.base.records import Record, Tree
+from afl_sim.base.tracing import traced
 from afl_sim.data.dataset import Batch
 
 
@@ -26,6 +27,8 @@ class Task(Record):
         has_stats: whether the model has state that is not trained, such as BatchNorm's. Then
             the functions are `key -> (params, stats)`, `(params, stats, batch, key) ->
             (losses, stats)` and `(params, stats, batch) -> {name: values}`.
+        weights: `batch -> a weight for each example`, by which losses and metrics are averaged.
+            For padded sequences, that is each one's number of real positions.
 
     Example:
         >>> task = Task(
@@ -38,6 +41,7 @@ class Task(Record):
     loss: Callable[..., Any]
     metrics: Callable[..., Mapping[str, jax.Array]] | None = None
     has_stats: bool = False
+    weights: Callable[[Batch], jax.Array] | None = None
 
 
 def initial_model(task: Task, key: jax.Array) -> tuple[Tree, Tree]:
@@ -47,19 +51,41 @@ def initial_model(task: Task, key: jax.Array) -> tuple[Tree, Tree]:
 def example_losses(
     task: Task, params: Tree, stats: Tree, batch: Batch, key: jax.Array
 ) -> tuple[jax.Array, Tree]:
-    if task.has_stats:
-        losses, stats = task.loss(params, stats, batch, key)
-    else:
-        losses = task.loss(params, batch, key)
-    return _per_example("loss", losses, batch), stats
+    with traced("model.task's loss"):
+        if task.has_stats:
+            losses, after = task.loss(params, stats, batch, key)
+        else:
+            losses, after = task.loss(params, batch, key), stats
+    return _per_example("loss", losses, batch), records.cast_like(after, stats)
 
 
 def example_metrics(task: Task, params: Tree, stats: Tree, batch: Batch) -> dict[str, jax.Array]:
     model = (params, stats) if task.has_stats else (params,)
-    metrics = dict(task.metrics(*model, batch)) if task.metrics else {}
+    with traced("model.task's metrics"):
+        metrics = dict(task.metrics(*model, batch)) if task.metrics else {}
     if "loss" not in metrics:
         metrics["loss"], _ = example_losses(task, params, stats, batch, jax.random.key(0))
     return {name: _per_example(name, values, batch) for name, values in metrics.items()}
+
+
+def example_weights(task: Task, batch: Batch) -> jax.Array | None:
+    with traced("model.task's weights"):
+        return _per_example("weights", task.weights(batch), batch) if task.weights else None
+
+
+def with_wide_copy(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tree, Tree]]:
+    """A 16-bit model is stored, stepped and summed in 32 bits, and computes in its own type."""
+    wide = records.widen(model)
+    if all(a is b for a, b in zip(*map(jax.tree.leaves, (model, wide)), strict=True)):
+        return task, model
+    shapes = jax.eval_shape(lambda: model[: 1 + task.has_stats])
+
+    def narrowing(function: Callable[..., Any]) -> Callable[..., Any]:
+        count = len(shapes)
+        return lambda *args: function(*records.cast_like(args[:count], shapes), *args[count:])
+
+    metrics = task.metrics and narrowing(task.metrics)
+    return task.replace(loss=narrowing(task.loss), metrics=metrics), wide
 
 
 def _per_example(name: str, values: jax.Array, batch: Batch) -> jax.Array:
@@ -69,4 +95,4 @@ def _per_example(name: str, values: jax.Array, batch: Batch) -> jax.Array:
             f"The task's {name} must have one value for each of a batch's {size} examples, but "
             f"has the shape {jnp.shape(values)}. Leave out the mean."
         )
-    return jnp.reshape(values, (size, -1)).mean(axis=1)
+    return records.widen(jnp.reshape(values, (size, -1))).mean(axis=1)

@@ -1,5 +1,7 @@
 """What a run will do and the memory that it needs, found without training."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
@@ -10,6 +12,7 @@ from afl_sim.experiment.settings.build import Built
 from afl_sim.timing import Statistics
 
 MAX_ARRIVALS = 1_000_000  # that are looked at
+_NAMES_SHOWN = 40
 
 
 def statistics(built: Built, rounds: int | None) -> Statistics:
@@ -56,15 +59,23 @@ def outline(built: Built) -> list[str]:
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
     rule = config.algorithm.name + " with a custom aggregator" * bool(config.algorithm.aggregator)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.shapes.snapshot.params))
+    names = built.dataset.feature_names
     return [
         f"data       {config.data.path or config.data.name}: {len(data.clients):,} training "
         f"examples, {config.data.partition} over {data.num_clients:,} clients of "
         f"{data.sizes.min():,} to {data.sizes.max():,}",
+        *([f"features   {_some(names)}"] if names else []),
+        *(f"note       {note}" for note in built.dataset.notes),
         f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters",
         f"algorithm  {rule}, {work} of batch {client.batch_size} in a job",
         f"schedule   {config.schedule.mode}, {sim.schedule.buffer_size:,} arrivals in a round",
         f"execution  {sim.engine}",
     ]
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f", and {len(names) - _NAMES_SHOWN:,} more that config.json lists"
+    return ", ".join(names[:_NAMES_SHOWN]) + more * (len(names) > _NAMES_SHOWN)
 
 
 def forecast(built: Built) -> list[str]:

@@ -14,9 +14,9 @@ from afl_sim.experiment.running import plan
 from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together
 from afl_sim.experiment.settings.build import Built, assemble
-from afl_sim.experiment.settings.config import Config, validate
+from afl_sim.experiment.settings.config import Config, clone, validate
 from afl_sim.experiment.storage import changes
-from afl_sim.experiment.storage.description import Description, as_json, describe
+from afl_sim.experiment.storage.description import Description, as_json, describe, stored_settings
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
 
@@ -80,6 +80,9 @@ def prepare(config: Config, folder: Folder, stored: Description | None) -> Prepa
     """Builds the experiment, and refuses it if `stored` describes another. Writes nothing."""
     validate(config)
     before_use = as_json(config)
+    if stored and config.data.reader_version is None:
+        config = clone(config)
+        config.data.reader_version = stored_settings(stored)["data.reader_version"]
     built = assemble(config)
     description = describe(built, before_use, stored)
     if stored:

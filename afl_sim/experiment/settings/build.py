@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 import optax
-from flax import linen, nnx
 
-from afl_sim import aggregators, algorithms, data, timing
+from afl_sim import aggregators, algorithms, timing
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
 from afl_sim.clients import Client
 from afl_sim.clients.client import count_steps
-from afl_sim.data import Data, Dataset, preprocessing
+from afl_sim.data import Data, Dataset
+from afl_sim.data.dataset import Notes
 from afl_sim.execution.options import Execution
-from afl_sim.experiment.settings import imports
+from afl_sim.experiment.settings import datasets, imports, tasks
 from afl_sim.experiment.settings.config import (
-    MODELS,
     AlgorithmConfig,
     ClientConfig,
     Config,
@@ -30,8 +29,6 @@ from afl_sim.experiment.settings.config import (
     settings,
     validate,
 )
-from afl_sim.models.flax_tasks import flax_task
-from afl_sim.models.task import Task
 from afl_sim.simulation import Simulation
 from afl_sim.timing import traces
 
@@ -61,19 +58,21 @@ def build(config: Config) -> Simulation:
 
 def assemble(config: Config) -> Built:
     validate(config)
-    config = clone(config)
+    config, notes = clone(config), Notes()
     if file := config_file(config):
         imports.make_neighbours_importable(file)  # for imports inside functions
     with _fields("algorithm"):
         algorithm = _algorithm(config.algorithm, _client(config.client))
     with _fields("data"):
-        dataset = _dataset(config)
-        federated = _partition(config, dataset)
+        dataset = datasets.load(config, notes)
+        dataset, task, takes_ids = tasks.make(config, dataset, notes)
+        federated = datasets.deal_out(config, dataset, takes_ids, notes)
+        dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     with _fields("schedule"):
         schedule = _schedule(config, dataset, federated, algorithm.client)
     with _fields("execution"):
         simulation = Simulation(
-            _task(config, dataset),
+            task,
             federated,
             schedule,
             algorithm,
@@ -157,98 +156,6 @@ def _algorithm(config: AlgorithmConfig, client: Client) -> Algorithm:
     return algorithm.replace(aggregator=rule)
 
 
-def _seed(config: Config, own: int | None) -> int:
-    return config.seed if own is None else own
-
-
-def _dataset(config: Config) -> Dataset:
-    source, seed = config.data, _seed(config, config.data.seed)
-    if source.path is not None:
-        return data.read(
-            os.path.expanduser(source.path),
-            label_column=source.label_column,
-            client_column=source.client_column,
-            split_column=source.split_column,
-            test_fraction=source.test_fraction,
-            numeric_labels=bool(config.model.task or config.model.loss),
-            seed=seed,
-        )
-    if source.name == "synthetic":
-        return data.synthetic(
-            config.num_clients,
-            source.synthetic_alpha,
-            source.synthetic_beta,
-            features=source.synthetic_features,
-            examples_per_client=source.synthetic_examples,
-            seed=seed,
-        )
-    return data.load(source.name, directory=source.directory)
-
-
-def _partition(config: Config, dataset: Dataset) -> Data:
-    source, count, seed = config.data, config.num_clients, _seed(config, config.data.seed)
-    x, y = dataset.train["x"], dataset.train["y"]
-    source.partition = source.partition or ("dirichlet" if dataset.clients is None else "natural")
-    if source.partition in ("dirichlet", "shards"):
-        _require_classes(dataset, f"data.partition={source.partition}", "Use iid or skewed.")
-    match source.partition:
-        case "dirichlet":
-            clients = data.dirichlet(y, count, source.alpha, seed=seed)
-        case "iid":
-            clients = data.iid(len(y), count, seed=seed)
-        case "shards":
-            clients = data.shards(y, count, source.shards_per_client, seed=seed)
-        case "skewed":
-            clients = data.skewed(len(y), count, source.alpha, seed=seed)
-        case _:
-            if dataset.clients is None:
-                raise errors.ArgumentError("partition", "is natural, but the data has no client.")
-            clients, config.num_clients = dataset.clients, int(dataset.clients.max()) + 1
-    if source.augment is None:
-        source.augment = source.path is None and source.name in ("cifar10", "cifar100")
-    if source.augment and x.ndim not in (3, 4):
-        raise errors.ArgumentError("augment", f"needs images, not the shape {x.shape[1:]}.")
-    return Data(
-        dataset.train,
-        dataset.test,
-        clients,
-        preprocess=data.standardize(x) if source.standardize else preprocessing.scale_bytes,
-        augment=data.crop_flip if source.augment else None,
-    )
-
-
-def _require_classes(dataset: Dataset, what: str, advice: str = "") -> None:
-    if dataset.class_names is None:
-        raise errors.InputError(
-            f"{what} needs one class for each example, as text or a whole number from 0 to "
-            f"{data.dataset.MAX_CLASSES - 1:,}, and the data's labels are not that. {advice}"
-        )
-
-
-def _task(config: Config, dataset: Dataset) -> Task:
-    model, x, y = config.model, dataset.train["x"], dataset.train["y"]
-    if config.eval_per_class:
-        _require_classes(dataset, "eval_per_class")
-    if model.task:
-        return model.task
-    module = model.module or MODELS[model.name]
-    if not model.module and not model.loss:
-        _require_classes(dataset, f"model.name={model.name}", "For regression, set model.loss.")
-    if not isinstance(module, nnx.Module | linen.Module):
-        outputs = len(dataset.class_names) if dataset.class_names else int(np.prod(y.shape[1:]))
-        if dataset.class_names and model.loss and model.outputs is None:
-            raise errors.InputError(
-                "With model.loss, labels that are whole numbers may be classes or amounts. Set "
-                f"model.outputs: {outputs:,} for classes, or 1 for regression."
-            )
-        if not model.loss and model.outputs and model.outputs < outputs:
-            raise errors.InputError(f"model.outputs must be at least the {outputs:,} classes.")
-        module = functools.partial(module, x.shape[1:], model.outputs or outputs)
-    integers = x.dtype.kind == "i" and not config.data.standardize
-    dtype = np.int32 if integers else np.float32
-    return flax_task(module, x.shape[1:], loss=model.loss, metrics=model.metrics, input_dtype=dtype)
-
-
 def _schedule(config: Config, dataset: Dataset, federated: Data, client: Client) -> timing.Schedule:
     own, count = config.schedule, config.num_clients
     size = own.buffer_size if own.mode == "async" else own.sample_size
@@ -267,7 +174,7 @@ def _schedule(config: Config, dataset: Dataset, federated: Data, client: Client)
         availability = traces.read_windows(path, traces.client_names(count, names))
     slowness = None
     if own.latency_by_label:
-        _require_classes(dataset, "schedule.latency_by_label")
+        datasets.require_classes(dataset, "schedule.latency_by_label")
         slowness = np.bincount(federated.clients, dataset.train["y"]) / federated.sizes
     clocks = timing.Clocks(
         count,
@@ -279,7 +186,7 @@ def _schedule(config: Config, dataset: Dataset, federated: Data, client: Client)
         availability=availability,
         dropout=own.dropout,
         names=names,
-        seed=_seed(config, own.seed),
+        seed=config.seed if own.seed is None else own.seed,
     )
     if own.mode == "async":
         return timing.asynchronous(

@@ -27,6 +27,8 @@ from afl_sim.base.errors import (
 from afl_sim.clients.client import OPTIMIZER
 from afl_sim.data import files, partitions
 from afl_sim.execution.options import PARALLEL_CLIENTS
+from afl_sim.models.flax_tasks import IGNORED_LABEL
+from afl_sim.models.losses import LOSS
 from afl_sim.models.task import Task
 from afl_sim.timing import clocks, latency, protocols, traces
 
@@ -92,10 +94,14 @@ class DataConfig(Section):
     shards_per_client: int = _setting(2, COUNT)
     standardize: bool = _setting(True, BOOLEAN)
     augment: bool | None = _setting(None, BOOLEAN)
-    label_column: str = _setting("label", _TEXT)
+    label_column: str = _setting("label", files.COLUMNS)
     client_column: str = _setting("client", _TEXT)
     split_column: str = _setting("split", _TEXT)
     test_fraction: float = _setting(0.2, files.TEST_FRACTION)
+    ignore_columns: Mixed = _setting(None, files.COLUMNS)
+    missing: str | None = _setting(None, files.MISSING)
+    channel_axis: int | None = _setting(None, errors.whole(-8, 8))
+    reader_version: int | None = _setting(None, files.VERSION)
     synthetic_alpha: float = _setting(1.0, errors.number(0, 1e6))
     synthetic_beta: float = _setting(1.0, errors.number(0, 1e6))
     synthetic_features: int = _setting(60, COUNT)
@@ -107,8 +113,9 @@ class ModelConfig(Section):
     name: str = _setting("logreg", one_of(MODELS))
     module: Mixed = _setting(None, Accepts("a Flax module or a function that makes one", callable))
     outputs: int | None = _setting(None, COUNT)
-    loss: Mixed = _setting(None, FUNCTION)
+    loss: Mixed = _setting(None, LOSS)
     metrics: Mixed = _setting(None, _SCORES)
+    ignore_label: int | None = _setting(None, IGNORED_LABEL)
     task: Mixed = _setting(None, Accepts("an afl.Task", lambda v: isinstance(v, Task)))
 
 
@@ -298,3 +305,6 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "when client.learning_rate is a schedule", "client.learning_rate_decay"
     if config.model.task is not None:
         yield "with model.task", "model.module model.outputs model.loss model.metrics"
+        yield "with model.task", "model.ignore_label"
+    if not files.is_table(config.data.path):
+        yield "unless data.path is a CSV", "data.ignore_columns data.missing"

@@ -136,12 +136,17 @@ def _changed_code(
     # Another toolchain traces the same code differently, so weaker evidence has to do.
     # Bytecode belongs to one minor version of Python.
     python = {d["versions"]["python"].rpartition(".")[0] for d in (stored, wanted)}
-    if len(python) == 1 and edited("code"):
-        return edited("code"), "under other versions, even a harmless edit counts"
+    # Where another afl_sim has put users' code together, its digest is of another order.
+    released = {d["versions"]["afl_sim"] for d in (stored, wanted)}
+    reassembled = edited("assembly") if len(released) > 1 else []
+    if len(python) == 1 and (own := [p for p in edited("code") if p not in reassembled]):
+        return own, "under other versions, even a harmless edit counts"
     rounds, agrees = (0, True) if stored.get("code_changes") else _replay(sim, folder)
     if not agrees:
         return suspects, f"round {rounds} now gives other losses than are stored"
-    checks = ["its bytecode"] * (len(python) == 1) + [f"a replay to round {rounds}"] * (rounds > 0)
+    checks = ["its bytecode"] * (len(python) == 1 and not edited("code")) + [
+        f"a replay to round {rounds}"
+    ] * (rounds > 0)
     _log.warning(
         "This run was stored under other versions or on another machine, so a change to %s may "
         "go unseen. %s",

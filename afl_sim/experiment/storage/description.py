@@ -66,6 +66,8 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
         "config_file": config_file(built.config),
         "before_resolving": {k: v for k, v in before_use.items() if v != values[k]},
         "class_names": built.dataset.class_names,
+        "feature_names": built.dataset.feature_names,
+        "data_notes": list(built.dataset.notes),
         "contents": contents,
         "computations": computations.digest_all(built.simulation, objects, earlier),
         "code_changes": [],
@@ -93,7 +95,7 @@ def _source_digest() -> str:
 
 def stored_settings(description: Description) -> dict[str, Any]:
     """A setting that is newer than the run has its default, which keeps the old behaviour."""
-    values = settings(Config())
+    values = settings(Config()) | {"data.reader_version": 1}
     for path in values:
         section, _, name = path.rpartition(".")
         group = description.get(section, {}) if section else description

@@ -9,7 +9,7 @@ import numpy as np
 from immutables import Map
 
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, is_key, to_host
+from afl_sim.base.records import Tree, is_key, to_host, widen
 from afl_sim.core import asm
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.state import Ledger, Row, State, current
@@ -172,6 +172,8 @@ def _to_device(
     if not like.size:
         return [like] * count
     model = to_host(like)
+    if model.dtype == np.float32:
+        stacked = widen(stacked)  # format 1 kept a 16-bit model's arrays in 16 bits
     if stacked is None or (stacked.shape, stacked.dtype) != ((count, *model.shape), model.dtype):
         raise _mismatch(name)
     # Copies, since a view would keep the whole stack alive.

@@ -1,0 +1,74 @@
+"""Users' functions under `jax.jit`: errors that name them, and a walk through what they compute."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core
+
+from afl_sim.base import errors
+
+Fact = TypeVar("Fact")
+
+_LIBRARIES = {"afl_sim", "flax", "jax", "jaxlib", "numpy", "optax", *sys.stdlib_module_names}
+_ADVICE = "Use jnp.where for `if` and masks, and jax.numpy for NumPy, math and float()."
+
+
+@contextlib.contextmanager
+def traced(setting: str, advice: str = _ADVICE) -> Iterator[None]:
+    """Around a call of a user's function, which may need values that it cannot have yet."""
+    try:
+        yield
+    except (TypeError, IndexError) as error:
+        own = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        if not own and not ("unhashable" in str(error) and "Tracer" in str(error)):
+            raise
+        raise errors.InputError(
+            f"{setting} cannot be jitted{_place(error)}: it needs an array's value while it is "
+            f"traced. {advice}"
+        ) from error
+
+
+def _place(error: BaseException) -> str:
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return f" ({frame.f_code.co_filename}, line {line})"
+    return ""
+
+
+def propagate(
+    jaxpr: Any,
+    inputs: Sequence[Fact],
+    rule: Callable[[Any, list[Fact]], Fact],
+    constant: Fact,
+) -> list[Fact]:
+    """Facts about a jaxpr's results, from facts about its arguments. It looks into calls and loops.
+
+    Args:
+        rule: `(equation, its inputs' facts) -> the fact of its results`.
+        constant: the fact of a literal.
+    """
+    facts = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Fact:
+        return constant if isinstance(atom, core.Literal) else facts.get(atom, constant)
+
+    for equation in jaxpr.eqns:
+        given, results = [read(atom) for atom in equation.invars], None
+        for inner in inner_jaxprs(equation):
+            if 0 < len(inner.invars) <= len(given):  # a `cond` or `while` has its own ones first
+                results = propagate(inner, given[-len(inner.invars) :], rule, constant)
+        if results is None or equation.primitive.name in ("scan", "while", "cond"):
+            results = [rule(equation, given)] * len(equation.outvars)
+        facts |= zip(equation.outvars, results, strict=False)
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def inner_jaxprs(equation: Any) -> list[Any]:
+    """Those that it calls. The little functions that `scatter` and others combine with are not."""
+    params = equation.params
+    names = ("jaxpr", "call_jaxpr", "body_jaxpr") if equation.primitive.name != "reduce" else ()
+    return [*(params[name] for name in names if name in params), *params.get("branches", ())]

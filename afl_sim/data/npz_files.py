@@ -1,0 +1,80 @@
+"""A dataset from an `.npz` archive of arrays."""
+
+import dataclasses
+import pathlib
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from afl_sim.base import errors
+from afl_sim.data.dataset import Dataset, Notes, check_size, check_splits, from_arrays, naming
+
+_REQUIRED = ["x_train", "y_train", "x_test", "y_test"]
+
+
+def read_npz(path: pathlib.Path, as_classes: bool, version: int, floats: Any) -> Dataset:
+    """`as_classes` also takes other spellings of class labels than whole numbers from 0."""
+    notes = Notes()
+    with errors.reading(path, "an .npz archive of plain arrays"):
+        with zipfile.ZipFile(path) as archive:
+            check_size(path, sum(member.file_size for member in archive.infolist()))
+        with np.load(path, allow_pickle=False) as file:
+            keys = {key.lower(): key for key in file.files}
+            if missing := [key for key in _REQUIRED if key not in keys]:
+                raise errors.InputError(f"{path}: no array {missing[0]!r}, only {file.files}.")
+            if version > 1 and "client_train" in keys and "client" not in keys:
+                keys["client"] = keys.pop("client_train")
+            arrays = {key: file[keys.pop(key)] for key in [*_REQUIRED, "client"] if key in keys}
+            further = _further_arrays(file, keys, arrays) if version > 1 else {}
+    if keys and version > 1:
+        notes.warn(
+            f"{path}: the arrays {', '.join(keys.values()):.200} are not used. A further array "
+            "needs numbers for each example, as both NAME_train and NAME_test."
+        )
+    class_names = _to_classes(arrays, notes) if as_classes and version > 1 else None
+    with naming(path):
+        dataset = from_arrays(**arrays, floats=floats)
+    return dataclasses.replace(
+        dataset,
+        train={**dataset.train, **{name: pair[0] for name, pair in further.items()}},
+        test={**dataset.test, **{name: pair[1] for name, pair in further.items()}},
+        class_names=class_names or dataset.class_names,
+        notes=notes.lines,
+    )
+
+
+def _further_arrays(
+    file: Any, keys: dict[str, str], arrays: dict[str, np.ndarray]
+) -> dict[str, list[np.ndarray]]:
+    """Each pair that could be part of a batch, which is then taken out of `keys`."""
+    further = {}
+    for name in sorted(key.removesuffix("_train") for key in keys if key.endswith("_train")):
+        try:
+            train, test = pair = [file[keys[f"{name}_{split}"]] for split in ("train", "test")]
+            check_splits({"y": arrays["y_train"], name: train}, {"y": arrays["y_test"], name: test})
+        except (KeyError, ValueError):
+            continue
+        further[name] = pair
+        del keys[f"{name}_train"], keys[f"{name}_test"]
+    return further
+
+
+def _to_classes(arrays: dict[str, np.ndarray], notes: Notes) -> list[str] | None:
+    """Rewrites the labels in `arrays`, and gives the classes' names if they are not their codes."""
+    train, test = arrays["y_train"], arrays["y_test"]
+    if train.shape[1:] != test.shape[1:] or not (train.size and train.ndim and test.ndim):
+        return None
+    y, names = np.concatenate([train, test]), None
+    if y.shape[1:] == (1,):
+        y = y[:, 0]
+        notes.add("Labels of the shape (n, 1) were taken as (n,).")
+    numeric = y.dtype.kind in "biuf"
+    if numeric and y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+        names, y = [str(label) for label in range(y.shape[1])], y.argmax(axis=1)
+        notes.add(f"One-hot labels were taken as {len(names):,} classes.")
+    if numeric and y.size and y.min() == -1 and np.isin(y, (-1, 1)).all():
+        names, y = ["-1", "1"] if y.ndim == 1 else None, (y > 0).astype(np.int32)
+        notes.add("The labels -1 and 1 were taken as 0 and 1.")
+    arrays["y_train"], arrays["y_test"] = np.split(y, [len(train)])
+    return names

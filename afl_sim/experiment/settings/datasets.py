@@ -1,0 +1,107 @@
+"""From a config to its examples, and to the clients that hold them."""
+
+import dataclasses
+import os
+
+import numpy as np
+
+from afl_sim import data
+from afl_sim.base import errors
+from afl_sim.data import Data, Dataset, files, layouts, preprocessing
+from afl_sim.data.dataset import MAX_CLASSES, Notes
+from afl_sim.experiment.settings.config import Config
+
+
+def load(config: Config, notes: Notes) -> Dataset:
+    source = config.data
+    source.reader_version = source.reader_version or files.READER_VERSION
+    dataset = _read(config)
+    if source.channel_axis is not None:
+        dataset = layouts.channels_last(dataset, source.channel_axis, notes)
+    if (further := sorted(dataset.train.keys() - {"x", "y"})) and not config.model.task:
+        notes.warn(f"The arrays {', '.join(further)} are not used: only a model.task can see them.")
+        train, test = ({key: s[key] for key in "xy"} for s in (dataset.train, dataset.test))
+        dataset = dataclasses.replace(dataset, train=train, test=test)
+    return dataset
+
+
+def _read(config: Config) -> Dataset:
+    source, model = config.data, config.model
+    if source.path is not None:
+        classifies = model.loss in (None, "cross_entropy") and not model.task
+        # Two classes may be called anything, but several labels for an example are numbers.
+        classifies |= model.loss == "binary_cross_entropy" and files.is_table(source.path)
+        return data.read(
+            os.path.expanduser(source.path),
+            label_column=source.label_column,
+            client_column=source.client_column,
+            split_column=source.split_column,
+            test_fraction=source.test_fraction,
+            numeric_labels=not classifies or model.ignore_label is not None,
+            seed=_seed(config),
+            ignore_columns=source.ignore_columns,
+            missing=source.missing,
+            reader_version=source.reader_version or files.READER_VERSION,
+        )
+    if source.name == "synthetic":
+        return data.synthetic(
+            config.num_clients,
+            source.synthetic_alpha,
+            source.synthetic_beta,
+            features=source.synthetic_features,
+            examples_per_client=source.synthetic_examples,
+            seed=_seed(config),
+        )
+    return data.load(source.name, directory=source.directory)
+
+
+def deal_out(config: Config, dataset: Dataset, takes_ids: bool, notes: Notes) -> Data:
+    """`takes_ids` says that the model looks its inputs up, so that they must stay as they are."""
+    source, x, clients = config.data, dataset.train["x"], _partition(config, dataset)
+    if source.augment is None:
+        source.augment = source.path is None and source.name in ("cifar10", "cifar100")
+    if source.augment and x.ndim not in (3, 4):
+        raise errors.ArgumentError("augment", f"needs images, not the shape {x.shape[1:]}.")
+    preprocess = None
+    if not takes_ids:
+        channels = source.channel_axis is not None
+        preprocess = preprocessing.scale_bytes
+        if source.standardize:
+            preprocess = data.standardize(x, channels=channels)
+        if not channels:
+            layouts.warn_of_hidden_channels(x, source.standardize, notes)
+    augment = data.crop_flip if source.augment else None
+    return Data(dataset.train, dataset.test, clients, preprocess=preprocess, augment=augment)
+
+
+def _partition(config: Config, dataset: Dataset) -> np.ndarray:
+    source, count, seed, y = config.data, config.num_clients, _seed(config), dataset.train["y"]
+    by_labels = "iid" if dataset.class_names is None else "dirichlet"
+    source.partition = source.partition or (by_labels if dataset.clients is None else "natural")
+    if source.partition in ("dirichlet", "shards"):
+        require_classes(dataset, f"data.partition={source.partition}", "Use iid or skewed.")
+    match source.partition:
+        case "dirichlet":
+            return data.dirichlet(y, count, source.alpha, seed=seed)
+        case "iid":
+            return data.iid(len(y), count, seed=seed)
+        case "shards":
+            return data.shards(y, count, source.shards_per_client, seed=seed)
+        case "skewed":
+            return data.skewed(len(y), count, source.alpha, seed=seed)
+    if dataset.clients is None:
+        raise errors.ArgumentError("partition", "is natural, but the data has no client.")
+    config.num_clients = int(dataset.clients.max()) + 1
+    return dataset.clients
+
+
+def require_classes(dataset: Dataset, what: str, advice: str = "") -> None:
+    if dataset.class_names is None:
+        raise errors.InputError(
+            f"{what} needs one class for each example, as text or a whole number from 0 to "
+            f"{MAX_CLASSES - 1:,}, and the data's labels are not that. {advice}"
+        )
+
+
+def _seed(config: Config) -> int:
+    return config.seed if config.data.seed is None else config.data.seed

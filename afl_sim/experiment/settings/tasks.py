@@ -1,0 +1,174 @@
+"""From a config and its data to a task: the model's inputs, its outputs, and its loss."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen, nnx
+
+from afl_sim.base import errors
+from afl_sim.data import Dataset
+from afl_sim.data.dataset import MAX_CLASSES, Notes
+from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig
+from afl_sim.experiment.settings.datasets import require_classes
+from afl_sim.models import flax_tasks, lookups
+from afl_sim.models.task import Task, example_losses, initial_model
+
+_REGRESSION = ("mse", "mae")
+
+
+def make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task, bool]:
+    """The data in the types that the task needs, the task, and whether `x` holds ids."""
+    model, as_before = config.model, config.data.reader_version == 1
+    if model.loss in _REGRESSION:
+        dataset = _as_amounts(dataset)
+    if config.eval_per_class:
+        require_classes(dataset, "eval_per_class")
+    takes_ids = not as_before and _takes_ids(model, dataset)
+    if takes_ids:
+        notes.add("The model looks its inputs up as ids, so they are not standardised or scaled.")
+        dataset = _cast(dataset, "x", np.int32) if _is_whole(dataset, "x") else dataset
+    if model.task:
+        return dataset, model.task, takes_ids
+    x, loss = dataset.train["x"], model.loss
+    integers = x.dtype.kind == "i" and (takes_ids or not config.data.standardize)
+    dtype = np.int32 if integers else np.float32
+    outputs = model.outputs or _count_outputs(model, dataset, dtype, takes_ids, as_before)
+    if loss is None and not as_before and _has_several_labels(model, dataset, outputs, dtype):
+        loss = "binary_cross_entropy"
+        notes.add("Each label is 0 or 1, with an output of its own: the loss is binary.")
+    elif loss in (None, "cross_entropy"):
+        _check_classes(model, dataset, outputs, dtype)
+        dataset = _cast(dataset, "y", np.int32) if dataset.train["y"].dtype.kind == "f" else dataset
+    if loss == "binary_cross_entropy" and not all(0 <= v <= 1 for v in _range(model, dataset)):
+        raise errors.InputError("model.loss=binary_cross_entropy needs labels from 0 to 1.")
+    task = flax_tasks.flax_task(
+        _module(model, dataset, outputs),
+        x.shape[1:],
+        loss=loss,
+        metrics=model.metrics,
+        input_dtype=dtype,
+        ignore_label=model.ignore_label,
+    )
+    return dataset, task, takes_ids
+
+
+def _module(model: ModelConfig, dataset: Dataset, outputs: int) -> Any:
+    module = model.module or MODELS[model.name]
+    if isinstance(module, nnx.Module | linen.Module):
+        return module
+    return functools.partial(module, dataset.train["x"].shape[1:], outputs)
+
+
+def _count_outputs(
+    model: ModelConfig, dataset: Dataset, dtype: Any, takes_ids: bool, as_before: bool
+) -> int:
+    y = dataset.train["y"]
+    width, classifies = int(np.prod(y.shape[1:])), model.loss in (None, "cross_entropy")
+    if model.loss in (*_REGRESSION, "binary_cross_entropy"):
+        return width
+    if dataset.class_names and (model.ignore_label is None or not classifies):
+        if not classifies and not isinstance(model.module, nnx.Module | linen.Module):
+            raise errors.InputError(
+                "With model.loss, labels that are whole numbers may be classes or amounts. Set "
+                f"model.outputs: {len(dataset.class_names):,} for classes, or 1 for regression."
+            )
+        return len(dataset.class_names)
+    if as_before or not _are_classes(model, dataset) or not (classifies or takes_ids):
+        return width
+    classes = max(2, int(_range(model, dataset)[1]) + 1)
+    if takes_ids and y.shape == dataset.train["x"].shape:
+        classes = max(classes, *(int(s["x"].max()) + 1 for s in (dataset.train, dataset.test)))
+    for_each_label = _output_shape(model, dataset, classes, dtype) == (*y.shape[1:], classes)
+    return classes if for_each_label else width
+
+
+def _has_several_labels(model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any) -> bool:
+    y = dataset.train["y"]
+    if y.ndim == 1 or not _are_classes(model, dataset) or _range(model, dataset)[1] > 1:
+        return False
+    return _output_shape(model, dataset, outputs, dtype) == y.shape[1:]
+
+
+def _check_classes(model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any) -> None:
+    if not _are_classes(model, dataset):
+        advice = "For regression, set model.loss=mse. For padding, set model.ignore_label."
+        require_classes(dataset, "The default loss", advice)
+    classes = int(_range(model, dataset)[1]) + 1
+    shape = _output_shape(model, dataset, outputs, dtype) if model.module else (outputs,)
+    if shape is not None and max(2, *shape[-1:], 0) < classes:
+        what = "model.outputs" if model.outputs else "The number of the model's outputs"
+        raise errors.InputError(f"{what} must be at least the {classes:,} classes.")
+
+
+def _output_shape(
+    model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any
+) -> tuple[int, ...] | None:
+    """For one example, if the model returns one array."""
+    shape = dataset.train["x"].shape[1:]
+    init, apply = flax_tasks.as_functions(_module(model, dataset, outputs), shape, dtype)
+    task = flax_tasks.supervised(init, apply, lambda out, y: out, None, None)
+    batch = {"x": jax.ShapeDtypeStruct((2, *shape), dtype), "y": None}
+    key = jax.random.key(0)
+    found, _ = jax.eval_shape(lambda batch: task.loss(*init(key), batch, key), batch)
+    return found.shape[1:] if hasattr(found, "shape") else None
+
+
+def _takes_ids(model: ModelConfig, dataset: Dataset) -> bool:
+    x, key = dataset.train["x"], jax.random.key(0)
+    if not (model.task or model.module) or (x[:100] % 1 != 0).any(axis=0).all():
+        return False
+    dtype = np.int32 if _is_whole(dataset, "x") else np.float32
+    batch = {
+        name: jax.ShapeDtypeStruct((2, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype))
+        for name, a in dataset.train.items()
+    }
+    try:
+        task = model.task
+        if not task:
+            module = _module(model, dataset, model.outputs or 2)
+            functions = flax_tasks.as_functions(module, x.shape[1:], dtype)
+            task = flax_tasks.supervised(*functions, lambda out, y: y, None, None)
+        return lookups.looks_up(
+            lambda x, rest: example_losses(task, *rest[0], rest[1] | {"x": x}, key),
+            jax.ShapeDtypeStruct((2, *x.shape[1:]), dtype),
+            (jax.eval_shape(functools.partial(initial_model, task), key), batch),
+        )
+    except Exception:  # it takes no integers, or has a fault that shows when it is built
+        return False
+
+
+def _as_amounts(dataset: Dataset) -> Dataset:
+    names = dataset.class_names or []
+    if list(names) != [str(label) for label in range(len(names))]:
+        raise errors.InputError(f"Regression needs numbers as labels, not texts like {names[0]!r}.")
+    if dataset.train["y"].dtype.kind != "f":
+        dataset = _cast(dataset, "y", np.float32)
+    return dataclasses.replace(dataset, class_names=None)
+
+
+def _range(model: ModelConfig, dataset: Dataset) -> tuple[float, float]:
+    """The least and the largest of the labels that count."""
+    for split, arrays in (("training", dataset.train), ("test", dataset.test)):
+        if model.ignore_label is not None and (arrays["y"] == model.ignore_label).all():
+            raise errors.InputError(f"model.ignore_label leaves no label in the {split} set.")
+    labels = np.concatenate([dataset.train["y"], dataset.test["y"]])
+    labels = labels if model.ignore_label is None else labels[labels != model.ignore_label]
+    return float(labels.min()), float(labels.max())
+
+
+def _are_classes(model: ModelConfig, dataset: Dataset) -> bool:
+    least, largest = _range(model, dataset)
+    return least >= 0 and largest < 10 * MAX_CLASSES and _is_whole(dataset, "y")
+
+
+def _is_whole(dataset: Dataset, key: str) -> bool:
+    arrays = dataset.train[key], dataset.test[key]
+    return all(a.dtype.kind != "f" or not ((a[:100] % 1).any() or (a % 1).any()) for a in arrays)
+
+
+def _cast(dataset: Dataset, key: str, dtype: Any) -> Dataset:
+    train, test = ({**s, key: s[key].astype(dtype)} for s in (dataset.train, dataset.test))
+    return dataclasses.replace(dataset, train=train, test=test)

@@ -1,0 +1,35 @@
+"""The names by which Flax models tell training from evaluation."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from afl_sim.base.records import Tree
+
+Init = Callable[[jax.Array], tuple[Tree, Tree]]  # key -> (params, stats)
+Apply = Callable[[Tree, Tree, jax.Array, jax.Array, bool], tuple[Any, Tree]]  # ..., x, key, train
+
+_IN_TRAINING = ("train", "training", "is_training", "is_train")
+_IN_EVALUATION = ("deterministic", "use_running_average", "inference")
+_KEYS = ("key", "rng", "rng_key", "dropout_key", "dropout_rng", "z_rng")
+
+
+def flags(train: bool) -> dict[str, bool]:
+    return dict.fromkeys(_IN_TRAINING, train) | dict.fromkeys(_IN_EVALUATION, not train)
+
+
+def parameters(module: Any) -> dict[str, inspect.Parameter]:
+    """Those of `__call__` after the input."""
+    return dict(list(inspect.signature(module.__call__).parameters.items())[1:])
+
+
+def arguments(module: Any, train: bool, key: jax.Array) -> dict[str, Any]:
+    """The flags and keys that `__call__` takes. An optional key is given in training only."""
+    accepted = parameters(module)
+    found: dict[str, Any] = {name: v for name, v in flags(train).items() if name in accepted}
+    for place, name in enumerate(_KEYS, 2**20):  # clear of the numbers of a model's streams
+        if name in accepted and (train or accepted[name].default is inspect.Parameter.empty):
+            found[name] = jax.random.fold_in(key, place)
+    return found

@@ -1,0 +1,97 @@
+"""An NNX module as two pure functions."""
+
+import inspect
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from afl_sim.base.records import Tree, is_key
+from afl_sim.models import modes
+
+_log = logging.getLogger(__name__)
+
+
+def as_functions(model: Any) -> tuple[modes.Init, modes.Apply]:
+    """`model` is a module, or a function `rngs -> module`."""
+    given = isinstance(model, nnx.Module)
+    abstract = nnx.clone(model) if given else nnx.eval_shape(lambda: model(nnx.Rngs(0)))
+    graph, (_, streams, _) = nnx.graphdef(abstract), _parts(abstract)
+
+    def init(key: jax.Array) -> tuple[Tree, Tree]:
+        params, _, stats = _parts(abstract if given else model(nnx.Rngs(key)))
+        return params, stats
+
+    def apply(params: Tree, stats: Tree, x: jax.Array, key: jax.Array, train: bool) -> Any:
+        module = nnx.merge(graph, params, _reseed(streams, key), stats)
+        _set_mode(module, train)
+        arguments, rngs = modes.arguments(module, train, key), modes.parameters(module).get("rngs")
+        if rngs and (rngs.default is inspect.Parameter.empty or (train and not streams)):
+            arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 2**21))
+        outputs = module(x, **arguments)
+        return outputs, _select(_parts(module)[2], like=stats)
+
+    return init, apply
+
+
+def warn_of_surprises(model: Any) -> None:
+    if not isinstance(model, nnx.Module):
+        model = nnx.eval_shape(lambda: model(nnx.Rngs(0)))
+    elif (norms := _norms(model)) and all(norm.use_running_average for norm in norms):
+        _log.warning(
+            "Every BatchNorm of the given module has use_running_average=True, so its statistics "
+            "stay frozen. If that is left from eval(), call train() before you pass the module."
+        )
+    kinds = {type(node) for _, node in nnx.iter_graph(model)}
+    if nnx.LoRAParam in kinds and nnx.Param in kinds:
+        _log.warning(
+            "The model has LoRA adapters, but all of its other parameters are trained too."
+        )
+
+
+def _norms(module: nnx.Module) -> list[Any]:
+    return [part for _, part in nnx.iter_modules(module) if hasattr(part, "use_running_average")]
+
+
+def _set_mode(module: Any, train: bool) -> None:
+    """An inner part that was built for evaluation, such as a frozen BatchNorm, stays so."""
+    frozen = [norm for norm in _norms(module) if norm.use_running_average]
+    switch = "train" if train else "eval"
+    getattr(type(module), switch)(module)
+    for norm in frozen:
+        norm.use_running_average = True
+    for _, part in [((), module)] if train else nnx.iter_modules(module):
+        for name, value in modes.flags(train).items():
+            if isinstance(vars(part).get(name), bool) and name != "use_running_average":
+                setattr(part, name, value)
+
+
+def _parts(module: nnx.Module) -> list[Tree]:
+    """Parameters, random streams and all lasting other state, as pure dicts."""
+    kinds: Any = nnx.Param, nnx.RngState, nnx.Not(nnx.Intermediate)
+    return [nnx.to_pure_dict(part, _value) for part in nnx.state(module, *kinds)]
+
+
+def _value(leaf: Any) -> Any:
+    return leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+
+
+def _select(state: Tree, like: Tree) -> Tree:
+    """Leaves out whatever the call has sown."""
+    if not isinstance(like, dict):
+        return state
+    return {name: _select(state[name], part) for name, part in like.items()}
+
+
+def _reseed(streams: Tree, key: jax.Array) -> Tree:
+    """Fresh keys and zero counts, so that dropout depends on the job and on nothing else."""
+    leaves, structure = jax.tree.flatten(streams)
+    fresh = [
+        jax.random.split(jax.random.fold_in(key, index), leaf.shape)
+        if is_key(leaf)
+        else jnp.zeros(leaf.shape, leaf.dtype)
+        for index, leaf in enumerate(leaves)
+    ]
+    return jax.tree.unflatten(structure, fresh)
