@@ -28,7 +28,8 @@ LAYERS = {
     "resnet18": [784 * 9 * 64, 4 * 784 * 576 * 64]
     + [pixels * 32 * width**2 for pixels, width in [(196, 128), (49, 256), (16, 512)]],
 }
-PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule", "paths", "costs"]
+RATIOS = ["paths", "costs", "reading"]
+PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule", *RATIOS]
 
 
 def peer(name: str, environments: pathlib.Path) -> list[str]:
@@ -136,7 +137,7 @@ def against_baseline(model: str, options: argparse.Namespace) -> None:
 def ratios(part: str, options: argparse.Namespace) -> None:
     command = [sys.executable, str(HERE / "benchmarks/ratios.py"), part]
     figures = run([*command, options.data, str(options.repeats)])
-    table(part, ["ratio of times"], [list(row) for row in figures.items()])
+    table(part, ["ratio"], [list(row) for row in figures.items()])
 
 
 def accelerator(model: str, options: argparse.Namespace) -> None:
@@ -167,7 +168,7 @@ def main() -> None:
         if part in LAYERS:
             standard(part, options, flops)
             continue
-        if part in ("paths", "costs"):
+        if part in RATIOS:
             ratios(part, options)
             continue
         commands, columns = {

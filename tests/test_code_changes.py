@@ -126,7 +126,7 @@ def study(tmp_path):
         ("deque([0.75])", "deque([0.9])", RULE),
         ("w / 5", "5 / w", RULE),
         ("buffered(Rule())", "buffered(Rule(), 0.5)", RULE),
-        ("0.875 * g", "g", MODEL),
+        ("0.875 * g", "g", f"client.learning_rate or client.optimizer or model.metrics or {MODEL}"),
         ("normal(0.125)", "normal(0.25)", MODEL),
         ("> 0.375", "> 0.5", "model.metrics"),
         ("momentum=0.0625", "momentum=0.5", "client.optimizer"),

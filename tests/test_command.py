@@ -247,4 +247,4 @@ def test_any_flag_is_taken_or_refused_by_name(path, text):
         elif isinstance(value, int | float):
             assert value == float(text)
         else:
-            assert str(value).lower() == text.lower()
+            assert str(value).lower() == text.lower() or (value, text.lower()) == (None, "null")

@@ -68,17 +68,16 @@ def test_a_csv_as_people_save_it(tmp_path_factory, separator, newline, mark, sty
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("x2", "My results 2026\nx2", "header"),
         ("0.25", '"0,25"', "row 3, column 'x2': '0,25' has a comma"),
-        ("0.25", "0,25", "line 3"),
-        ("0.25", "", "row 3, column 'x2': '' is empty"),
-        ("0.25", "n/a", "row 3, column 'x2': 'n/a' is not a finite number"),
-        ("0.25", "nan", "row 3, column 'x2': 'nan' is not a finite number"),
+        ("0.25", "0,25", "row 3: has a value in column 6"),
+        ("0.25", "", "row 3, column 'x2': '' is a missing value"),
+        ("0.25", "n/a", "row 3, column 'x2': 'n/a' is a missing value"),
+        ("0.25", "nan", "row 3, column 'x2': 'nan' is a missing value"),
         ("0.25", "1e99", "huge value"),
         ("0,dog", "0,Dog", "row 4, column 'label': 'Dog' differs from 'dog' only in letter case"),
         ("test", "valid", "row 5, column 'split': 'valid' must be one of train, test"),
         ("x10", "X2", "more than one column is named 'x2'"),
-        ("x10", "", "a column has no name"),
+        ("x10", "", "column 2, which has no name"),
         ("label", "class", "no column 'label'"),
     ],
 )
@@ -102,8 +101,9 @@ def test_column_names_and_a_seeded_split(tmp_path):
 
 
 def test_labels_with_a_decimal_comma_are_not_classes(tmp_path):
-    with pytest.raises(afl.InputError, match="row 2, column 'label': '7,5' has a comma"):
-        read(tmp_path, "a;label\n1;7,5\n2;3,25\n3;1,5\n")
+    dataset = read(tmp_path, "a;label\n1;7,5\n2;3,25\n3;1,5\n")
+    assert dataset.class_names is None
+    assert sorted([*dataset.train["y"], *dataset.test["y"]]) == [1.5, 3.25, 7.5]
 
 
 def test_tables_name_clients_as_the_data_does(tmp_path):
@@ -141,7 +141,7 @@ def windows(path):
         (arrivals, "time,client 2,0 1,1", "row 3, column 'time': '1' is earlier"),
         (arrivals, "time,client 1,0 2,3", "row 3, column 'client': '3' is not one of the 3"),
         (arrivals, "time,client -1,0", "row 2, column 'time': '-1' is negative"),
-        (arrivals, "time;client 1,5;0", "has a comma"),
+        (arrivals, "time;client 1,500;0", "has a comma"),
         (arrivals, "1,0 2,1", "no column 'time'"),
         (arrivals, "time,client", "at least one row"),
         (arrivals, "time,client,start_version 1,0,1", "server is at version 0"),

@@ -152,7 +152,7 @@ def test_64_bit_mode_takes_numpy_integers():
 
 
 @pytest.mark.parametrize(("own", "edited"), [("float32", "float16"), ("bfloat16", "float32")])
-def test_edited_statistics_are_averaged_in_the_models_dtype(own, edited):
+def test_edited_statistics_are_averaged_in_at_least_32_bits(own, edited):
     examples = {"c": np.ones(3, np.float32)}
     task = afl.Task(
         lambda key: (jnp.zeros(()), jnp.zeros((), own)),
@@ -165,7 +165,7 @@ def test_edited_statistics_are_averaged_in_the_models_dtype(own, edited):
     for value in (0, 0, 1):
         update, _ = sim.client_step(state)
         state = sim.server_step(state, update.replace(stats=jnp.array(value, edited)))
-    assert (state.stats.dtype, state.stats) == (own, jnp.array(1 / 3, own))
+    assert (state.stats.dtype, state.stats) == ("float32", jnp.float32(1 / 3))
 
 
 def test_an_update_can_be_edited_but_not_given_to_another_step():

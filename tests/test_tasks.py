@@ -147,6 +147,9 @@ def test_a_loss_that_is_already_averaged_is_refused(tmp_path):
 
 
 def test_a_label_without_an_output_is_not_a_loss_of_zero(tmp_path):
-    sim = afl.build(small_config(tmp_path, model__module=nnx.Linear(4, 2, rngs=nnx.Rngs(0))))
+    module = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(afl.InputError, match="at least the 3 classes"):
+        afl.build(small_config(tmp_path, model__module=module))
+    sim = afl.build(small_config(tmp_path, model__task=afl.flax_task(module)))
     with pytest.raises(afl.DivergenceError):
         sim.run(sim.init(), 5)

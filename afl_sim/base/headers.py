@@ -62,7 +62,8 @@ def _split(lines: list[str], separator: str, count: int) -> list[list[str]]:
 
 def _fits(lines: list[str], index: int, separator: str) -> bool:
     """A title has spaces too, but not as many as each of the rows below it."""
-    return len({len(row) for row in _split(lines[index:], separator, 5) if row}) == 1
+    header, *below = (len(row) for row in _split(lines[index:], separator, 5) if row)
+    return set(below) <= {header} or set(below) == {header + 1}  # the latter with R's row names
 
 
 def _describe(separator: str, row: int, names: list[str], rows: list[list[str]]) -> Header:

@@ -109,27 +109,25 @@ def read(
     *,
     text: Collection[str] | None = None,
     floats: Any = np.float32,
-    exact: bool = False,
 ) -> Table:
     """Reads a table with a header that names all of `required`.
 
     Args:
         text: the columns to keep as text, which by default is all. Any other that holds only
             numbers and missing values is converted to `floats`, in a fraction of the time.
-        exact: converts more slowly, but correctly to the last bit of a 64-bit float.
     """
     with errors.reading(path, "a UTF-8 CSV"):
         if os.path.getsize(path) > MAX_BYTES:
             raise errors.InputError(f"{path}: a CSV may have at most {MAX_BYTES:,} bytes.")
         header = headers.find(path, required)
         as_text = {i for i, name in enumerate(header.names) if text is None or name in text}
-        found = _read_columns(path, header, as_text, floats, exact)
+        found = _read_columns(path, header, as_text, floats)
     filled = np.zeros(len(found[0]) if found else 0, bool)
     for column in found.values():
         filled |= _is_filled(column)
     if not filled.any():
         raise errors.InputError(f"{path}: needs a header and at least one row below it.")
-    rows, columns = np.flatnonzero(filled) + header.row + 1, {}
+    rows, columns = np.flatnonzero(filled) + header.row + 1, dict[str, np.ndarray]()
     for position, name in enumerate(header.names):
         column = found.pop(position)
         column = column if filled.all() else column[filled]
@@ -152,14 +150,13 @@ def _is_filled(column: np.ndarray) -> np.ndarray:
 
 
 def _read_columns(
-    path: Path, header: headers.Header, as_text: set[int], floats: Any, exact: bool
+    path: Path, header: headers.Header, as_text: set[int], floats: Any
 ) -> dict[int, np.ndarray]:
     others = set(range(len(header.names))) - as_text
     options = {
         "dtype": dict.fromkeys(as_text, object),
         "na_values": dict.fromkeys(others, (*_MISSING_NUMBERS, "NaN")),
         "decimal": "," if header.decimal == "," and header.separator != "," else ".",
-        "float_precision": "round_trip" if exact else None,
     }
     pieces: dict[int, list[np.ndarray]] = {position: [] for position in as_text | others}
     if header.decimal == header.separator:  # in quotes, so that 1.234 may be a thousand
@@ -175,7 +172,7 @@ def _read_columns(
             else:
                 del pieces[position]
     wordy = sorted(others - pieces.keys())
-    found = {position: np.concatenate(pieces.pop(position) or [[]]) for position in list(pieces)}
+    found = {position: _joined(pieces.pop(position)) for position in list(pieces)}
     found |= {position: _stripped(found[position]) for position in as_text}
     return found | (_read_text(path, header, wordy) if wordy else {})
 
@@ -185,7 +182,7 @@ def _read_text(path: Path, header: headers.Header, positions: list[int]) -> dict
     for chunk in _chunks(path, header, dtype=dict.fromkeys(positions, object)):
         for position in positions:
             pieces[position].append(chunk[position].to_numpy())
-    return {position: _stripped(np.concatenate(own or [[]])) for position, own in pieces.items()}
+    return {position: _stripped(_joined(own)) for position, own in pieces.items()}
 
 
 def _chunks(path: Path, header: headers.Header, **options: Any) -> Iterator[Any]:
@@ -207,6 +204,10 @@ def _chunks(path: Path, header: headers.Header, **options: Any) -> Iterator[Any]
             chunksize=max(100, _CELLS_AT_ONCE // len(header.names)),
             **options,
         )
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(pieces) if pieces else np.empty(0)
 
 
 def _stripped(column: np.ndarray) -> np.ndarray:

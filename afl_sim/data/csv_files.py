@@ -39,13 +39,9 @@ def read_csv(path: tables.Path, options: Options) -> Dataset:
     client, split = (name.strip().lower() for name in (options.client_column, options.split_column))
     labels, notes = _names(path, options.label_column), Notes()
     required = sorted({*labels} | ({client, split} - {"client", "split"}))
-    table = tables.read(
-        path,
-        required,
-        text={*labels, client, split},
-        floats=options.floats,
-        exact=options.version == 1 or options.floats != np.float32,
-    )
+    # pandas may round a number's last bit otherwise than the first reader did.
+    text = {*labels, client, split} if options.version > 1 else None
+    table = tables.read(path, required, text=text, floats=options.floats)
     table = _without_ignored(table, options, notes)
     sources = [name for name in table.columns if name not in (*labels, client, split)]
     if not sources:
@@ -179,7 +175,7 @@ def _split(
         distinct, codes = cells.factorize(table.columns[client])
         if options.version > 1:
             owners = np.array([tables.whole(name) for name in distinct], object)[codes]
-            table = dataclasses.replace(table, columns={client: owners})
+            table = dataclasses.replace(table, columns=table.columns | {client: owners})
         if split not in table.columns:
             # Holding out all of a client's rows would silently shrink the population.
             codes = cells.factorize(table.text(client))[1]

@@ -58,7 +58,9 @@ def check(name: str, function: Callable[[Tree, Batch], Any], model: Tree, batch:
     sources = [_MODEL] * len(jax.tree.leaves(model)) + sorted(marked)
     found: list[_Pairing] = []
     inputs = [_Value(frozenset([source])) for source in sources]
-    tracing.propagate(jaxpr, inputs, lambda *args: _follow(*args, found), _Value(frozenset()))
+    tracing.propagate(
+        jaxpr, inputs, lambda step, given: _follow(step, given, found), _Value(frozenset())
+    )
     if not found:
         return
     pairing = max(found, key=lambda pairing: pairing.crossed)

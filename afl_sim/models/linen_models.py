@@ -61,6 +61,7 @@ class _Streams:
 
 def as_functions(model: Any, shape: tuple[int, ...], dtype: Any) -> tuple[modes.Init, modes.Apply]:
     """`shape` and `dtype` are those of one example."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
     in_mode, streams = {train: _in_mode(model, train) for train in (False, True)}, _Streams()
 
     def variables(key: jax.Array, train: bool) -> dict[str, Tree]:

@@ -3,15 +3,20 @@
 import contextlib
 import statistics
 import sys
+import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from unittest import mock
 
 import jax
 import job
+import numpy as np
+import pandas as pd
 from ours import advance, config_for
 
 import afl_sim as afl
+from afl_sim.base.records import count_bytes
 from afl_sim.execution import kernels, tuning, workers
 
 Work = Callable[[], object]
@@ -115,5 +120,19 @@ def costs(folder: str, repeats: int) -> dict[str, float]:
     return figures
 
 
+def reading(folder: str, repeats: int) -> dict[str, float]:
+    """A CSV of 150,000 rows of 60 numbers, with a label and a client."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(150_000, 60)).round(6)).add_prefix("x")
+    table = table.assign(label=rng.integers(10, size=150_000), client=table.index % 100)
+    with tempfile.TemporaryDirectory() as scratch:
+        table.to_csv(file := f"{scratch}/table.csv", index=False)
+        times = ratio(lambda: afl.data.read(file), lambda: pd.read_csv(file), repeats)
+        tracemalloc.start()
+        dataset = afl.data.read(file)
+    memory = tracemalloc.get_traced_memory()[1] / count_bytes((dataset.train, dataset.test))
+    return {"time, over `pandas.read_csv`": times, "peak memory, over the arrays'": memory}
+
+
 if __name__ == "__main__":
-    job.report(**{"paths": paths, "costs": costs}[sys.argv[1]](sys.argv[2], int(sys.argv[3])))
+    job.report(**globals()[sys.argv[1]](sys.argv[2], int(sys.argv[3])))

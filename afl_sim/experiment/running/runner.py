@@ -78,16 +78,21 @@ def execute(
 
 def prepare(config: Config, folder: Folder, stored: Description | None) -> Prepared:
     """Builds the experiment, and refuses it if `stored` describes another. Writes nothing."""
+    built, description = build_like(config, stored)
+    if stored:
+        description = changes.continued(stored, description, built.simulation, folder)
+    return Prepared(built, description)
+
+
+def build_like(config: Config, stored: Description | None) -> Prepared:
+    """A stored run goes on with the reading of its data that it began with."""
     validate(config)
     before_use = as_json(config)
     if stored and config.data.reader_version is None:
         config = clone(config)
         config.data.reader_version = stored_settings(stored)["data.reader_version"]
     built = assemble(config)
-    description = describe(built, before_use, stored)
-    if stored:
-        description = changes.continued(stored, description, built.simulation, folder)
-    return Prepared(built, description)
+    return Prepared(built, describe(built, before_use, stored))
 
 
 def is_finished(config: Config, folder: Folder, stored: Description) -> bool:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 
 import numpy as np
 
 from afl_sim import data
 from afl_sim.base import errors
 from afl_sim.data import Data, Dataset, files, layouts, preprocessing
-from afl_sim.data.dataset import MAX_CLASSES, Notes
+from afl_sim.data.dataset import MAX_CLASSES, Batch, Notes
 from afl_sim.experiment.settings.config import Config
 
 
@@ -62,7 +63,7 @@ def deal_out(config: Config, dataset: Dataset, takes_ids: bool, notes: Notes) ->
         source.augment = source.path is None and source.name in ("cifar10", "cifar100")
     if source.augment and x.ndim not in (3, 4):
         raise errors.ArgumentError("augment", f"needs images, not the shape {x.shape[1:]}.")
-    preprocess = None
+    preprocess: Callable[..., Batch] | None = None
     if not takes_ids:
         channels = source.channel_axis is not None
         preprocess = preprocessing.scale_bytes

@@ -132,9 +132,9 @@ def _takes_ids(model: ModelConfig, dataset: Dataset) -> bool:
             functions = flax_tasks.as_functions(module, x.shape[1:], dtype)
             task = flax_tasks.supervised(*functions, lambda out, y: y, None, None)
         return lookups.looks_up(
-            lambda x, rest: example_losses(task, *rest[0], rest[1] | {"x": x}, key),
+            lambda x, rest: example_losses(task, rest[0], rest[1], rest[2] | {"x": x}, key),
             jax.ShapeDtypeStruct((2, *x.shape[1:]), dtype),
-            (jax.eval_shape(functools.partial(initial_model, task), key), batch),
+            (*jax.eval_shape(functools.partial(initial_model, task), key), batch),
         )
     except Exception:  # it takes no integers, or has a fault that shows when it is built
         return False

@@ -144,9 +144,8 @@ def _changed_code(
     rounds, agrees = (0, True) if stored.get("code_changes") else _replay(sim, folder)
     if not agrees:
         return suspects, f"round {rounds} now gives other losses than are stored"
-    checks = ["its bytecode"] * (len(python) == 1 and not edited("code")) + [
-        f"a replay to round {rounds}"
-    ] * (rounds > 0)
+    checks = ["its bytecode"] * (len(python) == 1 and not edited("code"))
+    checks += [f"a replay to round {rounds}"] * (rounds > 0)
     _log.warning(
         "This run was stored under other versions or on another machine, so a change to %s may "
         "go unseen. %s",

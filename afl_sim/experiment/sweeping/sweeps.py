@@ -15,7 +15,7 @@ from afl_sim.experiment import plots
 from afl_sim.experiment.running import runner
 from afl_sim.experiment.settings.config import Config, validate
 from afl_sim.experiment.storage import changes, checkpoints
-from afl_sim.experiment.storage.description import as_json
+from afl_sim.experiment.storage.description import Description, as_json, stored_settings
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping import report, slurm
@@ -144,9 +144,15 @@ def _folders(cells: Sequence[Cell], root: pathlib.Path) -> list[pathlib.Path]:
 
 
 def _find_run(config: Config, folders: Sequence[pathlib.Path]) -> pathlib.Path | None:
-    _, wanted = runner.prepare(config, Folder(folders[0]), None)
-    stored = ((path, Folder(path).description()) for path in folders)
-    return next((p for p, own in stored if own and changes.is_surely_same(own, wanted)), None)
+    wanted: dict[int, Description] = {}
+    for path in folders:
+        if stored := Folder(path).description():
+            reading = stored_settings(stored)["data.reader_version"]
+            if reading not in wanted:
+                wanted[reading] = runner.build_like(config, stored).description
+            if changes.is_surely_same(stored, wanted[reading]):
+                return path
+    return None
 
 
 def _is_finished(config: Config, path: pathlib.Path) -> bool:
