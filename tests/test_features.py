@@ -118,10 +118,10 @@ def test_lines_above_the_header(above, tmp_path):
 
 
 def test_a_fault_far_down_a_long_table_has_its_row(tmp_path):
-    lines = ["1.5,2,0", "2.5,3,1"] * 70_000
+    lines = ["1.5,2,0", "2.5,3,1"] * 200_000
     lines[-2] = "1.5,two,0"
     (tmp_path / "t.csv").write_text("\n".join(["a,b,label", *lines]))
-    with pytest.raises(afl.InputError, match="row 140000, column 'b': 'two'"):
+    with pytest.raises(afl.InputError, match="row 400000, column 'b': 'two'"):
         afl.data.read(tmp_path / "t.csv")
 
 

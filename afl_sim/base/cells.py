@@ -1,6 +1,7 @@
 """What the text in a table's cell means: a number, however it is spelled, or a missing value."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,8 +10,8 @@ MISSING = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>")
 MISSING_NUMBER = (*MISSING, "none", "-", ".")  # which may be real values in a column of words
 
 _GROUPED = {
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019 \xa0\u202f]\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'\u2019 \xa0\u202f]\d{3})+(,\d*)?"),
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019 ]\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'\u2019 ]\d{3})+(,\d*)?"),
 }
 _TRUTH = {"true": 1.0, "false": 0.0}
 
@@ -21,7 +22,8 @@ def to_numbers(cells: Iterable[str], decimal: str) -> np.ndarray:
 
 
 def _to_number(cell: str, decimal: str) -> float:
-    cell, other = cell.replace("\u2212", "-"), "," if decimal == "." else "."
+    cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    other = "," if decimal == "." else "."
     if _GROUPED[decimal].fullmatch(cell):
         cell = re.sub(rf"[^-+\d{decimal}]", "", cell)
     try:

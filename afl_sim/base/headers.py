@@ -11,7 +11,7 @@ from afl_sim.base import cells, errors
 Path = os.PathLike[str] | str
 
 _SEPARATORS = ",;\t|: "
-_HEADER_ROWS, _SAMPLE_ROWS, _SAMPLE_CELLS = 100, 200, 5000
+_HEADER_ROWS, _SAMPLE_ROWS, _SAMPLE_CELLS = 100, 200, 1500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +47,8 @@ def find(path: Path, required: Sequence[str]) -> Header:
                     return _describe(separator, index + 1, names, rows[1:])
                 if separator not in ": " and (found, len(names)) > best[0]:
                     best = (found, len(names)), index, names
+    if not any(map(str.strip, lines)):
+        raise errors.InputError(f"{path}: is empty.")
     _, index, names = best
     absent = next(name for name in required if name not in names)
     raise errors.InputError(

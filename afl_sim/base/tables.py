@@ -12,7 +12,7 @@ from afl_sim.base import cells, errors, headers
 Path = os.PathLike[str] | str
 
 MAX_BYTES = 2_000_000_000
-_CELLS_AT_ONCE = 400_000
+_CELLS_AT_ONCE = 1_500_000
 _MISSING_NUMBERS = [case(mark) for mark in cells.MISSING for case in (str.lower, str.upper)]
 
 
@@ -212,4 +212,4 @@ def _joined(pieces: list[np.ndarray]) -> np.ndarray:
 
 def _stripped(column: np.ndarray) -> np.ndarray:
     distinct, codes = cells.factorize(column)
-    return np.array([*(cell.strip() for cell in distinct), ""], object)[codes]
+    return np.array([*(cell.rstrip("\0").strip() for cell in distinct), ""], object)[codes]

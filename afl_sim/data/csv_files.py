@@ -106,6 +106,8 @@ def _without_gaps(
         numeric = np.isfinite(table.parse(column)).mean() > 0.5
         marks = cells.MISSING_NUMBER if numeric else cells.MISSING
         gaps |= cells.is_among(table.columns[column], marks)
+        if gaps.all():
+            raise errors.InputError(f"{table.path}: no row has a label in the column {column!r}.")
     for column in sources:
         gaps |= np.isnan(next(iter(features.convert(table, column, Notes(quiet=True)).values())))
     if gaps.all():

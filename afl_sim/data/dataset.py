@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from afl_sim.base import errors
+from afl_sim.base import cells, errors
 
 Batch = Mapping[str, Any]  # arrays that share their first axis
 
@@ -141,7 +141,9 @@ def from_arrays(
 
 def encode(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Each value's rank among the distinct ones, and their names. Digits sort as numbers."""
-    distinct, codes = np.unique(values, return_inverse=True)
+    few, places = cells.factorize(values) if values.dtype == object else (values, slice(None))
+    distinct, codes = np.unique(few, return_inverse=True)  # which sorts text slowly
+    codes = codes[places]
     if distinct.dtype.kind == "f":
         return codes, [str(value).removesuffix(".0") for value in distinct.tolist()]
     names = distinct.astype(str).tolist()

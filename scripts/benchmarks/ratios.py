@@ -1,12 +1,14 @@
 """Pairs of afl_sim's own runs, for scripts/benchmark.py. Each pair takes turns in one process."""
 
 import contextlib
+import multiprocessing
+import pathlib
 import statistics
 import sys
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import jax
@@ -120,6 +122,15 @@ def costs(folder: str, repeats: int) -> dict[str, float]:
     return figures
 
 
+def memory_of_reading(file: str) -> float:
+    def peak_bytes() -> int:  # unlike `ru_maxrss`, it is not inherited
+        status = pathlib.Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+    before, dataset = peak_bytes(), afl.data.read(file)
+    return (peak_bytes() - before) / count_bytes((dataset.train, dataset.test))
+
+
 def reading(folder: str, repeats: int) -> dict[str, float]:
     """A CSV of 150,000 rows of 60 numbers, with a label and a client."""
     rng = np.random.default_rng(0)
@@ -128,9 +139,8 @@ def reading(folder: str, repeats: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         table.to_csv(file := f"{scratch}/table.csv", index=False)
         times = ratio(lambda: afl.data.read(file), lambda: pd.read_csv(file), repeats)
-        tracemalloc.start()
-        dataset = afl.data.read(file)
-    memory = tracemalloc.get_traced_memory()[1] / count_bytes((dataset.train, dataset.test))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            memory = fresh.submit(memory_of_reading, file).result()
     return {"time, over `pandas.read_csv`": times, "peak memory, over the arrays'": memory}
 
 
