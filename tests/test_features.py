@@ -189,3 +189,48 @@ def test_further_arrays_reach_a_task_or_are_warned_of(tmp_path, caplog):
     assert sim.evaluate(sim.init()) == {"test_loss": 7} and not caplog.text
     build(tmp_path, arrays | {"x_val": np.ones(3)})
     assert "weight are not used" in caplog.text and "x_val are not used" in caplog.text
+
+
+def test_underscores_and_the_word_inf_make_no_numbers(tmp_path):
+    path = save(
+        tmp_path, band=["18_25", "5_9"] * 3, side=["Inf", "Sup"] * 3, label=["1_11", "11_1"] * 3
+    )
+    dataset = afl.data.read(path)
+    assert dataset.feature_names == ["age", "band_18_25", "band_5_9", "side_inf", "side_sup"]
+    assert dataset.class_names == ["11_1", "1_11"]
+
+
+def test_commas_in_one_column_say_nothing_of_another(tmp_path):
+    dataset = afl.data.read(save(tmp_path, age=[1.125, 1.875] * 3, chosen=["1,2", "1,3"] * 3))
+    assert features(dataset)["age"] == [1.125, 1.875] * 3
+    assert "'1,2' was read as the number 1.2" in dataset.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "warning"),
+    [
+        ({"age": ["950", "1.200"] * 3}, "'1.200' was taken for a decimal point"),
+        ({"day": [20240101, 20240102] * 3}, "'day' differ too little"),
+        ({"client": ["a", "NA"] * 3}, "row 3, column 'client': 'NA' is taken for the name"),
+    ],
+)
+def test_doubtful_cells_are_warned_of(columns, warning, tmp_path, caplog):
+    afl.data.read(save(tmp_path, {"sep": ";"}, **columns))
+    assert warning in caplog.text
+
+
+def test_labels_that_are_mostly_missing_are_still_numbers(tmp_path):
+    dataset = afl.data.read(save(tmp_path, label=["1", ".", ".", "", "-", "0"]), missing="drop")
+    assert dataset.class_names == ["0", "1"]
+
+
+def test_a_saved_index_of_two_levels(tmp_path):
+    pd.DataFrame(CLEAN, index=[list("aabbcc"), [0, 1] * 3]).to_csv(tmp_path / "t.csv")
+    assert features(afl.data.read(tmp_path / "t.csv")) == {"age": AGES}
+
+
+def test_padding_with_zeros_is_warned_of(tmp_path, caplog):
+    arrays = blobs(shape=(6, 2))
+    arrays["x_train"][::2, 3:] = 0
+    build(tmp_path, arrays)
+    assert "data.standardize=False" in caplog.text

@@ -223,6 +223,11 @@ def test_nnx(kind, examples, in_training, in_evaluation):
     ("given", "examples", "in_mode"),
     [
         (Residual(), IMAGES, lambda train: (Residual(), {"train": train})),
+        (
+            linen.remat(Residual, static_argnums=(2,))(),
+            IMAGES,
+            lambda t: (Residual(), {"train": t}),
+        ),
         (Flagged(), TABLE, lambda train: (Flagged(not train), {})),
         (
             Transformer(TransformerConfig()),
@@ -307,3 +312,22 @@ def test_steps_too_small_for_bfloat16_still_add_up():
     data = afl.Data(examples, examples, [0, 0])
     sim = afl.Simulation(task, data, generated("sync", 1, 1), algorithm)
     assert sim.run(sim.init(), 20)[0].params == pytest.approx(1 - 200e-4, abs=1e-4)
+
+
+class Gated(nnx.Module):
+    def __init__(self, inner):
+        self.inner, self.training = inner, False
+
+    def __call__(self, x):
+        return self.inner(x) + self.training
+
+
+def test_inner_mode_fields_follow_the_model_or_are_warned_of(caplog):
+    def losses(model):
+        sim = simulation(model, TABLE, loss=lambda outputs, y: outputs[:, 0])
+        return sim.client_step(sim.init())[0].loss, sim.evaluate(sim.init())["test_loss"]
+
+    zero = nnx.Linear(4, 1, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    assert losses(Gated(Gated(zero))) == (2, 0) and not caplog.text
+    assert losses(nnx.Sequential(Gated(zero))) == (0, 0)
+    assert "layers.0.training stays False" in caplog.text

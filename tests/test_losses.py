@@ -97,7 +97,15 @@ class OneHot(linen.Module):
         return linen.Dense(130)(jax.nn.one_hot(tokens, 130))
 
 
-@pytest.mark.parametrize("module", [embedding, OneHot()])
+class Offset(nnx.Module):
+    def __init__(self, input_shape, outputs, rngs):
+        self.embed, self.first = embedding(input_shape, outputs, rngs), jnp.full(12, 123)
+
+    def __call__(self, tokens):
+        return self.embed((tokens.astype(int) - self.first) * (tokens > 0))
+
+
+@pytest.mark.parametrize("module", [embedding, OneHot(), Offset])
 def test_bytes_that_are_looked_up_stay_ids(module, tmp_path):
     tokens = np.uint8(123 + (np.arange(60)[:, None] + np.arange(13)) % 7)
     config = config_for(tmp_path, tokens[:, :-1], tokens[:, 1:], model__module=module)
@@ -195,3 +203,10 @@ def test_repeats_in_batchnorm_are_warned_of(batch_size, warned, tmp_path, caplog
     config.client.batch_size = batch_size
     afl.build(config)
     assert ("BatchNorm counts them" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(("last", "outputs"), [(nnx.sigmoid, 1), (nnx.softmax, 2), (nnx.relu, 2)])
+def test_probabilities_in_place_of_logits_are_warned_of(last, outputs, tmp_path, caplog):
+    module = nnx.Sequential(linear(outputs), last)
+    afl.build(config_for(tmp_path, X, np.int64(LINE > 0), model__module=module))
+    assert ("takes logits" in caplog.text) == (last is not nnx.relu)

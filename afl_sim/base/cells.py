@@ -27,7 +27,7 @@ def _to_number(cell: str, decimal: str) -> float:
     if _GROUPED[decimal].fullmatch(cell):
         cell = re.sub(rf"[^-+\d{decimal}]", "", cell)
     try:
-        return np.nan if other in cell else float(cell.replace(",", "."))
+        return np.nan if other in cell or "_" in cell else float(cell.replace(",", "."))
     except ValueError:
         return _TRUTH.get(cell.lower(), np.nan)
 
@@ -52,3 +52,8 @@ def factorize(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     codes, distinct = pd.factorize(cells)
     return np.asarray(distinct, object), codes
+
+
+def may_be_thousands(cell: str) -> bool:
+    """As `1.200` may be, where nothing shows which the decimal mark is."""
+    return "." in cell and bool(_GROUPED[","].fullmatch(cell))

@@ -22,12 +22,14 @@ class Header:
         row: its number in the file, from 1.
         names: in lower case, and empty for a column that has none.
         decimal: the decimal mark, if the first rows show which it is.
+        doubtful: one of their cells whose point may mark thousands.
     """
 
     separator: str
     row: int
     names: list[str]
     decimal: str | None
+    doubtful: str | None
 
 
 def find(path: Path, required: Sequence[str]) -> Header:
@@ -74,10 +76,13 @@ def _describe(separator: str, row: int, names: list[str], rows: list[list[str]])
         names = ["", *names]  # R's write.table gives that column no place in the header
     # Rows may end in separators. One more column shows any row that is longer still.
     width = max(map(len, [names, *rows])) + 1
-    sample = itertools.islice(itertools.chain.from_iterable(rows), _SAMPLE_CELLS)
-    marks = cells.decimal_marks(sample)
+    sample = list(itertools.islice(itertools.chain.from_iterable(rows), _SAMPLE_CELLS))
+    # Between commas, a quoted `1,2` may be a list, and so says nothing about other columns.
+    marks = cells.decimal_marks(sample) - {separator}
+    open_question = separator == ";" and not marks
+    doubtful = next(filter(cells.may_be_thousands, sample), None) if open_question else None
     decimal = marks.pop() if len(marks) == 1 else None
-    return Header(separator, row, names + [""] * (width - len(names)), decimal)
+    return Header(separator, row, names + [""] * (width - len(names)), decimal, doubtful)
 
 
 def _has_row_names(rows: list[list[str]]) -> bool:

@@ -133,7 +133,9 @@ def read(
         column = column if filled.all() else column[filled]
         if not name and not _is_filled(column).any():
             continue
-        if not name and columns:
+        if not name and columns and not any(header.names[:position]):
+            name = f"unnamed: {position}"  # a further level of a saved index
+        elif not name and columns:
             raise errors.InputError(
                 f"{path}, row {rows[_is_filled(column).argmax()]}: has a value in column "
                 f"{position + 1}, which has no name. Does a cell hold {header.separator!r} "
@@ -156,11 +158,9 @@ def _read_columns(
     options = {
         "dtype": dict.fromkeys(as_text, object),
         "na_values": dict.fromkeys(others, (*_MISSING_NUMBERS, "NaN")),
-        "decimal": "," if header.decimal == "," and header.separator != "," else ".",
+        "decimal": header.decimal or ".",
     }
     pieces: dict[int, list[np.ndarray]] = {position: [] for position in as_text | others}
-    if header.decimal == header.separator:  # in quotes, so that 1.234 may be a thousand
-        pieces = {position: [] for position in as_text}
     for chunk in _chunks(path, header, **options):
         for position in list(pieces):
             column = chunk[position].to_numpy()

@@ -42,6 +42,8 @@ def read_csv(path: tables.Path, options: Options) -> Dataset:
     # pandas may round a number's last bit otherwise than the first reader did.
     text = {*labels, client, split} if options.version > 1 else None
     table = tables.read(path, required, text=text, floats=options.floats)
+    if cell := table.header.doubtful:
+        notes.warn(f"The point in {cell!r} was taken for a decimal point, not a mark of thousands.")
     table = _without_ignored(table, options, notes)
     sources = [name for name in table.columns if name not in (*labels, client, split)]
     if not sources:
@@ -50,6 +52,8 @@ def read_csv(path: tables.Path, options: Options) -> Dataset:
         table = _without_gaps(table, labels, sources * (options.missing == "drop"), client, notes)
     y, class_names = _labels(table, labels, options.numeric_labels, notes)
     test, clients = _split(table, client, split, options)
+    if clients is not None:
+        _warn_of_marks(table.take(~test, [client]), client, "the name of a client", notes)
     columns: list[tuple[str, np.ndarray]] = []
     for column in sources:
         own = features.convert(table, column, notes)
@@ -103,8 +107,7 @@ def _without_gaps(
     """Leaves out the rows that lack a label, or a value in one of `sources`."""
     gaps = np.zeros(len(table.rows), bool)
     for column in labels:
-        numeric = np.isfinite(table.parse(column)).mean() > 0.5
-        marks = cells.MISSING_NUMBER if numeric else cells.MISSING
+        marks = cells.MISSING_NUMBER if _is_numeric(table, column) else cells.MISSING
         gaps |= cells.is_among(table.columns[column], marks)
         if gaps.all():
             raise errors.InputError(f"{table.path}: no row has a label in the column {column!r}.")
@@ -133,17 +136,24 @@ def _labels(
     if len(columns) > 1:
         return np.stack([_label_numbers(table, column) for column in columns], axis=1), None
     (column,) = columns
-    truths = cells.is_among(table.columns[column], ("true", "false"))
-    # A few words among numbers are slips or marks for a missing value, not classes.
-    if (np.isfinite(table.parse(column)) & ~truths).mean() > 0.5:
+    if _is_numeric(table, column):
         values = _label_numbers(table, column)
         return (values, None) if numeric or (values % 1).any() else encode(values)
-    if (gaps := cells.is_among(table.columns[column], cells.MISSING)).any():
-        notes.warn(
-            f"{table.place(int(gaps.argmax()), column)} is taken for a class. If it marks a "
-            "missing label, set data.missing to leave such rows out."
-        )
+    advice = "a class. If it marks a missing label, set data.missing to leave such rows out"
+    _warn_of_marks(table, column, advice, notes)
     return encode(_spellings(table, column))
+
+
+def _is_numeric(table: Table, column: str) -> bool:
+    """A few words among numbers are slips, not classes."""
+    truths = cells.is_among(table.columns[column], ("true", "false"))
+    numbers = np.isfinite(table.parse(column)) & ~truths
+    return bool(2 * numbers.sum() > (~features.is_missing_number(table, column)).sum())
+
+
+def _warn_of_marks(table: Table, column: str, meaning: str, notes: Notes) -> None:
+    if (gaps := cells.is_among(table.columns[column], filter(None, cells.MISSING))).any():
+        notes.warn(f"{table.place(int(gaps.argmax()), column)} is taken for {meaning}.")
 
 
 def _label_numbers(table: Table, column: str) -> np.ndarray:

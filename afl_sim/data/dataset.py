@@ -146,7 +146,8 @@ def encode(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
     codes = codes[places]
     if distinct.dtype.kind == "f":
         return codes, [str(value).removesuffix(".0") for value in distinct.tolist()]
-    names = distinct.astype(str).tolist()
+    texts = np.char.decode(distinct, "utf-8", "replace") if distinct.dtype.kind == "S" else distinct
+    names = texts.astype(str).tolist()
     if distinct.dtype.kind in "OUS" and all(name.isdecimal() for name in names):
         order = sorted(range(len(names)), key=lambda index: int(names[index]))
         return np.argsort(order)[codes], [names[index] for index in order]

@@ -10,7 +10,7 @@ from afl_sim.data.dataset import Notes
 
 MAX_CATEGORIES = 100
 _IGNORE = "data.ignore_columns"
-_LIKE_AN_ID = re.compile(r"(^|[\W_])(id|index|key)$")
+_LIKE_AN_ID = re.compile(r"(^|[\W_])((patient|subject|user|record|row|case)?id|index|key)$")
 
 Features = dict[str, np.ndarray]  # by name, with NaN where a value is missing
 
@@ -19,12 +19,21 @@ def convert(table: Table, column: str, notes: Notes) -> Features:
     """One feature for numbers or truth values, and one for each value of a category."""
     values = table.parse(column)
     if table.columns[column].dtype == object:
-        if np.isnan(values).all() and not is_missing_number(table, column).all():
+        unread = np.isnan(values) & ~is_missing_number(table, column)
+        if unread.any() and not np.isfinite(values).any():
             return _one_hot(table, column, notes)
-        words = np.isnan(values) & ~is_missing_number(table, column)
         problem = "is not a number, unlike others in its column. Correct it or, for a category, "
-        table.refuse(words, column, problem + "write every value as a word")
+        table.refuse(unread, column, problem + "write every value as a word")
+        if example := next((cell for cell in table.columns[column] if "," in cell), None):
+            number = values[np.flatnonzero(table.columns[column] == example)[0]]
+            notes.add(f"In the column {column!r}, {example!r} was read as the number {number:g}.")
     table.refuse(np.abs(values) > np.finfo(np.float32).max, column, "is an infinite or huge value")
+    least, largest = np.fmin.reduce(values), np.fmax.reduce(values)
+    if largest > 2**24 and largest - least < largest / 2**14:
+        notes.warn(
+            f"The values of {column!r} differ too little for 32-bit floats to tell them apart. If "
+            "they are dates or times, subtract the earliest."
+        )
     if _is_identifier(column, values):
         notes.warn(
             f"The column {column!r} looks like an identifier, but is used as a feature. To leave "

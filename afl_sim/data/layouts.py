@@ -33,6 +33,11 @@ def warn_of_hidden_channels(x: np.ndarray, standardized: bool, notes: Notes) -> 
     sample = x[:: 1 + x.size // 10**6].astype(float)
     if x.shape[1] == x.shape[2] and np.abs(sample).max() <= 255:
         return  # grey images, whose margins are often blank
+    if (~sample[:, -1].any(axis=1)).mean() > 0.1:
+        notes.warn(
+            "Many examples end in zeros, which standardisation shifts. If the model knows padding "
+            "by them, set data.standardize=False."
+        )
     for axis in (2, 1):
         sizes = np.sqrt((sample**2).mean(axis=(0, 3 - axis)))
         if sizes.any() and sizes.max() > _UNEVEN * (least := sizes[sizes > 0].min()):

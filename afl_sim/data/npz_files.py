@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from afl_sim.base import errors
+from afl_sim.base import cells, errors
 from afl_sim.data.dataset import Dataset, Notes, check_size, check_splits, from_arrays, naming
 
 _REQUIRED = ["x_train", "y_train", "x_test", "y_test"]
@@ -35,6 +35,8 @@ def read_npz(path: pathlib.Path, as_classes: bool, version: int, floats: Any) ->
     class_names = _to_classes(arrays, notes) if as_classes and version > 1 else None
     with naming(path):
         dataset = from_arrays(**arrays, floats=floats)
+    if marks := [name for name in dataset.class_names or () if name.lower() in cells.MISSING]:
+        notes.warn(f"{path}: the label {marks[0]!r} is taken for a class, not for a missing value.")
     return dataclasses.replace(
         dataset,
         train={**dataset.train, **{name: pair[0] for name, pair in further.items()}},

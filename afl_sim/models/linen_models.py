@@ -65,8 +65,8 @@ def as_functions(model: Any, shape: tuple[int, ...], dtype: Any) -> tuple[modes.
     in_mode, streams = {train: _in_mode(model, train) for train in (False, True)}, _Streams()
 
     def variables(key: jax.Array, train: bool) -> dict[str, Tree]:
-        x, arguments = jnp.zeros((1, *shape), dtype), modes.arguments(model, train, key)
-        return dict(in_mode[train].init(streams.keys(key, train), x, **arguments))
+        x, (args, kwargs) = jnp.zeros((1, *shape), dtype), _arguments(model, train, key)
+        return dict(in_mode[train].init(streams.keys(key, train), x, *args, **kwargs))
 
     def shapes(train: bool) -> Any:
         return jax.eval_shape(lambda key: variables(key, train), jax.random.key(0))
@@ -82,16 +82,22 @@ def as_functions(model: Any, shape: tuple[int, ...], dtype: Any) -> tuple[modes.
         return found.pop("params"), {name: tree for name, tree in found.items() if name not in sown}
 
     def apply(params: Tree, stats: Tree, x: jax.Array, key: jax.Array, train: bool) -> Any:
-        return in_mode[train].apply(
-            {"params": params, **stats},
-            x,
-            rngs=streams.keys(key, train),
-            mutable=list(stats),
-            **modes.arguments(model, train, key),
-        )
+        args, kwargs = _arguments(model, train, key)
+        kwargs |= {"rngs": streams.keys(key, train), "mutable": list(stats)}
+        return in_mode[train].apply({"params": params, **stats}, x, *args, **kwargs)
 
     _warn_of_lost_losses(sown)
     return init, apply
+
+
+def _arguments(model: Any, train: bool, key: jax.Array) -> tuple[list[Any], dict[str, Any]]:
+    """By position where that is possible, as the `static_argnums` of `linen.remat` need."""
+    args, kwargs = [], modes.arguments(model, train, key)
+    for name, parameter in modes.parameters(model).items():
+        if name not in kwargs or parameter.kind is parameter.KEYWORD_ONLY:
+            break
+        args.append(kwargs.pop(name))
+    return args, kwargs
 
 
 def _find_streams(trace: Callable[[], Any], streams: _Streams) -> Any:

@@ -17,12 +17,12 @@ _log = logging.getLogger(__name__)
 def as_functions(model: Any) -> tuple[modes.Init, modes.Apply]:
     """`model` is a module, or a function `rngs -> module`."""
     given = isinstance(model, nnx.Module)
-    abstract = nnx.clone(model) if given else nnx.eval_shape(lambda: model(nnx.Rngs(0)))
-    graph, (_, streams, _) = nnx.graphdef(abstract), _parts(abstract)
+    abstract = nnx.clone(model) if given else _without_values(model)
+    graph, (_, streams, constants) = nnx.graphdef(abstract), _parts(abstract)
 
     def init(key: jax.Array) -> tuple[Tree, Tree]:
         params, _, stats = _parts(abstract if given else model(nnx.Rngs(key)))
-        return params, stats
+        return params, _select(stats, like=constants)
 
     def apply(params: Tree, stats: Tree, x: jax.Array, key: jax.Array, train: bool) -> Any:
         module = nnx.merge(graph, params, _reseed(streams, key), stats)
@@ -38,17 +38,42 @@ def as_functions(model: Any) -> tuple[modes.Init, modes.Apply]:
 
 def warn_of_surprises(model: Any) -> None:
     if not isinstance(model, nnx.Module):
-        model = nnx.eval_shape(lambda: model(nnx.Rngs(0)))
+        model = _without_values(model)
     elif (norms := _norms(model)) and all(norm.use_running_average for norm in norms):
         _log.warning(
             "Every BatchNorm of the given module has use_running_average=True, so its statistics "
             "stay frozen. If that is left from eval(), call train() before you pass the module."
         )
+    _set_mode(training := nnx.clone(model), True)
+    for path, part in nnx.iter_modules(training):
+        for name in _contrary_flags(part, True):
+            where = ".".join(map(str, (*path, name)))
+            _log.warning("The model's %s stays %s in training too.", where, getattr(part, name))
     kinds = {type(node) for _, node in nnx.iter_graph(model)}
     if nnx.LoRAParam in kinds and nnx.Param in kinds:
         _log.warning(
             "The model has LoRA adapters, but all of its other parameters are trained too."
         )
+
+
+def _without_values(make: Any) -> Any:
+    """NNX takes a plain array that is made in a trace for static, so such a module is made whole."""
+    static = []
+
+    def build() -> None:
+        for _, part in nnx.iter_modules(make(nnx.Rngs(0))):
+            values = (value for value in vars(part).values() if not nnx.is_data(value))
+            static.extend(jax.tree.leaves(list(values), is_leaf=nnx.is_data))
+
+    jax.eval_shape(build)
+    if any(isinstance(value, jax.Array) for value in static):
+        return make(nnx.Rngs(0))
+    return nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+
+
+def _contrary_flags(part: Any, train: bool) -> list[str]:
+    flags = modes.flags(train).items()
+    return [n for n, v in flags if vars(part).get(n) is (not v) and n != "use_running_average"]
 
 
 def _norms(module: nnx.Module) -> list[Any]:
@@ -62,10 +87,10 @@ def _set_mode(module: Any, train: bool) -> None:
     getattr(type(module), switch)(module)
     for norm in frozen:
         norm.use_running_average = True
-    for _, part in [((), module)] if train else nnx.iter_modules(module):
-        for name, value in modes.flags(train).items():
-            if isinstance(vars(part).get(name), bool) and name != "use_running_average":
-                setattr(part, name, value)
+    whole = not train or _contrary_flags(module, train)  # all of it was built for evaluation
+    for _, part in nnx.iter_modules(module) if whole else ():
+        for name in _contrary_flags(part, train):
+            setattr(part, name, modes.flags(train)[name])
 
 
 def _parts(module: nnx.Module) -> list[Tree]:
@@ -79,10 +104,10 @@ def _value(leaf: Any) -> Any:
 
 
 def _select(state: Tree, like: Tree) -> Tree:
-    """Leaves out whatever the call has sown."""
+    """Leaves out whatever a call has sown, and puts back the arrays that a trace has hidden."""
     if not isinstance(like, dict):
         return state
-    return {name: _select(state[name], part) for name, part in like.items()}
+    return {name: _select(state.get(name, part), part) for name, part in like.items()}
 
 
 def _reseed(streams: Tree, key: jax.Array) -> Tree:

@@ -9,11 +9,12 @@ import numpy as np
 from flax import linen, nnx
 
 from afl_sim.base import errors
+from afl_sim.base.tracing import traced
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig
 from afl_sim.experiment.settings.datasets import require_classes
-from afl_sim.models import flax_tasks, lookups
+from afl_sim.models import ends, flax_tasks
 from afl_sim.models.task import Task, example_losses, initial_model
 
 _REGRESSION = ("mse", "mae")
@@ -44,6 +45,9 @@ def make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task,
         dataset = _cast(dataset, "y", np.int32) if dataset.train["y"].dtype.kind == "f" else dataset
     if loss == "binary_cross_entropy" and not all(0 <= v <= 1 for v in _range(model, dataset)):
         raise errors.InputError("model.loss=binary_cross_entropy needs labels from 0 to 1.")
+    takes_logits = model.module and loss in (None, "cross_entropy", "binary_cross_entropy")
+    if takes_logits and ends.gives_probabilities(_trace(model, dataset, outputs, dtype).jaxpr):
+        notes.warn("The model ends in a sigmoid or softmax, but the loss takes logits. Remove it.")
     task = flax_tasks.flax_task(
         _module(model, dataset, outputs),
         x.shape[1:],
@@ -59,6 +63,8 @@ def _module(model: ModelConfig, dataset: Dataset, outputs: int) -> Any:
     module = model.module or MODELS[model.name]
     if isinstance(module, nnx.Module | linen.Module):
         return module
+    if isinstance(module, type) and issubclass(module, linen.Module):
+        raise errors.InputError(f"model.module takes a Linen module as {module.__name__}(...).")
     return functools.partial(module, dataset.train["x"].shape[1:], outputs)
 
 
@@ -107,13 +113,16 @@ def _output_shape(
     model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any
 ) -> tuple[int, ...] | None:
     """For one example, if the model returns one array."""
-    shape = dataset.train["x"].shape[1:]
-    init, apply = flax_tasks.as_functions(_module(model, dataset, outputs), shape, dtype)
-    task = flax_tasks.supervised(init, apply, lambda out, y: out, None, None)
-    batch = {"x": jax.ShapeDtypeStruct((2, *shape), dtype), "y": None}
-    key = jax.random.key(0)
-    found, _ = jax.eval_shape(lambda batch: task.loss(*init(key), batch, key), batch)
+    found = _trace(model, dataset, outputs, dtype).out_info
     return found.shape[1:] if hasattr(found, "shape") else None
+
+
+def _trace(model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any) -> Any:
+    shape, key = dataset.train["x"].shape[1:], jax.random.key(0)
+    init, apply = flax_tasks.as_functions(_module(model, dataset, outputs), shape, dtype)
+    with traced("model.module"):
+        forward = jax.jit(lambda x: apply(*init(key), x, key, True)[0])
+        return forward.trace(jax.ShapeDtypeStruct((2, *shape), dtype))
 
 
 def _takes_ids(model: ModelConfig, dataset: Dataset) -> bool:
@@ -131,10 +140,12 @@ def _takes_ids(model: ModelConfig, dataset: Dataset) -> bool:
             module = _module(model, dataset, model.outputs or 2)
             functions = flax_tasks.as_functions(module, x.shape[1:], dtype)
             task = flax_tasks.supervised(*functions, lambda out, y: y, None, None)
-        return lookups.looks_up(
-            lambda x, rest: example_losses(task, rest[0], rest[1], rest[2] | {"x": x}, key),
+        params, stats = jax.eval_shape(functools.partial(initial_model, task), key)
+        return ends.looks_up(
+            lambda x, stats, rest: example_losses(task, rest[0], stats, rest[1] | {"x": x}, key),
             jax.ShapeDtypeStruct((2, *x.shape[1:]), dtype),
-            (*jax.eval_shape(functools.partial(initial_model, task), key), batch),
+            stats,
+            (params, batch),
         )
     except Exception:  # it takes no integers, or has a fault that shows when it is built
         return False
