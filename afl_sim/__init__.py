@@ -14,6 +14,7 @@ from afl_sim.clients import Client, LocalStep
 from afl_sim.core.state import State
 from afl_sim.data import Data
 from afl_sim.execution.options import Execution
+from afl_sim.execution.sharing import KernelCache
 from afl_sim.experiment import plots
 from afl_sim.experiment.running.runner import run_experiment
 from afl_sim.experiment.settings.build import build
@@ -33,6 +34,7 @@ __all__ = [
     "DivergenceError",
     "Execution",
     "InputError",
+    "KernelCache",
     "LocalStep",
     "Run",
     "Simulation",

@@ -98,7 +98,7 @@ class Simulation:
         state, losses = server.buffer(state, updates, events, self.engine.adder)
         state = reply(state, [change for event in events for change in event.before])
         if last.committed:
-            state, finite = server.close_round(state)
+            state, finite = server.close_round(state, self.engine.commit)
             state = reply(state, last.after)
         return state, Receipt(events, losses, finite)
 

@@ -6,26 +6,9 @@ Flower's reproduction reports 0.884. docs/results.md has ours, and the run time.
 """
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 import afl_sim as afl
-
-
-def convolve_and_pool(conv: nnx.Conv, x: jax.Array) -> jax.Array:
-    """max_pool(conv(x)) as one banded matrix product: for so few channels, faster on a CPU."""
-    n, height, width, _ = x.shape
-    # band[j, w, o, p] is 1 where tap j of output column 2 * o + p reads input column w.
-    band = np.stack([np.eye(width, width - 4, -j) for j in range(5)]).reshape(5, width, -1, 2)
-    matrix = jnp.einsum("ijcd,jwop->iwcpod", conv.kernel[...], band)
-    rows = jnp.concatenate(
-        [x[:, i : i + height - 4].reshape(n, height - 4, -1) for i in range(5)], 2
-    )
-    rows = rows.reshape(n * (height - 4), -1)
-    columns = (rows @ matrix.reshape(rows.shape[1], -1)).reshape(n, height - 4, 2, -1)
-    pooled = afl.models.max_pool(columns).reshape(n, height // 2 - 2, width // 2 - 2, -1)
-    return pooled + conv.bias[...]
 
 
 class LeNet(nnx.Module):
@@ -37,8 +20,8 @@ class LeNet(nnx.Module):
         self.head = nnx.Linear(84, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = nnx.relu(convolve_and_pool(self.first, x))
-        x = nnx.relu(convolve_and_pool(self.second, x))
+        x = nnx.max_pool(nnx.relu(self.first(x)), (2, 2), strides=(2, 2))
+        x = nnx.max_pool(nnx.relu(self.second(x)), (2, 2), strides=(2, 2))
         x = nnx.relu(self.wide(x.reshape(len(x), -1)))
         return self.head(nnx.relu(self.narrow(x)))
 

@@ -28,7 +28,14 @@ LAYERS = {
     "resnet18": [784 * 9 * 64, 4 * 784 * 576 * 64]
     + [pixels * 32 * width**2 for pixels, width in [(196, 128), (49, 256), (16, 512)]],
 }
-RATIOS = ["paths", "costs", "reading"]
+# The same for the models of benchmarks/stock.py, with the examples in a step.
+STOCK = {
+    "2nn": (10, LAYERS["mlp"]),
+    "lenet": (64, [576 * 25 * 6, 64 * 150 * 16, 256 * 120, 120 * 84, 840]),
+    "cnn": (32, LAYERS["mcmahan_cnn"]),
+    "lstm": (10 * 80, [0, 264 * 1024, 512 * 1024, 256 * 90]),
+}
+RATIOS = ["paths", "costs", "reading", "sweep"]
 PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule", *RATIOS]
 
 
@@ -85,6 +92,23 @@ def table(title: str, header: list[str], rows: list[list]) -> None:
     print(flush=True)
 
 
+def count_operations(examples: int, layers: list[int]) -> int:
+    return 2 * examples * (3 * sum(layers) - layers[0])
+
+
+def stock(options: argparse.Namespace, flops: float) -> None:
+    torch, rows = [peer("pfl", options.environments)[0], str(HERE / "benchmarks/peer_torch.py")], []
+    ours = [sys.executable, str(HERE / "benchmarks/stock.py")]
+    for model, work in STOCK.items():
+        commands = {"ours": [*ours, model], "torch": [*torch, model]}
+        commands["plain"] = [*ours, model, "plain"]
+        rate, theirs, plain = (r["rate"] for r in contest(commands, options.repeats).values())
+        share = f"{rate * count_operations(*work) / flops:.0%}"
+        rows.append([model, rate, theirs, rate / theirs, plain / theirs, share])
+    columns = ["steps/s", "PyTorch's", "times PyTorch", "without rewriting", "of the limit"]
+    table("Stock model", columns, rows)
+
+
 def standard(model: str, options: argparse.Namespace, flops: float) -> None:
     def ours(settings: dict[str, str]) -> list[str]:
         return [*OURS, "standard", model, options.data, json.dumps(settings)]
@@ -99,7 +123,7 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
     results = contest(commands, options.repeats)
     flops = max(flops, run([*OURS, "limit"])["flops"])  # one probe may meet a busy moment
     base = max(peers or ["one client at a time"], key=lambda name: results[name]["rate"])
-    limit = flops / (2 * 320 * (3 * sum(LAYERS[model]) - LAYERS[model][0]))
+    limit = flops / count_operations(320, LAYERS[model])
     rows = [
         [
             name,
@@ -168,17 +192,13 @@ def main() -> None:
         if part in LAYERS:
             standard(part, options, flops)
             continue
+        if part == "stock":
+            stock(options, flops)
+            continue
         if part in RATIOS:
             ratios(part, options)
             continue
         commands, columns = {
-            "stock": (
-                {
-                    "afl_sim": ["stock", options.data],
-                    "a plain jitted loop": ["stock_loop", options.data],
-                },
-                {"rate": "updates/s"},
-            ),
             "population": (
                 {f"{10**n:,} clients": ["population", str(10**n)] for n in (2, 5, 6)}
                 | {"100,000 clients, `area`": ["population", "100000", "area"]},

@@ -26,7 +26,7 @@ from helpers import (
 from test_tasks import Normed
 
 import afl_sim as afl
-from afl_sim.execution import batched, cost, machines, options
+from afl_sim.execution import batched, cost, fitting, interpreter, machines
 
 
 def rebuilt(config, **execution):
@@ -188,19 +188,40 @@ def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued):
 
 
 def test_width_and_placement_follow_free_memory():
-    assert options.fit_to_memory(1000, 10, 300, None) == (True, 32)
-    assert options.fit_to_memory(1000, 10, 900, None) == (False, 64)
-    assert options.fit_to_memory(1000, 10, 900, True) == (True, 4)
+    assert fitting.fit_to_memory(1000, 10, 300, None) == (True, 32)
+    assert fitting.fit_to_memory(1000, 10, 900, None) == (False, 64)
+    assert fitting.fit_to_memory(1000, 10, 900, True) == (True, 4)
     with pytest.raises(afl.InputError, match="parallel_clients=1"):
-        options.fit_to_memory(1000, 2000, 0, None)
+        fitting.fit_to_memory(1000, 2000, 0, None)
 
 
 def test_a_device_that_reports_its_memory_gets_a_width_that_fits(tmp_path, monkeypatch):
     config = small_config(tmp_path, num_clients=100, model__name="mlp", execution__batched=True)
     monkeypatch.setattr(machines, "free_device_bytes", lambda device: 30_000_000)
     choice = afl.build(config).engine.choice
-    assert not choice.state_on_device  # 101 versions of 170 kB
+    assert choice.state_on_device  # with B = 5, fewer than 50 versions of 170 kB are live
     assert 2 <= choice.parallel_clients <= 32
+    config.schedule.buffer_size = 1  # and now about 100
+    assert not afl.build(config).engine.choice.state_on_device
+
+
+@pytest.mark.parametrize(("name", "steps", "batch_size"), [("logreg", 100, 256), ("cnn", 1, 64)])
+def test_the_estimate_covers_batches_and_activations(name, steps, batch_size, tmp_path):
+    np.savez(tmp_path / "blobs.npz", **blobs(shape=(8, 8, 3)))
+    config = small_config(tmp_path, model__name=name, client__steps=steps, execution__batched=True)
+    config.client.batch_size = batch_size
+    sim = afl.build(config)
+    kernels, job = sim.engine.kernels, sim.parts.jobs.example(sim.parts.shapes)
+    batch = sim.parts.jobs.training.batch_shapes(batch_size)
+
+    def stacked(tree, *axes):
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype), tree)
+
+    traced = jax.jit(jax.vmap(kernels.on_batches)).trace(stacked(job, 4), stacked(batch, 4, steps))
+    assert not interpreter.uses(traced.jaxpr, ["conv_general_dilated"])  # which would be grouped
+    real = traced.lower().compile().memory_analysis()
+    needed = real.temp_size_in_bytes + real.argument_size_in_bytes + real.output_size_in_bytes
+    assert needed <= 4 * fitting.count_job_bytes(sim.parts, kernels, 1) / 0.75 <= 5 * needed
 
 
 def test_a_run_that_cannot_fit_says_so_first(tmp_path):

@@ -115,11 +115,11 @@ class Server:
                 changes["memories"] = state.memories.update(zip(clients, added.memory, strict=True))
         return state.replace(**changes), losses
 
-    def close_round(self, state: State) -> tuple[State, jax.Array]:
+    def close_round(self, state: State, commit: Callable[..., Tree]) -> tuple[State, jax.Array]:
         """Archives the next version, and says whether it is finite. A skip keeps the model."""
         ledger, old = state.ledger, current(state)
         ids = np.array([self._seed, state.version], np.uint32)
-        params, shared, aggregator, zeros, finite = self.commit(
+        params, shared, aggregator, zeros, finite = commit(
             state.aggregator, old.params, ledger.stats, ids
         )
         snapshot = Snapshot(params, ledger.stats if ledger.size_sum else old.stats, shared)

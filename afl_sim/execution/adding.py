@@ -5,7 +5,6 @@ import math
 import threading
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,12 +12,13 @@ from afl_sim.base.records import Tree, count_bytes
 from afl_sim.core.server import Added, Adder, Entry, Server, Shapes, add_one
 from afl_sim.core.state import Lazy, State, unread_aggregator
 from afl_sim.execution import loops, tuning
+from afl_sim.execution.sharing import Jit
 
 _Log = tuple["_Log | None", Tree, Entry]  # the earlier adds, and the arguments of the last
 
 
 def choose_adder(
-    server: Server, shapes: Shapes, buffer_size: int, platform: str, may_group: bool
+    server: Server, shapes: Shapes, buffer_size: int, platform: str, may_group: bool, jit: Jit
 ) -> tuple[Adder, int | None]:
     """The adder, and the most entries that it takes without waiting for any, if it does."""
     snapshot, aggregator, memory = map(count_bytes, shapes)
@@ -28,12 +28,13 @@ def choose_adder(
     if may_group and largest <= small and not server.skip_nonfinite:
         groups = math.ceil(buffer_size / tuning.MAX_ADDS_IN_A_GROUP)
         capacity = math.ceil(buffer_size / groups)
-        return GroupedAdds(server, shapes, capacity), capacity
+        return GroupedAdds(server, shapes, capacity, jit), capacity
     if aggregator > max(small, tuning.MAX_MODELS_COPIED * snapshot):
-        return functools.partial(add_one, InPlaceAdds(server, shapes)), None
+        return functools.partial(add_one, InPlaceAdds(server, shapes, jit)), None
+    kernel = jit(server.add)
 
     def add(state: State, entry: Entry) -> Added:
-        return server.add(state.aggregator, state.ledger.stats, entry)
+        return kernel(state.aggregator, state.ledger.stats, entry)  # type: ignore[no-any-return]
 
     return functools.partial(add_one, add), None
 
@@ -41,9 +42,9 @@ def choose_adder(
 class GroupedAdds:
     """Up to `capacity` entries in one call. A client with memory may appear in it once."""
 
-    def __init__(self, server: Server, shapes: Shapes, capacity: int) -> None:
+    def __init__(self, server: Server, shapes: Shapes, capacity: int, jit: Jit) -> None:
         self._server, self._shapes, self._capacity = server, shapes, capacity
-        self._call = jax.jit(self._one_by_one)
+        self._call = jit(self._one_by_one)
 
     def __call__(self, state: State, entries: list[Entry]) -> tuple[Added, Any]:
         memories, updates, ids, shares = zip(*loops.pad(entries, self._capacity), strict=True)
@@ -77,8 +78,8 @@ class InPlaceAdds:
     adds them again if it is ever read.
     """
 
-    def __init__(self, server: Server, shapes: Shapes) -> None:
-        self.copying, self.overwriting = server.add, jax.jit(server.add, donate_argnums=0)
+    def __init__(self, server: Server, shapes: Shapes, jit: Jit) -> None:
+        self.copying, self.overwriting = jit(server.add), jit(server.add, donate_argnums=(0,))
         self.shapes = shapes.aggregator
 
     def __call__(self, state: State, entry: Entry) -> Added:

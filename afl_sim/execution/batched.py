@@ -1,6 +1,7 @@
 """Many jobs in one call: `vmap` on each device, sharded over all devices and hosts."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -39,15 +40,20 @@ class Batched:
         home: Any,
     ) -> None:
         self._training, self._devices, self._home = training, devices, home
-        # Few widths, and so few compilations. A sync round has B jobs ready, and never more.
+        # Three widths, and so few compilations. A sync round has B jobs ready, and never more.
         each = max_width // len(devices)
-        shares = each, each // 4, each // 16, min(each, -(-buffer_size // len(devices)))
-        self._widths = sorted({max(1, share) * len(devices) for share in shares})
+        least = min(each, -(-buffer_size // len(devices)))
+        shares = least, round(math.sqrt(least * each)), each
+        self._widths = sorted({share * len(devices) for share in shares})
         mesh = Mesh(np.array(devices), ("jobs",))
         self._split, self._whole = NamedSharding(mesh, _JOBS), NamedSharding(mesh, _EVERYWHERE)
         shard = functools.partial(jax.shard_map, mesh=mesh, out_specs=_JOBS, check_vma=False)
         self.kernels = Kernels(
-            training, example, devices[0].platform, lambda f: shard(jax.vmap(f), in_specs=_JOBS)
+            training,
+            example,
+            devices[0].platform,
+            lambda f: jax.jit(shard(jax.vmap(f), in_specs=_JOBS)),
+            many=True,
         )
         self.look_ahead = tuning.LOOK_AHEAD * max_width
         self.read_lag = tuning.BATCHED_READ_LAG if self.kernels.short else 0

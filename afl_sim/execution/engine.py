@@ -1,8 +1,10 @@
 """The one door into `execution`: a simulation's kernels, devices and executor."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -12,12 +14,14 @@ from afl_sim.core.evaluation import Scores
 from afl_sim.core.parts import Parts
 from afl_sim.core.state import Row, State
 from afl_sim.data.dataset import Batch
-from afl_sim.execution import options
+from afl_sim.execution import options, rewriting
 from afl_sim.execution.adding import choose_adder
 from afl_sim.execution.batched import Batched
 from afl_sim.execution.executor import Executor
+from afl_sim.execution.interpreter import with_rules
 from afl_sim.execution.kernels import Kernels
 from afl_sim.execution.options import Execution
+from afl_sim.execution.sharing import KernelCache, SharedJit
 from afl_sim.execution.workers import Worker, Workers
 
 
@@ -28,18 +32,28 @@ class Engine:
         choice: the `Execution` with every choice made.
         device: this process's first device, which evaluates and trains single jobs.
         home: the device that holds the state.
-        adder: calls the server's `add`.
+        adder, commit: call the server's `add` and `commit`.
         adds_in_a_group: the most updates that `adder` takes at once, or None if it groups none.
     """
 
     def __init__(self, parts: Parts, wish: Execution) -> None:
-        training, example = parts.jobs.training, parts.jobs.example(parts.shapes)
         self.parts, self.device = parts, options.local_device(wish)
-        self.kernels = Kernels(training, example, self.device.platform)
+        jit = functools.partial(
+            SharedJit, KernelCache() if wish.cache is None else wish.cache, wish.rewrite
+        )
+
+        def rewritten(function: Any, platform: str, batched: bool = False) -> Any:
+            rules = rewriting.choose_rules(platform, batched) if wish.rewrite else {}
+            return with_rules(function, rules)
+
+        training, example = parts.jobs.training, parts.jobs.example(parts.shapes)
+        loss = rewritten(training.task.loss, self.device.platform, options.is_batched(wish))
+        training = dataclasses.replace(training, task=training.task.replace(loss=loss))
+        self.kernels = Kernels(training, example, self.device.platform, jit)
         self.choice = options.choose(wish, parts, self.kernels)
         self.parallel_jobs = self.choice.parallel_clients or 1
         self.home = self.device if self.choice.state_on_device else host()
-        self.worker = Worker(training, self.kernels, example, self.device, self.home)
+        self.worker = Worker(training, self.kernels, example, self.device, self.home, jit)
         buffer_size, self._batched = parts.schedule.buffer_size, None
         if self.choice.batched:
             devices = self.choice.devices or ()
@@ -49,8 +63,10 @@ class Engine:
         # Slow jobs are served one by one, so that a run can stop after any of them.
         may_group = self.choice.batched or self.worker.groups
         self.adder, self.adds_in_a_group = choose_adder(
-            parts.server, parts.shapes, buffer_size, self.home.platform, may_group
+            parts.server, parts.shapes, buffer_size, self.home.platform, may_group, jit
         )
+        self.commit = jit(rewritten(parts.server.commit, self.home.platform))
+        self._score = jit(rewritten(parts.evaluator.score, self.device.platform))
 
     def train(self, job: Job) -> Result:
         return self.worker.train([job])[0]
@@ -62,8 +78,7 @@ class Engine:
     def scoring_calls(self, state: State) -> list[Callable[[], Scores]]:
         """One for each test batch, so that they can run side by side."""
         model = jax.device_put((state.params, state.stats), self.device)
-        score = self.parts.evaluator.score
-        return [functools.partial(score, *model, batch) for batch in self._test_batches]
+        return [functools.partial(self._score, *model, batch) for batch in self._test_batches]
 
     def executor(self) -> contextlib.AbstractContextManager[Executor]:
         if self._batched:

@@ -14,14 +14,15 @@ from afl_sim.clients.job import Job, Result, Training
 from afl_sim.data.dataset import Batch
 from afl_sim.execution import loops, tuning
 from afl_sim.execution.kernels import Kernels
+from afl_sim.execution.sharing import Jit
 
 
 class GroupedJobs:
     """Trains up to `capacity` jobs, one after another, and does not wait for them."""
 
-    def __init__(self, training: Training, kernels: Kernels, example: Job) -> None:
+    def __init__(self, training: Training, kernels: Kernels, example: Job, jit: Jit) -> None:
         self.capacity = tuning.JOBS_IN_A_GROUP
-        self._training, self._kernels, self._call = training, kernels, jax.jit(self._one_by_one)
+        self._training, self._kernels, self._call = training, kernels, jit(self._one_by_one)
         self._result_shapes = jax.eval_shape(training.finish, example, kernels.traced_step.out_info)
         # Fresh memory for each call would cost a tenth of the rate in page faults.
         self._lent: collections.deque[tuple[Batch, Any]] = collections.deque()

@@ -13,17 +13,19 @@ from afl_sim.base.records import count_bytes
 from afl_sim.clients.job import Job, Progress, Result, Training
 from afl_sim.data import Data
 from afl_sim.data.dataset import Batch
-from afl_sim.execution import loops, tuning
+from afl_sim.execution import interpreter, loops, tuning
 from afl_sim.execution.cost import count_operations
+from afl_sim.execution.sharing import Jit
 
 
 class Kernels:
-    """The jitted calls of a job. `lift` turns each into one over many jobs, with a leading axis.
+    """The jitted calls of a job. With `many`, `jit` maps each over a leading axis of jobs.
 
     Attributes:
         traced_step: one local step, as JAX sees it.
         compiled_whole: whether a job is one call. Otherwise the host calls for its steps.
-        short: whether that one call takes a few milliseconds at most.
+        steps_gathered: for how many steps a call gets batches.
+        short: whether a whole job takes a few milliseconds at most.
         worth_grouping: whether it is on a CPU too, and has small arguments.
     """
 
@@ -32,9 +34,10 @@ class Kernels:
         training: Training,
         example: Job,
         platform: str,
-        lift: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
+        jit: Jit,
+        many: bool = False,
     ) -> None:
-        client, self._training, self._lifted = training.client, training, lift is not None
+        client, self._training, self._many = training.client, training, many
         self._on_cpu = platform == "cpu"
         # Jitted here so that the look at it below and the kernels share one trace.
         self._step = jax.jit(training.step)
@@ -48,12 +51,13 @@ class Kernels:
         loops_are_slow = self._on_cpu and convolves(self.traced_step.jaxpr)
         self._steps_in_a_call = 1 if loops_are_slow else tuning.STEPS_IN_A_CALL
         self.compiled_whole = not (self._masked or loops_are_slow)
+        self.steps_gathered = client.steps if self.compiled_whole else self._steps_in_a_call
         limit = tuning.SHORT_JOB_OPERATIONS_ON_CPU if self._on_cpu else tuning.SHORT_JOB_OPERATIONS
         operations = client.steps * count_operations(self.traced_step.jaxpr)
         self.short = self.compiled_whole and operations <= limit
         self.worth_grouping = self.short and self._on_cpu and _is_small(training, example)
         self._whole, self._begin, self._advance, self._finish = (
-            jax.jit(lift(function) if lift else function)
+            jit(function)
             for function in (self.on_batches, training.begin, self._some_steps, training.finish)
         )
 
@@ -96,14 +100,14 @@ class Kernels:
 
         if self._steps_in_a_call > 1:
             return jax.lax.fori_loop(0, jnp.count_nonzero(counts), step, progress)
-        if self._lifted and self._masked:
+        if self._many and self._masked:
             return optax.tree.where(counts[0] > 0, step(0, progress), progress)
         return step(0, progress)
 
 
 def convolves(jaxpr: Any) -> bool:
     """On a CPU, XLA picks fast layouts for convolutions only outside loops."""
-    return "conv_general_dilated" in str(jaxpr)
+    return interpreter.uses(jaxpr, ["conv_general_dilated"])
 
 
 def example_bytes(data: Data) -> float:

@@ -15,6 +15,7 @@ from afl_sim.execution import tuning
 from afl_sim.execution.executor import Pending, finished, pending
 from afl_sim.execution.grouped import GroupedJobs
 from afl_sim.execution.kernels import Kernels
+from afl_sim.execution.sharing import Jit
 
 
 class Worker:
@@ -25,11 +26,11 @@ class Worker:
     """
 
     def __init__(
-        self, training: Training, kernels: Kernels, example: Job, device: Any, home: Any
+        self, training: Training, kernels: Kernels, example: Job, device: Any, home: Any, jit: Jit
     ) -> None:
         self._training, self._kernels, self._device, self._home = training, kernels, device, home
         self.groups = kernels.worth_grouping and device == home
-        self._grouped = GroupedJobs(training, kernels, example) if self.groups else None
+        self._grouped = GroupedJobs(training, kernels, example, jit) if self.groups else None
         self.capacity = self._grouped.capacity if self._grouped else 1
 
     def train(self, jobs: list[Job], abandoned: Callable[[], bool] = bool) -> list[Result]:

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 from afl_sim.base import errors
-from afl_sim.models.fourier import convolve
-from afl_sim.models.layers import NormedConv, max_pool
 
 Shape = tuple[int, ...]
 
@@ -18,14 +16,11 @@ class LogisticRegression(nnx.Module):
     """Softmax regression, starting at zero."""
 
     def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
-        # A row for each class: with few classes, a CPU multiplies this layout faster.
         self.weights = nnx.Param(jnp.zeros((num_classes, math.prod(input_shape))))
         self.bias = nnx.Param(jnp.zeros(num_classes))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # The barrier keeps XLA from turning the product round again.
-        logits = jax.lax.optimization_barrier(jnp.inner(self.weights[...], _flatten(x)))
-        return logits.T + self.bias[...]
+        return jnp.inner(_flatten(x), self.weights[...]) + self.bias[...]
 
 
 class MLP(nnx.Module):
@@ -46,7 +41,7 @@ class CNN(nnx.Module):
     def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
         height, width, channels = _image_shape(input_shape, smallest=8)
         widths = itertools.pairwise([channels, 32, 64, 64])
-        self.blocks = nnx.List([NormedConv(a, b, 3, rngs, pool=True) for a, b in widths])
+        self.blocks = nnx.List([NormedConv(a, b, 3, rngs) for a, b in widths])
         self.dense = nnx.Linear((height // 8) * (width // 8) * 64, 64, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
         self.head = nnx.Linear(64, num_classes, rngs=rngs)
@@ -54,7 +49,7 @@ class CNN(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = _images(x)
         for block in self.blocks:
-            x = nnx.relu(block(x))
+            x = max_pool(nnx.relu(block(x)))
         return self.head(self.dropout(nnx.relu(self.dense(_flatten(x)))))
 
 
@@ -70,9 +65,8 @@ class McMahanCNN(nnx.Module):
         self.head = nnx.Linear(512, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # Pooling commutes with bias and ReLU, and leaves them a quarter of the work.
-        x = nnx.relu(max_pool(self.first(_images(x))) + self.first_bias[...])
-        x = nnx.relu(max_pool(convolve(x, self.second.kernel[...])) + self.second_bias[...])
+        x = max_pool(nnx.relu(self.first(_images(x)) + self.first_bias[...]))
+        x = max_pool(nnx.relu(self.second(x) + self.second_bias[...]))
         return self.head(nnx.relu(self.dense(_flatten(x))))
 
 
@@ -92,6 +86,25 @@ class ResNet18(nnx.Module):
         return self.head(x.mean(axis=(1, 2)))
 
 
+class NormedConv(nnx.GroupNorm):
+    """A convolution without bias, and then GroupNorm with two groups."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, rngs: nnx.Rngs, stride: int = 1
+    ) -> None:
+        super().__init__(outputs, num_groups=2, epsilon=1e-5, rngs=nnx.Rngs(0))  # draws nothing
+        shape = (size, size, inputs, outputs)
+        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape))
+        self.strides, self.padding = (stride, stride), ((size // 2, size // 2),) * 2
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        layout = ("NHWC", "HWIO", "NHWC")
+        x = jax.lax.conv_general_dilated(
+            x, self.kernel[...], self.strides, self.padding, dimension_numbers=layout
+        )
+        return super().__call__(x, mask=mask)
+
+
 class _Residual(nnx.Module):
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
         stride = outputs // inputs
@@ -102,6 +115,11 @@ class _Residual(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         shortcut = x if self.shortcut is None else self.shortcut(x)
         return nnx.relu(shortcut + self.second(nnx.relu(self.first(x))))
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    """2x2 max pooling of images with their channels last."""
+    return nnx.max_pool(x, (2, 2), strides=(2, 2))
 
 
 def _image_shape(shape: Shape, smallest: int) -> Shape:

@@ -57,7 +57,7 @@ def warn_of_surprises(model: Any) -> None:
 
 
 def _without_values(make: Any) -> Any:
-    """NNX takes a plain array that is made in a trace for static, so such a module is made whole."""
+    """NNX takes a plain array made in a trace for static, so such a module gets its values."""
     static = []
 
     def build() -> None:

@@ -16,6 +16,7 @@ ROUNDS = {  # of warm-up, and timed
     "cnn": (1, 5),
     "resnet18": (1, 1),
 }
+STOCK = {"2nn": (10, 40), "lenet": (64, 30), "cnn": (32, 4), "lstm": (10, 2)}  # batch, rounds
 ACCELERATOR_ROUNDS = {"logreg": 300, "mlp": 300, "mcmahan_cnn": 60, "cnn": 100, "resnet18": 20}
 ACCELERATOR_SETTINGS = {
     "one client at a time": {"execution.parallel_clients": "1"},
@@ -38,6 +39,14 @@ def load(folder: str) -> tuple[np.ndarray, np.ndarray]:
     x /= x.std()
     y = read("train-labels-idx1-ubyte.gz", 8).astype(np.int64)
     return x.reshape(CLIENTS, -1, 28, 28, 1), y.reshape(CLIENTS, -1)
+
+
+def stock_examples(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random images, or random texts of 80 characters."""
+    rng = np.random.default_rng(0)
+    if model == "lstm":
+        return rng.integers(90, size=(count, 80)), rng.integers(90, size=(count, 80))
+    return rng.standard_normal((count, 28, 28, 1), np.float32), rng.integers(10, size=count)
 
 
 class Meter:

@@ -10,7 +10,6 @@ import jax
 import job
 import numpy as np
 import threadpoolctl
-from flax import nnx
 
 import afl_sim as afl
 from afl_sim.execution.machines import count_cores
@@ -65,48 +64,6 @@ def accelerator(model: str, folder: str, repeats: str) -> None:
             arrivals = advance(sim, state, count).arrivals
             rates[name].append(arrivals / (time.perf_counter() - began))
     job.report(**{name: float(np.median(values)) for name, values in rates.items()})
-
-
-class StockCNN(nnx.Module):
-    """mcmahan_cnn as a user would write it."""
-
-    def __init__(self, input_shape: tuple, num_classes: int, rngs: nnx.Rngs) -> None:
-        self.first, self.second = (
-            nnx.Conv(1, 32, (5, 5), rngs=rngs),
-            nnx.Conv(32, 64, (5, 5), rngs=rngs),
-        )
-        self.dense, self.head = nnx.Linear(3136, 512, rngs=rngs), nnx.Linear(512, 10, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for conv in (self.first, self.second):
-            x = nnx.max_pool(nnx.relu(conv(x)), (2, 2), (2, 2))
-        return self.head(nnx.relu(self.dense(x.reshape(len(x), -1))))
-
-
-def stock(folder: str) -> None:
-    config = config_for("mcmahan_cnn", folder)
-    config.model.module = StockCNN
-    measure(config, job.Meter("mcmahan_cnn"))
-
-
-def stock_loop(folder: str) -> None:
-    """The same steps in a plain jitted loop, with no simulator around them."""
-    (x, y), key = job.load(folder), jax.random.key(0)
-    task = afl.flax_task(lambda rngs: StockCNN((28, 28, 1), 10, rngs))
-    params, stats = task.init(key)
-
-    @jax.jit
-    def step(params: dict, batch: dict) -> dict:
-        gradient = jax.grad(lambda params: task.loss(params, stats, batch, key)[0].mean())(params)
-        return jax.tree.map(lambda p, g: p - job.LEARNING_RATE * g, params, gradient)
-
-    meter, rng = job.Meter("mcmahan_cnn"), np.random.default_rng(0)
-    for done in range(1, meter.total + 1):
-        for rows in rng.integers(x.shape[1], size=(job.BUFFER * job.STEPS, job.BATCH)):
-            params = step(params, {"x": x[done, rows], "y": y[done, rows]})
-        jax.block_until_ready(params)
-        meter.reached(done)
-    meter.report()
 
 
 def population(clients: str, rule: str = "plain") -> None:

@@ -15,6 +15,7 @@ from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together
 from afl_sim.experiment.settings.build import Built, assemble
 from afl_sim.experiment.settings.config import Config, clone, validate
+from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import changes
 from afl_sim.experiment.storage.description import Description, as_json, describe, stored_settings
 from afl_sim.experiment.storage.folder import Folder
@@ -40,7 +41,11 @@ def run_experiment(
 
 
 def execute(
-    config: Config, folder: Folder, started: float, callback: Callable[[Row], object] | None = None
+    config: Config,
+    folder: Folder,
+    started: float,
+    callback: Callable[[Row], object] | None = None,
+    reuse: Reuse | None = None,
 ) -> Run:
     validate(config)
     limits = (config.stop.rounds, config.stop.time, config.stop.accuracy, config.timeout)
@@ -52,12 +57,12 @@ def execute(
             if stored := folder.description() if writes else None:
                 stack.enter_context(folder.locked())  # before the slow part: refused at once
                 stored = folder.description()
-            prepared = prepare(config, folder, stored)
+            prepared = prepare(config, folder, stored, reuse)
             plan.check(prepared.built)
             if writes and not stored:
                 stack.enter_context(folder.locked())
                 if stored := folder.description():  # another process has come and gone meanwhile
-                    prepared = prepare(config, folder, stored)
+                    prepared = prepare(config, folder, stored, reuse)
             invocation = Invocation(*prepared, folder, writes, started)
             signals = stack.enter_context(deferred_signals())
         if passed := invocation.passed_limit():
@@ -76,28 +81,30 @@ def execute(
     return Run(folder.path)
 
 
-def prepare(config: Config, folder: Folder, stored: Description | None) -> Prepared:
+def prepare(
+    config: Config, folder: Folder, stored: Description | None, reuse: Reuse | None = None
+) -> Prepared:
     """Builds the experiment, and refuses it if `stored` describes another. Writes nothing."""
-    built, description = build_like(config, stored)
+    built, description = build_like(config, stored, reuse)
     if stored:
         description = changes.continued(stored, description, built.simulation, folder)
     return Prepared(built, description)
 
 
-def build_like(config: Config, stored: Description | None) -> Prepared:
+def build_like(config: Config, stored: Description | None, reuse: Reuse | None = None) -> Prepared:
     """A stored run goes on with the reading of its data that it began with."""
     validate(config)
     before_use = as_json(config)
     if stored and config.data.reader_version is None:
         config = clone(config)
         config.data.reader_version = stored_settings(stored)["data.reader_version"]
-    built = assemble(config)
+    built = assemble(config, reuse)
     return Prepared(built, describe(built, before_use, stored))
 
 
-def is_finished(config: Config, folder: Folder, stored: Description) -> bool:
+def is_finished(config: Config, folder: Folder, stored: Description, reuse: Reuse) -> bool:
     """Whether an invocation would leave the folder as it is. Raises if it would be refused."""
-    built, description = prepare(config, folder, stored)
+    built, description = prepare(config, folder, stored, reuse)
     invocation = Invocation(built, description, folder, writes=False, started=time.monotonic())
     if passed := invocation.passed_limit():
         raise errors.InputError(passed)

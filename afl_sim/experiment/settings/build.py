@@ -29,6 +29,7 @@ from afl_sim.experiment.settings.config import (
     settings,
     validate,
 )
+from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.simulation import Simulation
 from afl_sim.timing import traces
 
@@ -56,16 +57,16 @@ def build(config: Config) -> Simulation:
     return assemble(config).simulation
 
 
-def assemble(config: Config) -> Built:
+def assemble(config: Config, reuse: Reuse | None = None) -> Built:
     validate(config)
-    config, notes = clone(config), Notes()
+    config, notes, reuse = clone(config), Notes(), reuse or Reuse()
     if file := config_file(config):
         imports.make_neighbours_importable(file)  # for imports inside functions
     with _fields("algorithm"):
         algorithm = _algorithm(config.algorithm, _client(config.client))
     with _fields("data"):
-        dataset = datasets.load(config, notes)
-        dataset, task, takes_ids = tasks.make(config, dataset, notes)
+        dataset = datasets.load(config, notes, reuse)
+        dataset, task, takes_ids = tasks.make(config, dataset, notes, reuse)
         federated = datasets.deal_out(config, dataset, takes_ids, notes)
         dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     with _fields("schedule"):
@@ -81,7 +82,7 @@ def assemble(config: Config) -> Built:
             eval_batch_size=config.eval_batch_size,
             eval_per_class=config.eval_per_class,
             skip_nonfinite=config.skip_nonfinite,
-            execution=Execution(**dataclasses.asdict(config.execution)),
+            execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
         )
     _warn_of_idle_settings(config)
     if config.stop.accuracy is not None:

@@ -197,6 +197,7 @@ class ExecutionConfig(Section):
     parallel_clients: int | None = _setting(None, PARALLEL_CLIENTS)
     batched: bool | None = _setting(None, BOOLEAN)
     state_on_device: bool | None = _setting(None, BOOLEAN)
+    rewrite: bool = _setting(True, BOOLEAN)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)

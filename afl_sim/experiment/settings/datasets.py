@@ -1,6 +1,7 @@
 """From a config to its examples, and to the clients that hold them."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 
@@ -11,12 +12,24 @@ from afl_sim.base import errors
 from afl_sim.data import Data, Dataset, files, layouts, preprocessing
 from afl_sim.data.dataset import MAX_CLASSES, Batch, Notes
 from afl_sim.experiment.settings.config import Config
+from afl_sim.experiment.settings.reuse import Reuse
+
+_NOT_READ = "seed partition alpha shards_per_client standardize augment"
 
 
-def load(config: Config, notes: Notes) -> Dataset:
-    source = config.data
+def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
+    source, model = config.data, config.model
     source.reader_version = source.reader_version or files.READER_VERSION
-    dataset = _read(config)
+    names = (field.name for field in dataclasses.fields(source))
+    inputs = [getattr(source, name) for name in names if name not in _NOT_READ.split()]
+    drawn = files.is_table(source.path) if source.path else source.name == "synthetic"
+    inputs += [_seed(config), config.num_clients] if drawn else [None, None]
+    inputs += model.loss, bool(model.task), model.ignore_label
+    return reuse.stage("data", inputs, functools.partial(_load, config), notes)
+
+
+def _load(config: Config, notes: Notes) -> Dataset:
+    source, dataset = config.data, _read(config)
     if source.channel_axis is not None:
         dataset = layouts.channels_last(dataset, source.channel_axis, notes)
     if (further := sorted(dataset.train.keys() - {"x", "y"})) and not config.model.task:

@@ -14,14 +14,23 @@ from afl_sim.data import Dataset
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig
 from afl_sim.experiment.settings.datasets import require_classes
+from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.models import ends, flax_tasks
 from afl_sim.models.task import Task, example_losses, initial_model
 
 _REGRESSION = ("mse", "mae")
 
 
-def make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task, bool]:
+def make(
+    config: Config, dataset: Dataset, notes: Notes, reuse: Reuse
+) -> tuple[Dataset, Task, bool]:
     """The data in the types that the task needs, the task, and whether `x` holds ids."""
+    inputs = [getattr(config.model, field.name) for field in dataclasses.fields(config.model)]
+    inputs += dataset, config.eval_per_class, config.data.standardize
+    return reuse.stage("task", inputs, functools.partial(_make, config, dataset), notes)
+
+
+def _make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task, bool]:
     model, as_before = config.model, config.data.reader_version == 1
     if model.loss in _REGRESSION:
         dataset = _as_amounts(dataset)
@@ -56,7 +65,9 @@ def make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task,
         input_dtype=dtype,
         ignore_label=model.ignore_label,
     )
-    return dataset, task, takes_ids
+    # Jitted, so that the cells of a sweep trace the model once.
+    metrics = task.metrics and jax.jit(task.metrics)
+    return dataset, task.replace(loss=jax.jit(task.loss), metrics=metrics), takes_ids
 
 
 def _module(model: ModelConfig, dataset: Dataset, outputs: int) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import numpy as np
 
 from afl_sim.experiment.storage import jaxprs
 from afl_sim.simulation import Simulation
@@ -69,12 +70,11 @@ def digest_all(sim: Simulation, objects: Collection[str], stored: Computations) 
         found["initial model"] = jaxprs.digest_of(named)
     if sources("job", objects):
         training, job = parts.jobs.training, parts.jobs.example(parts.shapes)
-        step = sim.engine.kernels.traced_step
-        ends = (
-            jax.jit(training.begin).trace(job),
-            jax.jit(training.finish).trace(job, step.out_info),
-        )
-        found["job"] = jaxprs.digest_of(*map(jaxprs.digest, (step, *ends)))
+        begin = jax.jit(training.begin).trace(job)
+        batch, count = training.batch_shapes(training.client.batch_size), np.int32(0)
+        step = jax.jit(training.step).trace(job, begin.out_info, batch, count)
+        finish = jax.jit(training.finish).trace(job, step.out_info)
+        found["job"] = jaxprs.digest_of(*map(jaxprs.digest, (begin, step, finish)))
     if sources("server", objects):
         server = parts.server.without_skipping()  # which a resume may turn on
         start = jax.jit(server.initial_arrays).trace(*parts.shapes.snapshot[:2])

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import pathlib
 import re
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from afl_sim.base import errors, tables
 from afl_sim.experiment import plots
 from afl_sim.experiment.running import runner
 from afl_sim.experiment.settings.config import Config, validate
+from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import changes, checkpoints
 from afl_sim.experiment.storage.description import Description, as_json, stored_settings
 from afl_sim.experiment.storage.folder import Folder
@@ -109,7 +111,8 @@ def run_cells(
     with root.locked():
         calls = list(zip((c.config for c in cells), _folders(cells, root.path), strict=True))
         # All are checked first, so that a sweep that is refused changes nothing.
-        todo = [(config, path) for config, path in calls if not _is_finished(config, path)]
+        reuse = Reuse()
+        todo = [(config, path) for config, path in calls if not _is_finished(config, path, reuse)]
         results: dict[pathlib.Path, tuple[str, str]] = {}
         if array_parameters is not None and todo:
             ended = slurm.run_array(_run_cell, todo, root.path / "slurm", array_parameters)
@@ -118,7 +121,7 @@ def run_cells(
         for number, (cell, (config, path)) in enumerate(zip(cells, calls, strict=True), 1):
             _log.info("Cell %d of %d: %s", number, len(cells), path.name)
             if path in unfinished:
-                status, reason = results.get(path) or _run_cell(config, path)
+                status, reason = results.get(path) or _run_cell(config, path, reuse)
             else:
                 status, reason = "finished", Run(path).summary["reason"]
             if status != "finished":
@@ -155,19 +158,19 @@ def _find_run(config: Config, folders: Sequence[pathlib.Path]) -> pathlib.Path |
     return None
 
 
-def _is_finished(config: Config, path: pathlib.Path) -> bool:
+def _is_finished(config: Config, path: pathlib.Path, reuse: Reuse) -> bool:
     folder = Folder(path)
     try:
         stored = folder.description()
         checkpoints.latest(folder.checkpoints)
     except errors.InputError:
         return False  # a damaged cell is reported as failed, and the rest go on
-    return stored is not None and runner.is_finished(config, folder, stored)
+    return stored is not None and runner.is_finished(config, folder, stored, reuse)
 
 
-def _run_cell(config: Config, path: pathlib.Path) -> tuple[str, str]:
+def _run_cell(config: Config, path: pathlib.Path, reuse: Reuse | None = None) -> tuple[str, str]:
     try:
-        run = runner.run_experiment(config, path)
+        run = runner.execute(config, Folder(path), time.monotonic(), reuse=reuse)
     except errors.DivergenceError as error:
         return "diverged", str(error)
     except errors.InputError as error:

@@ -1,43 +1,32 @@
 """A convolution through the Fourier transform, for which a CPU needs a quarter of the work."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_SIDES, _BATCHES = range(8, 17), range(8, 129)  # otherwise the transforms cost more than they save
 
-
-def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """NHWC images with an HWIO kernel of odd sides, at stride 1 with `SAME` padding."""
-    if len(x) not in _BATCHES or any(side not in _SIDES for side in x.shape[1:3]):
-        return _directly(x, kernel)
-    return jax.lax.platform_dependent(x, kernel, cpu=_by_frequency, default=_directly)
-
-
-def _directly(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    dtype, layout = jnp.result_type(x, kernel), ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(
-        x.astype(dtype), kernel.astype(dtype), (1, 1), "SAME", dimension_numbers=layout
-    )
-
-
-def _by_frequency(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    images, kernels, back = zip(*map(_matrices, x.shape[1:3], kernel.shape[:2]), strict=True)
+def convolve(x: jax.Array, kernel: jax.Array, padding: Sequence[tuple[int, int]]) -> jax.Array:
+    """NHWC images with an HWIO kernel, at stride 1. Each margin is narrower than the kernel."""
+    axes = map(_matrices, x.shape[1:3], kernel.shape[:2], padding)
+    images, kernels, back = zip(*axes, strict=True)
     products = _transform(x.transpose(1, 2, 0, 3), *images) @ _transform(kernel, *kernels)
     y = _transform(products, *back).transpose(2, 0, 1, 3)
     # Where all inputs are 0, rounding must not decide on which side of a ReLU the output falls.
     window = (1, *kernel.shape[:2], 1)
     lit = (x != 0).any(axis=-1, keepdims=True)
-    lit = jax.lax.reduce_window(lit, False, jax.lax.bitwise_or, window, (1, 1, 1, 1), "SAME")
+    margins = [(0, 0), *padding, (0, 0)]
+    lit = jax.lax.reduce_window(lit, False, jax.lax.bitwise_or, window, (1, 1, 1, 1), margins)
     return y - jax.lax.stop_gradient(jnp.where(lit, 0, y))
 
 
-def _matrices(side: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _matrices(side: int, taps: int, margins: tuple[int, int]) -> tuple[np.ndarray, ...]:
     """Real X, K and Y, with which Y @ ((X @ x) * (K @ k)) is the convolution along one axis.
 
     A complex product takes three real ones: (a + bi)(c + di) from ac, bd and (a + b)(c + d).
     """
-    period = side + taps // 2  # the padding of both ends can be the same zeros
+    period = side + max(margins)  # the padding of both ends can be the same zeros
     frequency = np.arange(period // 2 + 1)
     paired = 2 * frequency % period != 0  # with its conjugate; the others are real
 
@@ -47,9 +36,9 @@ def _matrices(side: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     def factors(z: np.ndarray) -> np.ndarray:
         return np.concatenate([z.real, z.imag[paired], (z.real + z.imag)[paired]])
 
-    y = wave(np.arange(side)) * (1 + paired[:, None]) / period
+    y = wave(np.arange(side + sum(margins) - taps + 1)) * (1 + paired[:, None]) / period
     back = np.concatenate([y.imag + y.real, (y.imag - y.real)[paired], -y.imag[paired]])
-    return factors(wave(-np.arange(side))), factors(wave(np.arange(taps) - taps // 2)), back.T
+    return factors(wave(-np.arange(side))), factors(wave(np.arange(taps) - margins[0])), back.T
 
 
 def _transform(x: jax.Array, rows: np.ndarray, columns: np.ndarray) -> jax.Array:

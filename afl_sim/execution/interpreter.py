@@ -1,0 +1,116 @@
+"""Evaluates a traced function again, and lets rules stand in for some of its operations."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from afl_sim.base.tracing import inner_jaxprs
+
+# A rule gives an equation's results, or None to leave it as it is. Rules go by primitives' names.
+Rules = Mapping[str, Callable[[Any, "Scope"], Sequence[Any] | None]]
+
+
+class Scope:
+    """The values of one jaxpr's variables so far, and the equations that gave them."""
+
+    def __init__(self, rules: Rules, values: Iterable[tuple[Any, Any]]) -> None:
+        self.rules, self.values, self._sources = rules, dict(values), dict[Any, Any]()
+
+    def read(self, atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else self.values[atom]
+
+    def operands(self, equation: Any) -> list[Any]:
+        return [self.read(atom) for atom in equation.invars]
+
+    def source(self, atom: Any) -> Any | None:
+        return None if isinstance(atom, core.Literal) else self._sources.get(atom)
+
+    def run(self, equation: Any) -> None:
+        rule = self.rules.get(name := equation.primitive.name) or _CALLS.get(name)
+        results = rule(equation, self) if rule else None
+        self.write(
+            equation, bind(equation, self.operands(equation)) if results is None else results
+        )
+
+    def run_all(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        self.values |= zip(jaxpr.invars, args, strict=True)
+        for equation in jaxpr.eqns:
+            self.run(equation)
+        return [self.read(atom) for atom in jaxpr.outvars]
+
+    def write(self, equation: Any, results: Sequence[Any]) -> None:
+        self.values |= zip(equation.outvars, results, strict=True)
+        self._sources |= dict.fromkeys(equation.outvars, equation)
+
+
+def with_rules(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
+    """For a function of trees of arrays."""
+
+    def interpreted(*args: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(lambda *own: function(*own), return_shape=True)(*args)
+        results = evaluate(jaxpr, rules, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return interpreted if rules else function
+
+
+def evaluate(jaxpr: Any, rules: Rules, *args: Any) -> list[Any]:
+    constants = zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True)
+    return Scope(rules, constants).run_all(jaxpr, args)
+
+
+def bind(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """The equation's own operation, on other operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return result if primitive.multiple_results else [result]  # type: ignore[no-any-return]
+
+
+def is_plain_scan(equation: Any) -> bool:
+    """Whether `scan` can repeat it. Another release of JAX may describe a loop otherwise."""
+    return not equation.effects and {"num_consts", "num_carry"} <= equation.params.keys()
+
+
+def scan(equation: Any, operands: Sequence[Any], call: Callable[..., list[Any]]) -> list[Any]:
+    """The equation's loop, with `call(jaxpr, *args)` for its body."""
+    params = equation.params
+    first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
+
+    def step(carry: Any, rows: Any) -> tuple[Any, Any]:
+        results = call(params["jaxpr"], *operands[:first], *carry, *rows)
+        return results[: len(carry)], results[len(carry) :]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, outputs = jax.lax.scan(step, list(operands[first:last]), operands[last:], **options)
+    return [*carry, *outputs]
+
+
+def uses(jaxpr: Any, names: Iterable[str]) -> bool:
+    """Whether it has one of those primitives, at any depth."""
+    return any(
+        equation.primitive.name in names or any(uses(j, names) for j in inner_jaxprs(equation))
+        for equation in jaxpr.eqns
+    )
+
+
+def _inline(equation: Any, scope: Scope) -> Sequence[Any] | None:
+    if not uses(jaxpr := equation.params["jaxpr"], scope.rules):
+        return None
+    return evaluate(jaxpr, scope.rules, *scope.operands(equation))
+
+
+def _checkpoint(equation: Any, scope: Scope) -> Sequence[Any] | None:
+    params = equation.params
+    if params["differentiated"] or not isinstance(params["prevent_cse"], bool):
+        return None
+    inner = functools.partial(evaluate, params["jaxpr"], scope.rules)
+    again = jax.checkpoint(inner, prevent_cse=params["prevent_cse"], policy=params["policy"])
+    return again(*scope.operands(equation))  # type: ignore[no-any-return]
+
+
+# A function with a custom derivative is not entered, since that derivative has to be kept.
+_CALLS = {"jit": _inline, "remat2": _checkpoint}

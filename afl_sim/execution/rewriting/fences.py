@@ -1,0 +1,18 @@
+"""Keeps XLA from fusing a computation into each of its users, and so from repeating it there."""
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.custom_vjp
+def stored(x: jax.Array) -> jax.Array:
+    """`x` and its gradient, written to memory. A barrier alone is gone by the time of fusion."""
+    return _through_a_branch(x)
+
+
+def _through_a_branch(x: jax.Array) -> jax.Array:
+    always = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)  # type: ignore[no-any-return]
+
+
+stored.defvjp(lambda x: (_through_a_branch(x), None), lambda _, g: (_through_a_branch(g),))

@@ -1,0 +1,33 @@
+"""What one cell of a sweep leaves for the next."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from afl_sim.data.dataset import Notes
+from afl_sim.execution.sharing import KernelCache
+
+Result = TypeVar("Result")
+
+
+class Reuse:
+    """The compiled kernels, and the last result of each slow stage of a build."""
+
+    def __init__(self) -> None:
+        self.kernels = KernelCache()
+        self._last: dict[str, tuple[list[Any], Any, list[str]]] = {}
+
+    def stage(
+        self, name: str, inputs: list[Any], make: Callable[[Notes], Result], notes: Notes
+    ) -> Result:
+        """`make(notes)`, unless the stage last had the same inputs. Objects go by identity."""
+        if name not in self._last or not all(map(_is_same, inputs, self._last[name][0])):
+            self._last.pop(name, None)  # so that two datasets are not held at once
+            own = Notes()
+            self._last[name] = inputs, make(own), own.lines
+        _, result, lines = self._last[name]
+        notes.lines += lines
+        return result  # type: ignore[no-any-return]
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, str | int | float) and a == b)
