@@ -34,7 +34,7 @@ def choose_adder(
     kernel = jit(server.add)
 
     def add(state: State, entry: Entry) -> Added:
-        return kernel(state.aggregator, state.ledger.stats, entry)  # type: ignore[no-any-return]
+        return kernel(state.aggregator, state.ledger.stats, entry)
 
     return functools.partial(add_one, add), None
 

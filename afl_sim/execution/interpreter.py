@@ -67,7 +67,7 @@ def bind(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
     primitive = equation.primitive
     with equation.ctx.manager:
         result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]  # type: ignore[no-any-return]
+    return result if primitive.multiple_results else [result]
 
 
 def is_plain_scan(equation: Any) -> bool:
@@ -109,7 +109,7 @@ def _checkpoint(equation: Any, scope: Scope) -> Sequence[Any] | None:
         return None
     inner = functools.partial(evaluate, params["jaxpr"], scope.rules)
     again = jax.checkpoint(inner, prevent_cse=params["prevent_cse"], policy=params["policy"])
-    return again(*scope.operands(equation))  # type: ignore[no-any-return]
+    return again(*scope.operands(equation))
 
 
 # A function with a custom derivative is not entered, since that derivative has to be kept.

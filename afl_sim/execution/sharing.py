@@ -119,10 +119,10 @@ class _Numbers:
         for equation in jaxpr.eqns:
             operands = [name(a, lift and not _is_exponent(equation, a)) for a in equation.invars]
             inside = lift and _is_entered(equation)
-            params = [self._setting(*item, inside) for item in sorted(equation.params.items())]
+            params = [self._setting(k, v, inside) for k, v in sorted(equation.params.items())]
             parts.append((equation.primitive, equation.ctx, *operands, *params))
             for atom in equation.outvars:
-                places[atom] = len(parts), len(places)
+                places[atom] = len(places)
         return *parts, *(name(atom, lift) for atom in jaxpr.outvars)
 
     def _constant(self, value: Any, kind: Any, lift: bool) -> Hashable:

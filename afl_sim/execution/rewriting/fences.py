@@ -12,7 +12,7 @@ def stored(x: jax.Array) -> jax.Array:
 
 def _through_a_branch(x: jax.Array) -> jax.Array:
     always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)  # type: ignore[no-any-return]
+    return jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)
 
 
 stored.defvjp(lambda x: (_through_a_branch(x), None), lambda _, g: (_through_a_branch(g),))

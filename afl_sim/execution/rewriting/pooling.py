@@ -72,7 +72,7 @@ class _Windows:
 
 def sum_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
     windows = _windows(equation)
-    return windows and [_sum(windows, *scope.operands(equation))]
+    return [_sum(windows, *scope.operands(equation))] if windows else None
 
 
 def max_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
@@ -116,7 +116,7 @@ def _at_winners(atom: Any, scope: Scope, windows: _Windows, winner: jax.Array) -
         if sum(varies) == 1 and shapes[place := varies.index(True)] == windows.shape:
             operands = scope.operands(source)
             operands[place] = _at_winners(source.invars[place], scope, windows, winner)
-            return interpreter.bind(source, operands)[0]  # type: ignore[no-any-return]
+            return interpreter.bind(source, operands)[0]
     return stored(_pick(windows, scope.read(atom), winner))
 
 

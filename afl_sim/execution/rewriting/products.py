@@ -39,12 +39,12 @@ def is_dense(equation: Any) -> bool:
 
 def dense(x: jax.Array, weights: jax.Array) -> jax.Array:
     """`x @ weights`."""
-    return _product(x, weights) if _is_tall(x) else x @ weights  # type: ignore[no-any-return]
+    return _product(x, weights) if _is_tall(x) else x @ weights
 
 
 def gradient_of_weights(x: jax.Array, gradient: jax.Array) -> jax.Array:
     x, gradient = (array.reshape(-1, array.shape[-1]) for array in (x, gradient))
-    return (_kept(x.T) if _is_tall(x) else x.T) @ gradient  # type: ignore[no-any-return]
+    return (_kept(x.T) if _is_tall(x) else x.T) @ gradient
 
 
 def _is_tall(x: jax.Array) -> bool:

@@ -26,7 +26,7 @@ class Reuse:
             self._last[name] = inputs, make(own), own.lines
         _, result, lines = self._last[name]
         notes.lines += lines
-        return result  # type: ignore[no-any-return]
+        return result
 
 
 def _is_same(a: Any, b: Any) -> bool:
