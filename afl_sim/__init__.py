@@ -22,7 +22,9 @@ from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.config_files import load_config
 from afl_sim.experiment.storage.results import Run, load_run
 from afl_sim.experiment.sweeping.sweeps import run_sweep
+from afl_sim.methods.compression import error_feedback
 from afl_sim.models.flax_tasks import flax_task
+from afl_sim.models.layer_order import Layer
 from afl_sim.models.task import Task
 from afl_sim.simulation import Simulation
 
@@ -35,6 +37,7 @@ __all__ = [
     "Execution",
     "InputError",
     "KernelCache",
+    "Layer",
     "LocalStep",
     "Run",
     "Simulation",
@@ -44,6 +47,7 @@ __all__ = [
     "algorithms",
     "build",
     "data",
+    "error_feedback",
     "flax_task",
     "load_config",
     "load_run",

@@ -7,29 +7,37 @@ step by s_i = N n_i / n, and all others by 1.
 
 import dataclasses
 import inspect
+import logging
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from afl_sim import aggregators
-from afl_sim.aggregators import Aggregator, optimizers, staleness
+from afl_sim.aggregators import Aggregator, optimizers, staleness, transforms
 from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree
-from afl_sim.clients.client import Client, LocalStep, Rule
+from afl_sim.clients.client import Client, LocalStep, then
+from afl_sim.methods import compression, drift, personal
+from afl_sim.models.layer_order import Layer
 
 __all__ = [
     "area",
     "ca2fl",
+    "ditto",
     "fadas",
     "fedadagrad",
     "fedadam",
     "fedasync",
     "fedavg",
     "fedavgm",
+    "fedbn",
     "fedbuff",
+    "feddyn",
+    "fednova",
+    "fedper",
     "fedprox",
     "fedvarp",
     "fedyogi",
@@ -37,10 +45,17 @@ __all__ = [
     "median",
     "mifa",
     "plain",
+    "qafel",
     "scaffold",
     "trimmed_mean",
 ]
 
+_log = logging.getLogger(__name__)
+
+BITS = errors.whole(1, 16)
+LAYERS = errors.Accepts(
+    "names of layers, separated by commas", lambda v: isinstance(v, str) and v.strip(" ,") != ""
+)
 STALENESS_WEIGHT = errors.one_of(staleness.__all__) | errors.FUNCTION
 
 
@@ -54,7 +69,8 @@ class Algorithm(Record):
 
 # An algorithm's settings are its keyword arguments. One of this type changes the client alone, so
 # it still has an effect where a config replaces the aggregator.
-ClientSetting = Annotated[float, "of the client"]
+_OF_CLIENT = "of the client"
+ClientSetting = Annotated[float, _OF_CLIENT]
 
 
 class Setting(NamedTuple):
@@ -64,7 +80,7 @@ class Setting(NamedTuple):
 
 def declared_settings(algorithm: Callable[..., Algorithm]) -> dict[str, Setting]:
     return {
-        name: Setting(parameter.default, parameter.annotation is ClientSetting)
+        name: Setting(parameter.default, _OF_CLIENT in get_args(parameter.annotation))
         for name, parameter in inspect.signature(algorithm).parameters.items()
         if parameter.kind is parameter.KEYWORD_ONLY
     }
@@ -155,7 +171,7 @@ def fedprox(
     def proximal(gradient: Tree, params: Tree, local: LocalStep) -> Tree:
         return optax.tree.add_scale(gradient, mu, optax.tree.sub(params, local.start))
 
-    return fedavg(_then(client, proximal), server_learning_rate=server_learning_rate)
+    return fedavg(then(client, proximal), server_learning_rate=server_learning_rate)
 
 
 def scaffold(client: Client, *, server_learning_rate: float = 1.0) -> Algorithm:
@@ -176,7 +192,7 @@ def scaffold(client: Client, *, server_learning_rate: float = 1.0) -> Algorithm:
         return jax.tree.map(lambda g, own, c: g - own + c, gradient, local.memory, local.shared)
 
     rule = aggregators.mean(optax.sgd(server_learning_rate), divisor="buffer")
-    client = _then(client, corrected).replace(reads_memory=True)
+    client = then(client, corrected).replace(reads_memory=True)
     return Algorithm(client, aggregators.control_variates(rule))
 
 
@@ -236,14 +252,17 @@ def fadas(
     b2: float = 0.99,
     eps: float = 1e-3,
     staleness_threshold: float | None = None,
+    bias_correction: bool = False,
 ) -> Algorithm:
-    """AMSGrad on sum(delta) / B, with no bias correction (Wang et al. 2024).
+    """AMSGrad on sum(delta) / B (Wang et al. 2024), whose code has eps 1e-8 and `bias_correction`.
 
     With a `staleness_threshold`, eta is divided by the buffer's largest t once that passes it.
     """
     (errors.NON_NEGATIVE | errors.NONE).check(staleness_threshold=staleness_threshold)
     moment = optimizers.adam_moment(b2)
     server = optimizers.adaptive(server_learning_rate, b1, eps, moment, amsgrad=True)
+    if bias_correction:
+        server = optimizers.corrected_amsgrad(server_learning_rate, b1, b2, eps)
     if staleness_threshold is not None:
         server = optax.chain(server, optimizers.divide_by_staleness(staleness_threshold))
     return Algorithm(client, aggregators.mean(server, divisor="buffer"))
@@ -271,15 +290,100 @@ def krum(
     return Algorithm(client, aggregators.krum(server_learning_rate, byzantine))
 
 
+def feddyn(client: Client, *, alpha: ClientSetting = 0.01) -> Algorithm:
+    """Local gradient + a_i (z - start + g_i), with a_i = alpha / s_i; then g_i += delta.
+
+    x = the round's mean z + the mean of all N g_i (Acar et al. 2021).
+    """
+    errors.POSITIVE.check(alpha=alpha)
+    personal.require_stateless("feddyn", client)
+    return Algorithm(drift.dynamic_client(client, alpha), drift.dynamic_mean())
+
+
+def fednova(client: Client, *, server_learning_rate: float = 1.0) -> Algorithm:
+    """x += eta * sum(p_i a_i) * sum(p_i delta / a_i), with p_i = n_i / sum(n_i) (Wang et al. 2020).
+
+    a_i is the job's number of steps k or, with momentum r, (k - r (1 - r^k) / (1 - r)) / (1 - r).
+    """
+    return Algorithm(client, drift.normalised_mean(server_learning_rate, client.optimizer))
+
+
+def ditto(
+    client: Client, *, server_learning_rate: float = 1.0, mu: ClientSetting = 1.0
+) -> Algorithm:
+    """`fedavg`, and on the same batches v -= lr (gradient(v) + mu (v - start)) (Li et al. 2021).
+
+    v is the client's personal model, and starts as version 0.
+    """
+    errors.NON_NEGATIVE.check(mu=mu)
+    personal.require_stateless("ditto", client)
+    return fedavg(personal.with_own_model(client, mu), server_learning_rate=server_learning_rate)
+
+
+def fedper(
+    client: Client,
+    *,
+    server_learning_rate: float = 1.0,
+    local_layers: Annotated[str | None, _OF_CLIENT] = None,
+) -> Algorithm:
+    """`fedavg` in which the last layer stays with each client (Arivazhagan et al. 2019).
+
+    `local_layers` names others to keep, such as `head,blocks/2`, with all that they contain.
+    """
+    (LAYERS | errors.NONE).check(local_layers=local_layers)
+    personal.require_stateless("fedper", client)
+
+    def for_layers(layers: list[Layer]) -> Client:
+        kept = personal.named(layers, local_layers) if local_layers else layers[-1:]
+        if len(kept) == len(layers):
+            raise errors.InputError("fedper would leave no layer to share. Try model.name=mlp.")
+        return _keeping_layers(client, kept)
+
+    return fedavg(client.replace(for_layers=for_layers), server_learning_rate=server_learning_rate)
+
+
+def fedbn(client: Client, *, server_learning_rate: float = 1.0) -> Algorithm:
+    """`fedavg` with BatchNorm's parameters and statistics left at each client (Li et al. 2021)."""
+    personal.require_stateless("fedbn", client)
+
+    def for_layers(layers: list[Layer]) -> Client:
+        if not (norms := [layer for layer in layers if layer.is_batch_norm]):
+            raise errors.InputError("fedbn needs a model with a BatchNorm that has parameters.")
+        return _keeping_layers(client, norms).replace(keeps_stats=True)
+
+    return fedavg(client.replace(for_layers=for_layers), server_learning_rate=server_learning_rate)
+
+
+def qafel(
+    client: Client,
+    *,
+    server_learning_rate: float = 1.0,
+    client_bits: int | None = 8,
+    server_bits: int | None = 8,
+) -> Algorithm:
+    """Jobs start from a hidden model h. x += eta * sum(Qc(delta)) / B; h += Qs(x - h).
+
+    Ortega and Jafarkhani 2023. Qc and Qs are `quantize` with those bits, or exact for None.
+    """
+    (BITS | errors.NONE).check(client_bits=client_bits, server_bits=server_bits)
+    personal.require_stateless("qafel", client)
+    up, down = (
+        transforms.quantize(n) if n else transforms.chain() for n in (client_bits, server_bits)
+    )
+    rule = aggregators.mean(optax.sgd(server_learning_rate), divisor="buffer")
+    return Algorithm(
+        compression.from_hidden_model(client, up), compression.with_hidden_model(rule, down)
+    )
+
+
 def _size_weighted(client: Client, server: optax.GradientTransformation) -> Algorithm:
     rule = aggregators.mean(server, divisor="weights", weight=lambda arrival: arrival.size)
     return Algorithm(client, rule)
 
 
-def _then(client: Client, rule: Rule) -> Client:
-    """Applies `rule` after the client's own."""
-    own = client.rule or (lambda gradient, params, local: gradient)
-    return client.replace(rule=lambda g, params, local: rule(own(g, params, local), params, local))
+def _keeping_layers(client: Client, layers: list[Layer]) -> Client:
+    _log.info("Each client keeps %s.", ", ".join(layer.name for layer in layers))
+    return personal.keeping(client, [name for layer in layers for name in layer.params])
 
 
 def _weight(kind: str | staleness.Weight, **options: Any) -> staleness.Weight:

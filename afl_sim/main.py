@@ -23,7 +23,7 @@ from afl_sim.base import errors
 from afl_sim.experiment import cli
 from afl_sim.experiment.running import plan, runner
 from afl_sim.experiment.settings.config import Config
-from afl_sim.experiment.settings.config_files import load_config
+from afl_sim.experiment.settings.config_files import load_with_flags
 from afl_sim.experiment.storage.description import stored_config
 from afl_sim.experiment.storage.folder import Folder
 
@@ -48,11 +48,10 @@ def _command(argv: Sequence[str], started: float) -> int:
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     folder = Folder(values.workdir or pathlib.Path("runs", name))
     stored = folder.description()
-    if values.config is not None:
-        config = load_config(values.config)
+    if stored and values.config is None:
+        config = cli.apply(stored_config(stored, to_resume=True), overrides)
     else:
-        config = stored_config(stored, to_resume=True) if stored else Config()
-    cli.apply(config, overrides)
+        config = load_with_flags(values.config, overrides)
     if values.dry_run:
         return _dry_run(config, folder, values.export)
     status = runner.execute(config, folder, started).summary["status"]

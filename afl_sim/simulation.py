@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Generator
 
+import numpy as np
+
 from afl_sim.aggregators import Update
-from afl_sim.aggregators.protocol import conform
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, as_arrays, widen
+from afl_sim.base.records import Tree, as_arrays, conform, widen
 from afl_sim.clients.job import checked_loss
 from afl_sim.core.belonging import check_model, check_state
 from afl_sim.core.jobs import as_update
 from afl_sim.core.parts import Parts
 from afl_sim.core.receipts import Receipt, settle
+from afl_sim.core.reports import Report, Reporter
 from afl_sim.core.server import reply
 from afl_sim.core.state import Row, State, make_row
 from afl_sim.data import Data
@@ -32,6 +34,9 @@ class Simulation:
         eval_every: rounds between evaluations in `run` and `stream`.
         eval_batch_size: test examples in one call.
         eval_per_class: also reports `test_accuracy_per_class`, by the data's `y`.
+        eval_per_client: also reports the spread of each metric over the clients.
+        eval_totals: also reports the staleness of all arrivals, and the jobs that were not taken.
+        report: `state -> {name: number}`, for columns of your own.
         skip_nonfinite: skips and counts updates and rounds that are not finite, where otherwise
             `DivergenceError` is raised.
         execution: how `run` and `stream` train jobs. By default it is chosen from the hardware.
@@ -53,19 +58,26 @@ class Simulation:
         eval_per_class: bool = False,
         skip_nonfinite: bool = False,
         execution: Execution | None = None,
+        eval_per_client: bool = False,
+        eval_totals: bool = False,
+        report: Report | None = None,
     ) -> None:
         self.task, self.data, self.schedule, self.algorithm = task, data, schedule, algorithm
-        evaluation = eval_every, eval_batch_size, eval_per_class
-        self.parts = Parts(task, data, schedule, algorithm, seed, *evaluation, skip_nonfinite)
+        evaluation = eval_every, eval_batch_size, eval_per_class, eval_per_client
+        reporter = Reporter(eval_totals, report)
+        self.parts = Parts(
+            task, data, schedule, algorithm, seed, *evaluation, reporter, skip_nonfinite
+        )
         self.engine = Engine(self.parts, execution or Execution())
+        if report:
+            self._try_report()
 
     def init(self, params: Tree = None) -> State:
         """The state before any arrival. `params` replaces the task's initial parameters."""
-        initial, stats = self.parts.initial_model
+        initial, _ = self.parts.initial_model
         if params is not None:
             (initial,) = conform("init's argument", (widen(as_arrays(params)),), params=initial)
-        lookup = self.schedule.initial_lookup()
-        return self.parts.server.initial_state(initial, stats, lookup, self.engine.home)
+        return self.parts.initial_state(initial, self.engine.home)
 
     def step(self, state: State) -> tuple[State, Event]:
         """One arrival: the client block, then the server block."""
@@ -86,7 +98,9 @@ class Simulation:
                 f"This update is arrival {update.index}, but the state awaits {state.arrivals}."
             )
         # The update may have been edited since its job checked it.
-        loss = checked_loss(update.delta, state.stats, update.stats, update.loss)
+        before = state.stats, state.kept.get(event.client, state.initial_kept)
+        conform("The update", (update.kept,), kept=before[1])
+        loss = checked_loss(update.delta, before, (update.stats, update.kept), update.loss)
         later, receipt = self._server_block(state, [update.replace(loss=loss)], [event])
         return settle(state, later, receipt, self.parts.server.skip_nonfinite)
 
@@ -113,6 +127,24 @@ class Simulation:
         """The current version's `test_loss`, `test_accuracy` and any other metrics."""
         check_model(self.parts, state)
         return self.engine.evaluate(state)
+
+    def evaluate_clients(self, state: State) -> dict[str, np.ndarray]:
+        """Each metric on each client's test examples, and the number of those `examples`.
+
+        Clients are evaluated with their personal models, if they have any. A client without test
+        examples has NaN.
+        """
+        check_model(self.parts, state)
+        return self.engine.evaluate_clients(state)
+
+    def _try_report(self) -> None:
+        """Finds a bad name or value before any training."""
+        try:
+            self.evaluate(self.init())
+        except errors.InputError:
+            raise
+        except Exception:  # it may need an arrival, as a mean over the clients seen so far does
+            return
 
     def run(
         self,

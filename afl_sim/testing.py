@@ -1,4 +1,4 @@
-"""A check for the authors of aggregators."""
+"""Checks for the authors of aggregators and clients."""
 
 import contextlib
 import pathlib
@@ -11,9 +11,9 @@ import numpy as np
 
 from afl_sim import timing
 from afl_sim.aggregators import Aggregator
-from afl_sim.algorithms import Algorithm
+from afl_sim.algorithms import Algorithm, fedavg
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, as_arrays
+from afl_sim.base.records import Tree, as_arrays, to_host
 from afl_sim.clients import Client
 from afl_sim.core.state import State
 from afl_sim.data import Data
@@ -21,7 +21,7 @@ from afl_sim.experiment.storage import checkpoints, packing
 from afl_sim.models.task import Task
 from afl_sim.simulation import Simulation
 
-__all__ = ["check_aggregator"]
+__all__ = ["check_aggregator", "check_client"]
 
 
 def check_aggregator(
@@ -37,8 +37,33 @@ def check_aggregator(
         params: for a rule that expects a certain model. By default, a small dict of arrays.
         num_clients, buffer_size: for a rule that expects certain ones.
     """
+    algorithm = Algorithm(Client(steps=2, batch_size=2), rule)
+    _check("rule", "arrival.key", algorithm, params, num_clients, buffer_size)
+
+
+def check_client(
+    client: Client,
+    params: Tree = None,
+    *,
+    aggregator: Aggregator | None = None,
+    num_clients: int = 6,
+    buffer_size: int = 4,
+) -> None:
+    """The same check for a client, its state and its personal model.
+
+    `aggregator` is for a client that needs a certain one. By default it is that of `fedavg`.
+    """
+    algorithm = Algorithm(client, aggregator or fedavg(client).aggregator)
+    _check("client", "local.key", algorithm, params, num_clients, buffer_size)
+
+
+def _check(
+    subject: str, key: str, algorithm: Algorithm, params: Tree, num_clients: int, buffer_size: int
+) -> None:
     if params is None:
         params = {"dense": {"kernel": jnp.ones((3, 2)), "bias": jnp.zeros(2)}}
+        if subject == "client":
+            params["head"] = {"kernel": jnp.ones((2, 1))}
 
     def loss(params: Tree, batch: Tree, key: jax.Array) -> jax.Array:
         leaves = jax.tree.leaves(params)
@@ -49,14 +74,14 @@ def check_aggregator(
         data = Data(examples, examples, np.arange(2 * num_clients) // 2)
         schedule = timing.asynchronous(timing.Clocks(num_clients), buffer_size)
         task = Task(lambda key: as_arrays(params), loss)
-        return Simulation(task, data, schedule, Algorithm(Client(steps=2, batch_size=2), rule))
+        return Simulation(task, data, schedule, algorithm)
 
     def advance(sim: Simulation, state: State, arrivals: int) -> State:
         while state.arrivals < arrivals:
             state, _ = sim.step(state)
         return state
 
-    with _explained():
+    with _explained(subject):
         first, second = simulation(), simulation()
         cut = advance(first, first.init(), buffer_size + buffer_size // 2)
         expected = advance(first, cut, 3 * buffer_size)
@@ -67,22 +92,32 @@ def check_aggregator(
             arrays, record, _ = checkpoints.load(root / str(cut.arrivals))
             restored, _ = packing.unpack(arrays, record, second.init())
         except Exception as error:
-            raise AssertionError(f"The rule's state cannot be checkpointed: {error}") from error
+            raise AssertionError(
+                f"The {subject}'s state cannot be checkpointed: {error}"
+            ) from error
     found = advance(second, restored, 3 * buffer_size)
-    if not jax.tree.all(jax.tree.map(np.array_equal, expected.params, found.params)):
+    outcomes = [
+        (state.params, dict(state.kept), sim.evaluate_clients(state))
+        for sim, state in ((first, expected), (second, found))
+    ]
+    if not all(map(_are_equal, *map(jax.tree.leaves, outcomes))):
         raise AssertionError(
-            "The rule gives another result after a resume. It depends on something outside its "
-            "state, such as a Python variable or NumPy's random numbers: use arrival.key."
+            f"The {subject} gives another result after a resume. It depends on something outside "
+            f"its state, such as a Python variable or NumPy's random numbers: use {key}."
         )
 
 
+def _are_equal(first: Tree, second: Tree) -> bool:
+    return to_host(first).tobytes() == to_host(second).tobytes()
+
+
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explained(subject: str) -> Iterator[None]:
     try:
         yield
     except errors.InputError as error:
         raise AssertionError(str(error)) from error
     except errors.DivergenceError as error:
         raise AssertionError(
-            f"The rule turns finite updates into NaN or infinity: {error}"
+            f"The {subject} turns finite updates into NaN or infinity: {error}"
         ) from error

@@ -8,13 +8,14 @@ import sys
 import afl_sim as afl
 
 ARRIVALS, REQUIRED = 5000, 0.78
-ASYNC = ["plain", "area", "mifa", "fedbuff", "fedasync", "ca2fl", "fadas"]
+ASYNC = ["plain", "area", "mifa", "fedbuff", "fedasync", "ca2fl", "fadas", "qafel"]
 LEARNING_RATES = {"mifa": 0.005}  # all others have the standard job's 0.05
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=afl.algorithms.__all__)
+    names = [name for name in afl.algorithms.__all__ if name not in ("fedper", "fedbn")]
+    parser.add_argument("names", nargs="*", default=names)
     parser.add_argument("--data", help="a folder of Fashion-MNIST's IDX files; by default TFDS")
     options, lowest = parser.parse_args(), 1.0
     print("| Rule | Mode | Client's rate | Last accuracy | Lowest in the last 1,000 arrivals |")

@@ -8,6 +8,9 @@ import pytest
 # The second device stands for an accelerator.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
+# Compiling is most of the tests' time. Those that take `optimized` compile as users do.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+jax.config.update("jax_disable_most_optimizations", True)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -23,7 +26,8 @@ pytest.register_assert_rewrite("helpers")
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Keeps caches and data out of the home folder, for the tests and the commands they start."""
-    cache = tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ.update(
         JAX_COMPILATION_CACHE_DIR=str(cache / "jax"),
         JAX_PLATFORMS="cpu",
@@ -48,3 +52,10 @@ def loopback_only(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     yield
     assert not attempts
+
+
+@pytest.fixture
+def optimized():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

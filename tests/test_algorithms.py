@@ -55,7 +55,8 @@ def buffer_size(name):
 
 
 def test_the_table_is_complete():
-    assert set(RULES) == set(afl.algorithms.__all__)
+    with_state = {"ditto", "fedbn", "feddyn", "fednova", "fedper", "qafel"}  # test_client_state.py
+    assert set(RULES) | with_state == set(afl.algorithms.__all__)
 
 
 @every_rule
@@ -186,3 +187,12 @@ def test_only_robust_rules_learn_when_a_fifth_of_the_clients_attack(name):
     sim = afl.build(config)
     accuracy = sim.run(sim.init(), 40)[1][-1]["test_accuracy"]
     assert accuracy < 0.3 if name == "fedavg" else accuracy > 0.85
+
+
+def test_fadas_with_its_authors_bias_correction():
+    rule = afl.algorithms.fadas(CLIENT, b1=0.5, b2=0.75, eps=1e-8, bias_correction=True).aggregator
+    state, x = rule.init(np.float32(0), afl.aggregators.Population(1, 1, 1)), np.float32(0)
+    for delta in (4, 1):
+        x, state = rule.commit(state._replace(total=np.float32(delta)), x, None)
+    # m is 2 and then 1.5. v is 4 and then 3.25, so its peak stays 4.
+    assert x == pytest.approx(0.001 * (1 + 1.5 / 0.75 / np.sqrt(4 / (1 - 0.75**2))))

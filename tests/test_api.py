@@ -21,7 +21,8 @@ LAYERS = [
     "data",
     "models",
     "clients",
-    "aggregators algorithms",
+    "aggregators",
+    "methods algorithms",
     "core",
     "execution",
     "simulation",
@@ -31,7 +32,7 @@ LAYERS = [
     "experiment.sweeping experiment.cli",
     "testing main sweep __init__",
 ]
-INTERNAL = {"ledger"}
+INTERNAL = {"ledger", "kept", "initial_kept"}
 # Users get these from the package, and never construct them.
 GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics, asm.ASM)
 

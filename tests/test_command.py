@@ -45,7 +45,7 @@ def test_the_bundled_configs_learn_digits(mode, tmp_path):
 
 
 @needs_fashion_mnist
-def test_the_standard_job_reaches_its_accuracy(tmp_path):
+def test_the_standard_job_reaches_its_accuracy(tmp_path, optimized):
     overrides = f"--config.data.path={FASHION_MNIST}", "--config.eval_every=500", "--noconfig.plots"
     succeeds(f"--config={ROOT}/configs/fashion_mnist.py", f"--workdir={tmp_path}", *overrides)
     assert summary(tmp_path)["round"] == 500

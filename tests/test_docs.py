@@ -60,7 +60,7 @@ def test_docstring_examples_run():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks_run_and_show_a_picture(path):
-    notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=300)
+def test_notebooks_run_and_show_a_picture(path, tmp_path):
+    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)

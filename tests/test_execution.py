@@ -63,7 +63,7 @@ def test_one_client_at_a_time_leaves_everything_else_on_the_host(tmp_path):
 
 
 @pytest.mark.parametrize("width", [2, 7])
-def test_threads_give_the_same_rows_at_full_size(width, tmp_path):
+def test_threads_give_the_same_rows_at_full_size(width, tmp_path, optimized):
     np.savez(tmp_path / "blobs.npz", **blobs(shape=(784,), classes=10))
     config = small_config(tmp_path, model__name="mlp", client__batch_size=32)
     serial, threaded = (rebuilt(config, parallel_clients=n) for n in (1, width))
@@ -198,14 +198,17 @@ def test_width_and_placement_follow_free_memory():
 def test_a_device_that_reports_its_memory_gets_a_width_that_fits(tmp_path, monkeypatch):
     config = small_config(tmp_path, num_clients=100, model__name="mlp", execution__batched=True)
     monkeypatch.setattr(machines, "free_device_bytes", lambda device: 30_000_000)
+    config.schedule.buffer_size, config.schedule.rate_sigma = 10, 0
     choice = afl.build(config).engine.choice
-    assert choice.state_on_device  # with B = 5, fewer than 50 versions of 170 kB are live
+    assert choice.state_on_device  # about 29 versions of 170 kB are live
     assert 2 <= choice.parallel_clients <= 32
     config.schedule.buffer_size = 1  # and now about 100
     assert not afl.build(config).engine.choice.state_on_device
 
 
-@pytest.mark.parametrize(("name", "steps", "batch_size"), [("logreg", 100, 256), ("cnn", 1, 64)])
+@pytest.mark.parametrize(
+    ("name", "steps", "batch_size"), [("logreg", 100, 256), ("mcmahan_cnn", 1, 512)]
+)
 def test_the_estimate_covers_batches_and_activations(name, steps, batch_size, tmp_path):
     np.savez(tmp_path / "blobs.npz", **blobs(shape=(8, 8, 3)))
     config = small_config(tmp_path, model__name=name, client__steps=steps, execution__batched=True)

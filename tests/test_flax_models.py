@@ -291,7 +291,7 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
         return nnx.Linear(4, 3, param_dtype=jnp.dtype(dtype), rngs=rngs)
 
     with jax.enable_x64(x64):
-        for name in afl.algorithms.__all__:
+        for name in set(afl.algorithms.__all__) - {"fedper", "fedbn"}:  # which need other models
             data = afl.Data(TABLE, TABLE, np.arange(6))
             schedule = generated("sync", 6, 1 if name == "fedasync" else 5)
             algorithm = getattr(afl.algorithms, name)(afl.Client(steps=2, batch_size=2))

@@ -255,7 +255,7 @@ def test_a_loop_whose_weights_are_used_twice_and_one_over_layers():
     assert_equivalent(function, normal(3, 3) / 2, normal(2, 3, 3), normal(4, 2, 3))
 
 
-def test_a_run_differs_by_rounding_only_and_may_resume_without_it(tmp_path, monkeypatch):
+def test_a_run_differs_by_rounding_only_and_may_resume_without_it(tmp_path, monkeypatch, optimized):
     def module(input_shape, outputs, rngs):
         layers = nnx.Conv(3, 4, (3, 3), rngs=rngs), nnx.relu, afl.models.max_pool
         return nnx.Sequential(

@@ -59,7 +59,9 @@ def compilations():
 
 
 @pytest.mark.parametrize("model", ["logreg", "mlp"])
-def test_further_cells_read_compile_and_keep_nothing(model, tmp_path, monkeypatch, compilations):
+def test_further_cells_read_compile_and_keep_nothing(
+    model, tmp_path, monkeypatch, compilations, optimized
+):
     def cell(i):
         config = small_config(tmp_path, seed=i, model__name=model, algorithm__name="fedadam")
         config.client.learning_rate, config.client.weight_decay = 0.03 + i / 77, 0.002 + i / 999

@@ -58,3 +58,18 @@ def divide_by_staleness(threshold: float) -> optax.GradientTransformationExtraAr
         return optax.tree.scale(1 / delay, updates), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def corrected_amsgrad(
+    learning_rate: float, b1: float, b2: float, eps: float
+) -> optax.GradientTransformation:
+    """As in PyTorch: the largest v so far is found first, and corrected for bias afterwards."""
+    inner = adaptive(1.0, b1, eps, adam_moment(b2), amsgrad=True)
+
+    def update(gradient: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        count, (_, moments) = state[0] + 1, inner.update(gradient, state[1])
+        m, peak = (optax.tree.bias_correction(moments[i], b, count) for i, b in ((0, b1), (2, b2)))  # type: ignore[index]
+        step = jax.tree.map(lambda m, v: -learning_rate * m / (jnp.sqrt(v) + eps), m, peak)
+        return step, (count, moments)
+
+    return optax.GradientTransformation(lambda params: (jnp.int32(0), inner.init(params)), update)

@@ -4,9 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 
-from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree
 
 
@@ -33,6 +31,7 @@ class Update(Record):
         steps: the number of local steps.
         learning_rate: the client's step size, with s_i.
         index: the arrival that this update belongs to, counted from 0.
+        kept: what the client keeps for its next job. An aggregator does not get to see it.
     """
 
     start: Tree
@@ -43,6 +42,7 @@ class Update(Record):
     steps: jax.Array
     learning_rate: jax.Array
     index: int
+    kept: Tree = None
 
 
 @jax.tree_util.register_dataclass
@@ -94,33 +94,3 @@ class Aggregator(Record):
     commit: Callable[[Tree, Tree, jax.Array], tuple[Tree, Tree]]
     init_memory: Callable[[Tree], Tree] | None = None
     share: Callable[[Tree], Tree] | None = None
-
-
-def conform(function: str, result: Tree, **before: Tree) -> tuple[Tree, ...]:
-    """Checks, while tracing, that a function returned values like those it was given."""
-    if not (isinstance(result, tuple) and len(result) == len(before)):
-        raise errors.InputError(f"{function} must return ({', '.join(before)}).")
-
-    def leaf(name: str, path: Tree, old: jax.Array, new: Tree) -> jax.Array:
-        was, now = jax.typeof(old), jax.typeof(new)
-        literal = getattr(now, "weak_type", False) and jnp.result_type(old, new) == was.dtype
-        # In 64-bit mode, any Python number or count that was made an array has promoted it.
-        promoted = (str(was.dtype), str(now.dtype)) in (("float32", "float64"), ("int32", "int64"))
-        if was.shape != now.shape or (was.dtype != now.dtype and not (literal or promoted)):
-            raise errors.InputError(
-                f"{function} changes {name}{jax.tree_util.keystr(path)} from {was.dtype} "
-                f"{was.shape} to {now.dtype} {now.shape}. Shapes and dtypes must stay as they are."
-            )
-        return jnp.asarray(new, was.dtype) if literal or promoted else new
-
-    for (name, old), new in zip(before.items(), result, strict=True):
-        was: object = jax.tree.structure(old)
-        if was != (now := jax.tree.structure(new)):
-            hint = " A rule that keeps memory needs init_memory." * (name == "memory")
-            raise errors.InputError(
-                f"{function} changes the structure of {name} from {was} to {now}.{hint}"
-            )
-    return tuple(
-        jax.tree.map_with_path(lambda *rest, name=name: leaf(name, *rest), old, new)
-        for (name, old), new in zip(before.items(), result, strict=True)
-    )

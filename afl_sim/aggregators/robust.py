@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update, conform
+from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
 from afl_sim.base import errors
-from afl_sim.base.records import Tree
+from afl_sim.base.records import Tree, conform
 
 TRIM = errors.Accepts(
     "a number of at least 0 and below 0.5", lambda v: errors.DECAY.test(v) and v < 0.5

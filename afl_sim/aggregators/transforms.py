@@ -9,12 +9,12 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from afl_sim.aggregators.protocol import Aggregator, Arrival, Update, conform
+from afl_sim.aggregators.protocol import Aggregator, Arrival, Update
 from afl_sim.base import errors
-from afl_sim.base.records import Tree
+from afl_sim.base.records import Tree, conform
 from afl_sim.base.tracing import traced
 
-__all__ = ["clip", "flip_sign", "gaussian_noise", "quantize", "top_k"]
+__all__ = ["chain", "clip", "flip_sign", "gaussian_noise", "quantize", "top_k"]
 
 Transform = Callable[[Tree, Arrival], Tree]
 
@@ -36,6 +36,18 @@ def transformed(aggregator: Aggregator, *transforms: Transform) -> Aggregator:
         return aggregator.add(state, memory, update.replace(delta=delta), arrival.replace(key=last))
 
     return aggregator.replace(add=add)
+
+
+def chain(*transforms: Transform) -> Transform:
+    """Applies them in order, each with its own key."""
+
+    def transform(delta: Tree, arrival: Arrival) -> Tree:
+        keys = jax.random.split(arrival.key, len(transforms))
+        for own, key in zip(transforms, keys, strict=True):
+            (delta,) = conform("A transform", (own(delta, arrival.replace(key=key)),), delta=delta)
+        return delta
+
+    return transform
 
 
 def clip(max_norm: float) -> Transform:
@@ -62,14 +74,17 @@ def top_k(fraction: float) -> Transform:
 
 
 def quantize(bits: int) -> Transform:
-    """Rounds at random, without bias, to 2^bits even levels from the least to the largest value."""
+    """Rounds at random, without bias, to 2^bits even levels from the least to the largest value.
+
+    Zeros stay zeros, so that a sparse update stays sparse.
+    """
     errors.whole(1, 16).check(bits=bits)
 
     def round_off(x: jax.Array, arrival: Arrival) -> jax.Array:
         low, gap = x.min(), jnp.ptp(x) / (2**bits - 1)
         place = (x - low) / jnp.where(gap > 0, gap, 1)
         level = jnp.floor(place + jax.random.uniform(arrival.key, x.shape, x.dtype))
-        return low + gap * jnp.minimum(level, 2**bits - 1)
+        return jnp.where(x == 0, 0, low + gap * jnp.minimum(level, 2**bits - 1))
 
     return _flat(round_off)
 

@@ -96,3 +96,39 @@ def is_key(leaf: Any) -> bool:
 def to_host(leaf: Any) -> np.ndarray:
     """NumPy cannot hold a key, so it gets the key's data."""
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def names_of(tree: Tree) -> list[str]:
+    """Each leaf's path, such as `head/kernel`."""
+    paths = jax.tree.leaves_with_path(tree)
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths]
+
+
+def conform(function: str, result: Tree, **before: Tree) -> tuple[Tree, ...]:
+    """Checks, while tracing, that a function returned values like those it was given."""
+    if not (isinstance(result, tuple) and len(result) == len(before)):
+        raise errors.InputError(f"{function} must return ({', '.join(before)}).")
+
+    def leaf(name: str, path: Tree, old: jax.Array, new: Tree) -> jax.Array:
+        was, now = jax.typeof(old), jax.typeof(new)
+        literal = getattr(now, "weak_type", False) and jnp.result_type(old, new) == was.dtype
+        # In 64-bit mode, any Python number or count that was made an array has promoted it.
+        promoted = (str(was.dtype), str(now.dtype)) in (("float32", "float64"), ("int32", "int64"))
+        if was.shape != now.shape or (was.dtype != now.dtype and not (literal or promoted)):
+            raise errors.InputError(
+                f"{function} changes {name}{jax.tree_util.keystr(path)} from {was.dtype} "
+                f"{was.shape} to {now.dtype} {now.shape}. Shapes and dtypes must stay as they are."
+            )
+        return jnp.asarray(new, was.dtype) if literal or promoted else new
+
+    for (name, old), new in zip(before.items(), result, strict=True):
+        was: object = jax.tree.structure(old)
+        if was != (now := jax.tree.structure(new)):
+            hint = " A rule that keeps memory needs init_memory." * (name == "memory")
+            raise errors.InputError(
+                f"{function} changes the structure of {name} from {was} to {now}.{hint}"
+            )
+    return tuple(
+        jax.tree.map_with_path(lambda *rest, name=name: leaf(name, *rest), old, new)
+        for (name, old), new in zip(before.items(), result, strict=True)
+    )

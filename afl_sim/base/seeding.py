@@ -25,6 +25,10 @@ class Stream(enum.IntEnum):
     JOB = 11
     ARRIVAL = 12
     COMMIT = 13
+    VALIDATION = 14
+    TEST_CLIENTS = 15
+    BEGIN = 16
+    FINISH = 17
 
     def rng(self, seed: int, *counters: int) -> np.random.Generator:
         errors.SEED.check(seed=seed)

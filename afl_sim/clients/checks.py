@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from afl_sim.base import errors
 from afl_sim.base.records import Tree
 from afl_sim.base.tracing import traced
 from afl_sim.clients.job import Training
@@ -18,6 +19,9 @@ _log = logging.getLogger(__name__)
 
 def check_training(training: Training, model: tuple[Tree, Tree]) -> None:
     task, client, data = training.task, training.client, training.data
+    for name in ("update_state", "personal"):
+        if getattr(client, name) and not client.init_state:
+            raise errors.InputError(f"client.{name} needs client.init_state.")
 
     def scores(model: tuple[Tree, Tree], batch: Batch) -> Any:
         with traced("The data's preprocess"):

@@ -10,7 +10,9 @@ import optax
 
 from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree
+from afl_sim.models.layer_order import Layer
 
+HOOKS = ("init_state", "begin", "update_state", "finish", "personal")
 OPTIMIZER = errors.Accepts(
     "a function of the learning rate, such as optax.adam (not optax.adam(0.01))", callable
 )
@@ -18,15 +20,18 @@ OPTIMIZER = errors.Accepts(
 
 @dataclasses.dataclass(frozen=True)
 class LocalStep(Record):
-    """What a client rule knows at one local step.
+    """What a client's functions know at a local step, and before the first and after the last.
 
     Attributes:
-        start: the parameters that the job started from.
+        start: the server's parameters of the job's start version.
         shared: what the aggregator's `share` gave for that version.
         memory: the client's memory, if the client `reads_memory`.
         client, version, step: the client's index, the start version, and the step in the job.
         key: for the rule's own randomness.
         gradient: `params -> gradient` on this step's batch, for rules that look elsewhere.
+        state: the client's own state.
+        size, relative_size: n_i, and s_i = N n_i / n.
+        learning_rate: the job's.
     """
 
     start: Tree
@@ -37,6 +42,10 @@ class LocalStep(Record):
     step: jax.Array
     key: jax.Array
     gradient: Callable[[Tree], Tree]
+    state: Tree = None
+    size: Any = None
+    relative_size: Any = None
+    learning_rate: Any = None
 
 
 Rule = Callable[[Tree, Tree, LocalStep], Tree]
@@ -56,6 +65,15 @@ class Client(Record):
         rule: `(gradient, params, local: LocalStep) -> gradient`, applied before the optimizer.
         reads_memory: gives `rule` the client's memory. One client's jobs then cannot overlap.
         scale_by_size: s_i = N * n_i / n in place of 1. The algorithm sets this.
+        init_state: `params -> state`, which each client has until its first arrival.
+        begin: `(params, state, local) -> params`: what a job trains from.
+        update_state: `(params, state, local) -> state`, at each local step.
+        finish: `(params, state, local) -> (delta, state)`: what it sends, and what it keeps. By
+            default, delta is `params - local.start`.
+        personal: `(params, state) -> params`: the model that the client is evaluated with.
+        keeps_stats: each client has its own BatchNorm statistics, and sends none.
+        for_layers: `layers -> Client`, which replaces this one once the model is known. It gets
+            the model's `Layer`s in the order of their use.
     """
 
     steps: int = 10
@@ -67,6 +85,13 @@ class Client(Record):
     rule: Rule | None = None
     reads_memory: bool = False
     scale_by_size: bool = False
+    init_state: Callable[[Tree], Tree] | None = None
+    begin: Callable[[Tree, Tree, LocalStep], Tree] | None = None
+    update_state: Callable[[Tree, Tree, LocalStep], Tree] | None = None
+    finish: Callable[[Tree, Tree, LocalStep], tuple[Tree, Tree]] | None = None
+    personal: Callable[[Tree, Tree], Tree] | None = None
+    keeps_stats: bool = False
+    for_layers: Callable[[list[Layer]], "Client"] | None = None
 
     def __post_init__(self) -> None:
         errors.COUNT.check(steps=self.steps, batch_size=self.batch_size)
@@ -74,6 +99,14 @@ class Client(Record):
         (errors.NON_NEGATIVE | errors.FUNCTION).check(learning_rate=self.learning_rate)
         errors.NON_NEGATIVE.check(weight_decay=self.weight_decay)
         OPTIMIZER.check(optimizer=self.optimizer)
+        for name in HOOKS:
+            (errors.FUNCTION | errors.NONE).check(**{name: getattr(self, name)})
+
+
+def then(client: Client, rule: Rule) -> Client:
+    """Applies `rule` after the client's own."""
+    own = client.rule or (lambda gradient, params, local: gradient)
+    return client.replace(rule=lambda g, params, local: rule(own(g, params, local), params, local))
 
 
 def count_steps(client: Client, sizes: np.ndarray) -> np.ndarray:

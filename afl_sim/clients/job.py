@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from afl_sim.base import records
+from afl_sim.base import errors, records
 from afl_sim.base.records import Tree
 from afl_sim.base.seeding import Stream
 from afl_sim.base.tracing import traced
@@ -30,6 +30,13 @@ class JobIds(NamedTuple):
     size: Any  # the client's number of examples
 
 
+class Kept(NamedTuple):
+    """What a client carries from one of its jobs to the next."""
+
+    state: Tree
+    stats: Tree
+
+
 class Job(NamedTuple):
     """All that a job depends on, apart from its examples."""
 
@@ -37,6 +44,7 @@ class Job(NamedTuple):
     stats: Tree
     shared: Tree
     memory: Tree
+    kept: Kept | None
     packed_ids: Any  # `JobIds` as one array of uint32, since each argument of a kernel costs time
 
     @property
@@ -51,6 +59,7 @@ class Progress(NamedTuple):
     optimizer: Tree
     loss: jax.Array
     steps: jax.Array
+    state: Tree
 
 
 class Result(NamedTuple):
@@ -59,6 +68,7 @@ class Result(NamedTuple):
     loss: jax.Array
     steps: jax.Array
     learning_rate: jax.Array
+    kept: Kept | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +91,25 @@ class Training:
             return draw_steps(examples, words, self.client.steps, self.client.batch_size)
         return draw_epochs(examples, words, self.client.epochs, self.client.batch_size)
 
+    def initial_kept(self, params: Tree, stats: Tree) -> Kept | None:
+        client = self.client
+        if not (client.init_state or client.keeps_stats):
+            return None
+        with traced("client.init_state"):
+            state = records.as_arrays(client.init_state(params)) if client.init_state else None
+        return Kept(state, stats if client.keeps_stats else None)
+
     def begin(self, job: Job) -> Progress:
+        client, params, state = self.client, job.start, job.kept and job.kept.state
+        if client.begin:
+            with traced("client.begin"):
+                own = client.begin(params, state, self._local(job, state, 0, Stream.BEGIN))
+            (params,) = records.conform("client.begin", (own,), params=params)
         rate = self._learning_rate(job)
         with traced("client.optimizer"):
-            optimizer = _with_own_keys(self.client.optimizer(rate).init(job.start), job.ids)
-        return Progress(job.start, job.stats, optimizer, jnp.float32(0), jnp.int32(0))
+            optimizer = _with_own_keys(client.optimizer(rate).init(params), job.ids)
+        stats = job.kept.stats if job.kept and client.keeps_stats else job.stats
+        return Progress(params, stats, optimizer, jnp.float32(0), jnp.int32(0), state)
 
     def step(self, job: Job, progress: Progress, batch: Batch, count: Any) -> Progress:
         """One local step. Only the first `count` examples of the batch count, or all for None."""
@@ -106,12 +130,17 @@ class Training:
             return (weights * losses).sum(where=counted) / jnp.where(total > 0, total, 1), stats
 
         (value, stats), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+        local = self._local(job, kept := progress.state, progress.steps, Stream.JOB)
+        local = local.replace(key=rule_key, gradient=jax.grad(lambda params: loss(params)[0]))
         if client.rule:
-            where = jnp.asarray(ids.client, int), jnp.asarray(ids.version, int), progress.steps
-            elsewhere = jax.grad(lambda params: loss(params)[0])
-            local = LocalStep(job.start, job.shared, job.memory, *where, rule_key, elsewhere)
             with traced("client.rule"):
                 gradient = client.rule(gradient, params, local)
+        if client.update_state:
+            with traced("client.update_state"):
+                own = client.update_state(
+                    params, kept, local.replace(key=jax.random.fold_in(key, 3))
+                )
+            (kept,) = records.conform("client.update_state", (own,), state=kept)
         if client.weight_decay:
             gradient = optax.tree.add_scale(gradient, client.weight_decay, params)
         rate = self._learning_rate(job)
@@ -120,12 +149,19 @@ class Training:
         params = optax.apply_updates(params, updates)
         state = records.cast_like(state, progress.optimizer)
         total = progress.loss + value.astype(jnp.float32)
-        return Progress(params, stats, state, total, progress.steps + 1)
+        return Progress(params, stats, state, total, progress.steps + 1, kept)
 
     def finish(self, job: Job, progress: Progress) -> Result:
-        delta, steps = optax.tree.sub(progress.params, job.start), progress.steps
-        loss = checked_loss(delta, job.stats, progress.stats, progress.loss / steps)
-        return Result(delta, progress.stats, loss, steps, self._learning_rate(job))
+        client, params, state, steps = self.client, progress.params, progress.state, progress.steps
+        delta = optax.tree.sub(params, job.start)
+        if client.finish:
+            with traced("client.finish"):
+                own = client.finish(params, state, self._local(job, state, steps, Stream.FINISH))
+            delta, state = records.conform("client.finish", own, delta=delta, state=state)
+        sent, held = (job.stats, progress.stats) if client.keeps_stats else (progress.stats, None)
+        kept = job.kept and Kept(state, held)
+        loss = checked_loss(delta, (job.stats, job.kept), (sent, kept), progress.loss / steps)
+        return Result(delta, sent, loss, steps, self._learning_rate(job), kept)
 
     def batch_shapes(self, size: int) -> Batch:
         """Stands for a batch of that size, where a function is only traced."""
@@ -134,13 +170,39 @@ class Training:
             for key, x in self.data.train.items()
         }
 
+    def _local(self, job: Job, state: Tree, step: Any, stream: Stream) -> LocalStep:
+        ids = job.ids
+        key = records.key(ids.seed, stream, ids.client, ids.earlier_jobs)
+        return LocalStep(
+            job.start,
+            job.shared,
+            job.memory,
+            jnp.asarray(ids.client, int),
+            jnp.asarray(ids.version, int),
+            jnp.asarray(step, jnp.int32),
+            key,
+            _no_gradient,
+            state,
+            jnp.asarray(ids.size, int),
+            self._relative_size(job),
+            self._learning_rate(job),
+        )
+
     def _learning_rate(self, job: Job) -> jax.Array:
-        version, size = jnp.asarray(job.ids.version, int), jnp.asarray(job.ids.size, int)
-        given = self.client.learning_rate
+        version, given = jnp.asarray(job.ids.version, int), self.client.learning_rate
         with traced("client.learning_rate", _RATE_ADVICE):
             rate = jnp.asarray(given(version) if callable(given) else given, float)
-        mean_size = len(self.data.clients) / self.data.num_clients
-        return rate * (size / mean_size) if self.client.scale_by_size else rate
+        return rate * self._relative_size(job) if self.client.scale_by_size else rate
+
+    def _relative_size(self, job: Job) -> jax.Array:
+        return jnp.asarray(job.ids.size, int) / (len(self.data.clients) / self.data.num_clients)
+
+
+def _no_gradient(params: Tree) -> Tree:
+    raise errors.InputError(
+        "local.gradient needs a batch, so client.begin and client.finish cannot use it. "
+        "client.rule and client.update_state can."
+    )
 
 
 def _with_own_keys(optimizer: Tree, ids: JobIds) -> Tree:
@@ -158,7 +220,7 @@ def _with_own_keys(optimizer: Tree, ids: JobIds) -> Tree:
 
 
 @jax.jit
-def checked_loss(delta: Tree, stats_before: Tree, stats: Tree, loss: jax.Array) -> jax.Array:
+def checked_loss(delta: Tree, before: Tree, after: Tree, loss: jax.Array) -> jax.Array:
     """A job's loss, or NaN if any of its update is not finite: one number for the host to read."""
-    finite = records.all_leaves(jnp.isfinite, delta) & records.stays_finite(stats_before, stats)
+    finite = records.all_leaves(jnp.isfinite, delta) & records.stays_finite(before, after)
     return jnp.where(finite, loss, jnp.nan)

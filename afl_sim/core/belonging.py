@@ -23,6 +23,8 @@ def check_model(parts: Parts, state: State) -> None:
         raise errors.ArgumentError("state", problem)
     if not _alike(state.params, parts.shapes.snapshot.params):
         raise _foreign("its parameters have other names or shapes than this model's")
+    if not _alike(state.initial_kept, parts.shapes.kept):
+        raise _foreign("its clients keep another kind of state")
 
 
 def check_state(parts: Parts, state: State) -> None:

@@ -1,33 +1,54 @@
-"""Metrics over the whole test set, batch by batch."""
+"""Metrics over the test and validation examples, for all of them and for each client."""
 
-from typing import Any
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.base.records import Tree
+from afl_sim.base.records import Tree, conform
 from afl_sim.base.tracing import traced
+from afl_sim.clients.job import Kept, Training
 from afl_sim.core.asm import Snapshot
-from afl_sim.core.state import Row
-from afl_sim.data import Data
+from afl_sim.core.state import Row, State
 from afl_sim.data.dataset import Batch
-from afl_sim.models.task import Task, example_metrics, example_weights
+from afl_sim.models.task import example_metrics, example_weights
 
-Scores = dict[str, Any]  # each metric's values for the examples of one batch
+Scores = dict[str, Any]  # each metric's values for some examples
 _WEIGHTS = ""  # their name among the scores
+TEST, VALIDATION, CLIENT = "test", "validation", "client"  # the passes, and their columns' prefixes
+
+
+class Portion(NamedTuple):
+    """One batch of a pass, and the state of the client whose personal model scores it."""
+
+    name: str
+    rows: np.ndarray
+    kept: Kept | None
 
 
 class Evaluator:
-    """An evaluation is `score` on each of `batches`, and then `combine`."""
+    """An evaluation is `score` on each of its `portions`, and then `combine`."""
 
-    def __init__(self, task: Task, data: Data, batch_size: int, per_class: bool) -> None:
+    def __init__(self, training: Training, batch_size: int, per_class: bool, per_client: bool):
         errors.COUNT.check(eval_batch_size=batch_size)
-        self._test, self._per_class = data.test, per_class
-        self._examples = len(next(iter(data.test.values())))
-        self.batch_size = min(batch_size, self._examples)
+        errors.BOOLEAN.check(eval_per_client=per_client)
+        task, client, data = training.task, training.client, training.data
+        self._data, self._per_class, self._per_client = data, per_class, per_client
+        self._largest_batch, self.batch_size = batch_size, min(batch_size, _count(data.test))
+        self.is_personal = bool(client.personal or client.keeps_stats)
+        self._passes = [TEST, *[VALIDATION] * bool(data.validation)]
+        self._passes += [CLIENT] * (per_client and self.is_personal)
 
-        def score(params: Tree, stats: Tree, batch: Batch) -> Scores:
+        def score(params: Tree, stats: Tree, batch: Batch, kept: Kept | None = None) -> Scores:
+            if kept and client.personal:
+                with traced("client.personal"):
+                    own = client.personal(params, kept.state)
+                (params,) = conform("client.personal", (own,), params=params)
+            stats = kept.stats if kept and client.keeps_stats else stats
             with traced("The data's preprocess"):
                 batch = data.preprocess(batch)
             weights = {_WEIGHTS: example_weights(task, batch)} if task.weights else {}
@@ -35,36 +56,118 @@ class Evaluator:
 
         self.score = jax.jit(score)
 
-    def batches(self) -> list[Batch]:
-        # The last batch reaches back, so that one shape serves all and no example is made up.
-        size, last = self.batch_size, self._examples - self.batch_size
-        return [self._rows(min(first, last), size) for first in range(0, self._examples, size)]
+    def portions(self, state: State, only_clients: bool = False) -> list[Portion]:
+        names = [CLIENT if self.is_personal else TEST] if only_clients else self._passes
+        return [portion for name in names for portion in self._portions(name, state)]
 
-    def trace(self, snapshot: Snapshot, batch_size: int) -> Any:
-        return self.score.trace(snapshot.params, snapshot.stats, self._rows(0, batch_size))
+    def batch(self, portion: Portion) -> Batch:
+        # The shared model's rows are consecutive, and a slice copies nothing.
+        rows: Any = portion.rows if portion.kept else slice(portion.rows[0], portion.rows[-1] + 1)
+        return {key: array[rows] for key, array in self._examples(portion.name).items()}
 
-    def combine(self, scores: list[Scores]) -> Row:
-        *whole, last = jax.device_get(scores)
-        repeated = len(scores) * self.batch_size - self._examples
-        names = sorted(last, key=lambda name: (name != "loss", name))
-        values = {
-            name: np.concatenate([*(s[name] for s in whole), last[name][repeated:]]).astype(float)
-            for name in names
-        }
-        weights = values.pop(_WEIGHTS, np.ones(self._examples))
-        with np.errstate(invalid="ignore"):
-            row: Row = {
-                f"test_{name}": float((weights * own).sum() / weights.sum())
-                for name, own in values.items()
+    def trace(self, snapshot: Snapshot, batch_size: int, kept: Kept | None = None) -> Any:
+        batch = {key: array[:batch_size] for key, array in self._data.test.items()}
+        return self.score.trace(snapshot.params, snapshot.stats, batch, kept)
+
+    def combine(self, portions: list[Portion], scores: list[Scores]) -> Row:
+        passes, row = self._by_example(portions, scores), dict[str, Any]()
+        for name in (name for name in (TEST, VALIDATION) if name in passes):
+            weights, values = passes[name]
+            row |= {
+                f"{name}_{k}": _ratio((weights * v).sum(), weights.sum()) for k, v in values.items()
             }
-            if self._per_class:
-                labels, counted = self._test["y"], weights > 0
-                right, total = (
-                    np.bincount(labels[counted], own[counted])
-                    for own in (weights * values["accuracy"], weights)
-                )
-                row["test_accuracy_per_class"] = (right / total).tolist()
+        if self._per_class:
+            weights, values = passes[TEST]
+            shares = _by_group(np.where(weights > 0, self._data.test["y"], -1), weights, values)[0]
+            row["test_accuracy_per_class"] = shares["accuracy"].tolist()
+        if self._per_client:
+            means, totals = _by_group(self._data.test_clients, *passes.get(CLIENT, passes[TEST]))
+            for name, values_of_clients in means.items():
+                row |= _spread(name, values_of_clients[totals > 0], totals[totals > 0])
         return row
 
-    def _rows(self, first: int, count: int) -> Batch:
-        return {key: array[first : first + count] for key, array in self._test.items()}
+    def combine_by_client(self, portions: list[Portion], scores: list[Scores]) -> Scores:
+        (found,), clients = self._by_example(portions, scores).values(), self._data.test_clients
+        examples = np.bincount(clients[clients >= 0], minlength=self._data.num_clients)
+        return _by_group(clients, *found, len(examples))[0] | {"examples": examples}
+
+    def _examples(self, name: str) -> Batch:
+        return (self._data.validation if name == VALIDATION else None) or self._data.test
+
+    def _portions(self, name: str, state: State) -> Iterator[Portion]:
+        count = _count(self._examples(name))
+        size = min(self._largest_batch, count)
+        if name == TEST or not self.is_personal:
+            yield from _in_batches(name, np.arange(count), size, None)
+            return
+        # Clients that have not arrived share one model, and so can share batches too.
+        groups, rest = self._groups[name], np.ones(count, bool)
+        typical = 2 ** math.ceil(math.log2(count / len(groups)))
+        for client in sorted(groups.keys() & state.kept.keys()):
+            rest[groups[client]] = False
+            yield from _in_batches(name, groups[client], min(size, typical), state.kept[client])
+        yield from _in_batches(name, np.flatnonzero(rest), size, state.initial_kept)
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, dict[int, np.ndarray]]:
+        """Each client's rows in the passes that use personal models."""
+
+        def rows(clients: np.ndarray) -> dict[int, np.ndarray]:
+            order = np.argsort(clients, kind="stable")
+            owners, firsts = np.unique(clients[order], return_index=True)
+            return dict(zip(owners.tolist(), np.split(order, firsts[1:]), strict=True))
+
+        owners = {CLIENT: self._data.test_clients, VALIDATION: self._data.validation_clients}
+        return {name: rows(clients) for name, clients in owners.items() if clients is not None}
+
+    def _by_example(
+        self, portions: list[Portion], scores: list[Scores]
+    ) -> dict[str, tuple[np.ndarray, Scores]]:
+        """Each pass's weights and values, with the loss first."""
+        names, passes = sorted(scores[0], key=lambda name: (name != "loss", name)), {}
+        for name in dict.fromkeys(portion.name for portion in portions):
+            passes[name] = {key: np.empty(_count(self._examples(name))) for key in names}
+        for portion, own in zip(portions[::-1], jax.device_get(scores)[::-1], strict=True):
+            for key, values in passes[portion.name].items():
+                values[portion.rows[::-1]] = own[key][::-1]  # of repeats, the first counts
+        return {
+            name: (values.pop(_WEIGHTS, np.ones(len(values["loss"]))), values)
+            for name, values in passes.items()
+        }
+
+
+def _count(examples: Batch) -> int:
+    return len(next(iter(examples.values())))
+
+
+def _in_batches(name: str, rows: np.ndarray, size: int, kept: Kept | None) -> Iterator[Portion]:
+    """The last batch reaches back, so that one shape serves all and no example is made up."""
+    for first in range(0, len(rows), size):
+        yield Portion(
+            name, np.resize(rows[max(0, min(first, len(rows) - size)) :][:size], size), kept
+        )
+
+
+def _ratio(total: float, weight: float) -> float:
+    return float(total / weight) if weight else math.nan
+
+
+def _by_group(
+    groups: np.ndarray, weights: np.ndarray, values: Scores, count: int = 0
+) -> tuple[Scores, np.ndarray]:
+    """Each group's weighted means and total weight. A negative group is none."""
+    counted = groups >= 0
+    totals = np.bincount(groups[counted], weights[counted], count)
+    with np.errstate(invalid="ignore"):
+        sums = {
+            k: np.bincount(groups[counted], (weights * v)[counted], count)
+            for k, v in values.items()
+        }
+        return {name: own / totals for name, own in sums.items()}, totals
+
+
+def _spread(name: str, values: np.ndarray, weights: np.ndarray) -> Row:
+    with np.errstate(invalid="ignore"):
+        figures = values.mean(), weights @ values / weights.sum(), values.std(), values.min()
+    kinds = zip(("mean", "weighted", "std", "min"), figures, strict=True)
+    return {f"{CLIENT}_{name}_{kind}": float(figure) for kind, figure in kinds}

@@ -20,22 +20,25 @@ class Jobs:
     @property
     def chained(self) -> bool:
         """Whether a job depends on its client's previous arrival, and not on a version alone."""
-        return self.training.client.reads_memory
+        client = self.training.client
+        return bool(client.reads_memory or client.init_state or client.keeps_stats)
 
     def fetch(self, state: State, event: Event) -> Job:
         """An arrival's job, from any state that holds its start version."""
         start = asm.snapshots(state.asm)[event.start_version]
-        memory = state.memory(event.client) if self.chained else None
+        memory = state.memory(event.client) if self.training.client.reads_memory else None
+        kept = state.kept.get(event.client, state.initial_kept)
         size = self.training.data.sizes.item(event.client)
         ids = JobIds(self.seed, event.client, event.job, event.start_version, size)
-        return Job(*start, memory, np.array(ids, np.uint32))
+        return Job(*start, memory, kept, np.array(ids, np.uint32))
 
     def example(self, shapes: Shapes) -> Job:
         """Stands for any job, where a function is only traced."""
-        memory = shapes.memory if self.chained else None
-        return Job._make([*shapes.snapshot, memory, np.zeros(len(JobIds._fields), np.uint32)])
+        memory = shapes.memory if self.training.client.reads_memory else None
+        ids = np.zeros(len(JobIds._fields), np.uint32)
+        return Job._make([*shapes.snapshot, memory, shapes.kept, ids])
 
 
 def as_update(job: Job, result: Result, index: int) -> Update:
     """What the server gets of a job, which is the arrival with that index."""
-    return Update(job.start, result.delta, job.shared, *result[1:], index=index)
+    return Update(start=job.start, shared=job.shared, index=index, **result._asdict())

@@ -1,18 +1,24 @@
 """A simulation's four parts, made into the pieces that a step calls."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from afl_sim.aggregators import Aggregator, Population
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors, records
+from afl_sim.base.records import Tree
 from afl_sim.base.seeding import Stream
 from afl_sim.clients.checks import check_training
 from afl_sim.clients.job import Training
 from afl_sim.core.evaluation import Evaluator
 from afl_sim.core.jobs import Jobs
+from afl_sim.core.reports import Reporter
 from afl_sim.core.server import Server, Shapes
+from afl_sim.core.state import State
 from afl_sim.data import Data
+from afl_sim.models.layer_order import find_layers
 from afl_sim.models.task import Task, initial_model, with_wide_copy
 from afl_sim.timing import Schedule
 
@@ -35,6 +41,8 @@ class Parts:
         eval_every: int,
         eval_batch_size: int,
         eval_per_class: bool,
+        eval_per_client: bool,
+        reporter: Reporter,
         skip_nonfinite: bool,
     ) -> None:
         errors.SEED.check(seed=seed)
@@ -46,19 +54,36 @@ class Parts:
                 f"The data has {data.num_clients} clients, but the schedule {schedule.num_clients}."
             )
         population = Population(data.num_clients, schedule.buffer_size, len(data.clients))
-        self.schedule, self.eval_every = schedule, eval_every
+        self.schedule, self.eval_every, self.reporter = schedule, eval_every, reporter
         with jax.default_device(records.host()):
             model = initial_model(task, records.key(jnp.uint32(seed), Stream.INIT))
             task, self.initial_model = with_wide_copy(task, records.as_arrays(model))
-        self.jobs = Jobs(Training(task, data, algorithm.client), seed)
+        training = Training(task, data, algorithm.client)
+        if choose := algorithm.client.for_layers:
+            batch = jax.eval_shape(
+                data.preprocess, training.batch_shapes(training.client.batch_size)
+            )
+            training = Training(task, data, choose(find_layers(task, self.initial_model, batch)))
+        self.jobs = Jobs(training, seed)
         self.server = Server(algorithm.aggregator, population, data.sizes, seed, skip_nonfinite)
-        self.evaluator = Evaluator(task, data, eval_batch_size, eval_per_class)
+        self.evaluator = Evaluator(training, eval_batch_size, eval_per_class, eval_per_client)
         check_training(self.jobs.training, self.initial_model)
-        self.shapes: Shapes = jax.eval_shape(self.server.initial_arrays, *self.initial_model)
+        kept = jax.eval_shape(training.initial_kept, *self.initial_model)
+        shapes = jax.eval_shape(self.server.initial_arrays, *self.initial_model)
+        self.shapes: Shapes = shapes._replace(kept=kept)
         evaluation = self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size)
+        if self.evaluator.is_personal:
+            self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size, kept)
         self._metric_names = set(evaluation.out_info)
         if eval_per_class:
             self.require_accuracy("eval_per_class")
+
+    def initial_state(self, params: Tree, device: Any) -> State:
+        stats, lookup = self.initial_model[1], self.schedule.initial_lookup()
+        state = self.server.initial_state(params, stats, lookup, device)
+        with jax.default_device(device):
+            kept = self.jobs.training.initial_kept(state.params, state.stats)
+        return state.replace(initial_kept=jax.device_put(kept, device))
 
     def require_accuracy(self, argument: str) -> None:
         if "accuracy" not in self._metric_names:

@@ -38,6 +38,7 @@ def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) 
     staleness = [event.staleness for event in receipt.events]
     ledger = after.ledger._replace(
         last_round=old.last_round,
+        totals=old.totals.plus(receipt.events),
         accepted=accepted,
         loss_sum=loss_sum,
         staleness_sum=old.staleness_sum + sum(staleness),
@@ -51,7 +52,9 @@ def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) 
                     f"completed. Did the updates' weights sum to 0? {_ADVICE}"
                 )
             skipped_rounds += 1
-        ledger = Ledger(ledger.buffer_size, ledger.stats, _describe_round(after, ledger))
+        ledger = Ledger(
+            ledger.buffer_size, ledger.stats, _describe_round(after, ledger), ledger.totals
+        )
     return after.replace(
         ledger=ledger, skipped_updates=skipped_updates, skipped_rounds=skipped_rounds
     )

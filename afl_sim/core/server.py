@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from immutables import Map
 
-from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update, conform
+from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
 from afl_sim.base import records
-from afl_sim.base.records import Tree, all_leaves, as_arrays, stays_finite
+from afl_sim.base.records import Tree, all_leaves, as_arrays, conform, stays_finite
 from afl_sim.base.seeding import Stream
 from afl_sim.base.tracing import traced
 from afl_sim.core import asm
@@ -28,6 +28,7 @@ class Shapes(NamedTuple):
     snapshot: Snapshot
     aggregator: Tree
     memory: Tree
+    kept: Tree = None
 
 
 class ArrivalIds(NamedTuple):
@@ -90,7 +91,7 @@ class Server:
     def initial_state(self, params: Tree, stats: Tree, lookup: np.ndarray, device: Any) -> State:
         with jax.default_device(device):
             arrays = self.initial_arrays(params, stats), optax.tree.zeros_like(stats)
-        (snapshot, aggregator, memory), zeros = jax.device_put(arrays, device)
+        (snapshot, aggregator, memory, _), zeros = jax.device_put(arrays, device)
         ledger = Ledger(self._population.buffer_size, zeros)
         return State(
             0, 0.0, asm.create(0, {0: snapshot}, lookup), aggregator, Map(), memory, ledger
@@ -104,7 +105,8 @@ class Server:
         for update, event in zip(updates, events, strict=True):
             size_sum += (size := self._sizes.item(event.client))
             ids = ArrivalIds(self._seed, event.client, event.job, version, event.staleness, size)
-            entries.append(Entry(state.memory(event.client), update, ids, size / size_sum))
+            sent = update.replace(kept=None) if update.kept else update
+            entries.append(Entry(state.memory(event.client), sent, ids, size / size_sum))
         added, losses = adder(state, entries)
         changes: dict[str, Any] = {"arrivals": state.arrivals + len(events), "time": event.time}
         if added:
@@ -113,6 +115,9 @@ class Server:
             if state.initial_memory is not None:
                 clients = (event.client for event in events)
                 changes["memories"] = state.memories.update(zip(clients, added.memory, strict=True))
+            if state.initial_kept:
+                taken = zip(events, updates, strict=True)
+                changes["kept"] = state.kept.update((e.client, u.kept) for e, u in taken)
         return state.replace(**changes), losses
 
     def close_round(self, state: State, commit: Callable[..., Tree]) -> tuple[State, jax.Array]:

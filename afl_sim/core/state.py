@@ -6,8 +6,11 @@ from typing import Any, NamedTuple, Self
 
 from immutables import Map
 
+from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree
-from afl_sim.core.asm import ASM, Snapshot, snapshots
+from afl_sim.clients.job import Kept
+from afl_sim.core.asm import ASM, Snapshot, count_clients, snapshots
+from afl_sim.timing.events import Totals
 
 Row = dict[str, Any]  # one round's metrics
 
@@ -18,6 +21,7 @@ class Ledger(NamedTuple):
     buffer_size: int
     stats: Tree  # the mean of the clients', weighted by size
     last_round: Row | None = None  # all of its row but the evaluation
+    totals: Totals = Totals()  # since the start
     size_sum: int = 0
     accepted: int = 0
     loss_sum: float = 0.0
@@ -59,7 +63,7 @@ class State(Record):
         aggregator: the rule's own state, with its buffer.
         memories: of the clients that have arrived so far, if the rule has any.
         initial_memory: that of all other clients.
-        ledger: for afl_sim's own use. It may change in any release.
+        ledger, kept, initial_kept: for afl_sim's own use. They may change in any release.
         skipped_updates, skipped_rounds: how many were left out for not being finite.
     """
 
@@ -72,6 +76,8 @@ class State(Record):
     ledger: Ledger
     skipped_updates: int = 0
     skipped_rounds: int = 0
+    kept: Map[int, Kept] = Map()  # noqa: RUF009
+    initial_kept: Kept | None = None
 
     @property
     def version(self) -> int:
@@ -90,6 +96,12 @@ class State(Record):
 
     def memory(self, client: int) -> Tree:
         return self.memories.get(client, self.initial_memory)
+
+    def client_state(self, client: int) -> Tree:
+        """What the client's own functions keep, or None without `init_state`."""
+        errors.whole(0, count_clients(self.asm) - 1).check(client=client)
+        kept = self.kept.get(int(client), self.initial_kept)
+        return kept and kept.state
 
     def replace(self, **changes: Any) -> Self:
         """A copy with those fields changed."""

@@ -3,6 +3,7 @@
 from afl_sim.data.dataset import Dataset
 from afl_sim.data.federated import Data
 from afl_sim.data.files import read
+from afl_sim.data.holdouts import hold_out
 from afl_sim.data.partitions import dirichlet, iid, shards, skewed
 from afl_sim.data.preprocessing import crop_flip, standardize
 from afl_sim.data.sources import load, synthetic
@@ -12,6 +13,7 @@ __all__ = [
     "Dataset",
     "crop_flip",
     "dirichlet",
+    "hold_out",
     "iid",
     "load",
     "read",

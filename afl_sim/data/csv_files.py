@@ -11,7 +11,15 @@ from afl_sim.base import cells, errors, headers, tables
 from afl_sim.base.seeding import Stream
 from afl_sim.base.tables import Table
 from afl_sim.data import features
-from afl_sim.data.dataset import Dataset, Notes, check_size, encode, from_arrays, naming
+from afl_sim.data.dataset import (
+    Dataset,
+    Notes,
+    check_size,
+    encode,
+    from_arrays,
+    naming,
+    with_test_clients,
+)
 
 Names = str | Sequence[str]  # of columns; in one string, separated by commas
 
@@ -68,6 +76,8 @@ def read_csv(path: tables.Path, options: Options) -> Dataset:
     x_train, x_test = (_matrix(columns, rows, options.floats) for rows in (~test, test))
     with naming(path):
         dataset = from_arrays(x_train, y[~test], x_test, y[test], clients, floats=options.floats)
+    if clients is not None:
+        dataset = with_test_clients(dataset, _owners(table, client, options)[test], notes)
     return dataclasses.replace(
         dataset,
         class_names=class_names or dataset.class_names,
@@ -184,10 +194,8 @@ def _split(
     if test.all() or not test.any():
         raise errors.InputError(f"{table.path}: needs at least one train row and one test row.")
     if client in table.columns:
-        distinct, codes = cells.factorize(table.columns[client])
-        if options.version > 1:
-            owners = np.array([tables.whole(name) for name in distinct], object)[codes]
-            table = dataclasses.replace(table, columns=table.columns | {client: owners})
+        owners = {client: _owners(table, client, options)}
+        table = dataclasses.replace(table, columns=table.columns | owners)
         if split not in table.columns:
             # Holding out all of a client's rows would silently shrink the population.
             codes = cells.factorize(table.text(client))[1]
@@ -195,6 +203,12 @@ def _split(
             test[first[np.bincount(codes, ~test) == 0]] = False
         clients = _spellings(table.take(~test, [client]), client)
     return test, clients
+
+
+def _owners(table: Table, client: str, options: Options) -> np.ndarray:
+    distinct, codes = cells.factorize(table.columns[client])
+    names = [tables.whole(name) if options.version > 1 else name for name in distinct]
+    return np.array(names, object)[codes]
 
 
 def _matrix(columns: list[tuple[str, np.ndarray]], rows: np.ndarray, floats: Any) -> np.ndarray:

@@ -29,6 +29,7 @@ class Dataset:
         class_names: what the source calls each label, or None if labels are not classes.
         feature_names: of the columns of `x`, if it comes from a table.
         notes: a sentence for each thing that was converted, filled in or left out.
+        test_clients: each test example's client, or -1, if the data names any.
     """
 
     train: Batch
@@ -38,6 +39,7 @@ class Dataset:
     class_names: Sequence[str] | None = None
     feature_names: Sequence[str] | None = None
     notes: Sequence[str] = ()
+    test_clients: np.ndarray | None = None
 
 
 @dataclasses.dataclass
@@ -152,3 +154,15 @@ def encode(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
         order = sorted(range(len(names)), key=lambda index: int(names[index]))
         return np.argsort(order)[codes], [names[index] for index in order]
     return codes, names
+
+
+def with_test_clients(dataset: Dataset, owners: np.ndarray, notes: Notes) -> Dataset:
+    """`owners` names each test example's client, as the training examples' were named."""
+    known = {name: place for place, name in enumerate(dataset.client_names or ())}
+    codes, names = encode(owners)
+    clients = np.array([known.get(name, -1) for name in names])[codes]
+    if (clients < 0).all():
+        return dataset
+    if unknown := (clients < 0).sum():
+        notes.add(f"{unknown:,} test examples have no client that trains, and count for none.")
+    return dataclasses.replace(dataset, test_clients=clients)

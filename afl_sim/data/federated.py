@@ -1,5 +1,6 @@
 """Training examples held by clients, and the drawing of batches from them."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
 from afl_sim.data.dataset import Batch, check_splits
+from afl_sim.data.holdouts import deal_test_examples
 
 Words = Callable[[int], np.ndarray]  # that many random integers
 
@@ -21,6 +23,9 @@ class Data:
         clients: each training example's client, from 0 to N - 1. No client may be empty.
         preprocess: a jittable `batch -> batch`, so that images can be stored as bytes.
         augment: a jittable `(batch, key) -> batch` for training, applied before `preprocess`.
+        validation, validation_clients: further examples to evaluate on, and their clients.
+        test_clients: each test example's client, or -1 for none. By default, the examples of a
+            class are dealt out in proportion to the clients' training examples of that class.
 
     Attributes:
         sizes: the number of examples of each client.
@@ -34,6 +39,9 @@ class Data:
         *,
         preprocess: Callable[[Batch], Batch] | None = None,
         augment: Callable[[Batch, jax.Array], Batch] | None = None,
+        validation: Batch | None = None,
+        validation_clients: ArrayLike | None = None,
+        test_clients: ArrayLike | None = None,
     ) -> None:
         check_splits(train, test)
         self.train = {key: np.ascontiguousarray(array) for key, array in train.items()}
@@ -51,6 +59,29 @@ class Data:
             raise errors.ArgumentError("clients", f"gives client {self.sizes.argmin()} no example.")
         self._order = np.argsort(self.clients, kind="stable").astype(np.int32)
         self._ends = np.cumsum(self.sizes)
+        self.validation: Batch | None = None
+        self.validation_clients: np.ndarray | None = None
+        if validation is not None:
+            check_splits(train, validation)
+            self.validation = {key: np.asarray(array) for key, array in validation.items()}
+            self.validation_clients = self._owners(validation, validation_clients, "validation")
+        if test_clients is not None:
+            self.test_clients = self._owners(test, test_clients, "test")
+
+    @functools.cached_property
+    def test_clients(self) -> np.ndarray:
+        labels = [np.zeros(len(next(iter(s.values()))), int) for s in (self.train, self.test)]
+        if (y := self.train.get("y")) is not None and y.ndim == 1 and y.dtype.kind != "f":
+            labels = [y, self.test["y"]]
+        return deal_test_examples(self.clients, labels[0], labels[1])
+
+    def _owners(self, examples: Batch, given: ArrayLike | None, name: str) -> np.ndarray:
+        clients, count = np.asarray(given), len(next(iter(examples.values())))
+        indices = clients.shape == (count,) and clients.dtype.kind in "iu"
+        if not indices or clients.min() < -1 or not 0 <= clients.max() < self.num_clients:
+            problem = f"must give each of the {count:,} {name} examples one of the clients."
+            raise errors.ArgumentError(f"{name}_clients", problem)
+        return clients.astype(np.int64)
 
     @property
     def num_clients(self) -> int:

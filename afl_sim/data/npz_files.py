@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import cells, errors
-from afl_sim.data.dataset import Dataset, Notes, check_size, check_splits, from_arrays, naming
+from afl_sim.data.dataset import (
+    Dataset,
+    Notes,
+    check_size,
+    check_splits,
+    from_arrays,
+    naming,
+    with_test_clients,
+)
 
 _REQUIRED = ["x_train", "y_train", "x_test", "y_test"]
 
@@ -26,6 +34,7 @@ def read_npz(path: pathlib.Path, as_classes: bool, version: int, floats: Any) ->
             if version > 1 and "client_train" in keys and "client" not in keys:
                 keys["client"] = keys.pop("client_train")
             arrays = {key: file[keys.pop(key)] for key in [*_REQUIRED, "client"] if key in keys}
+            owners = file[keys.pop("client_test")] if "client_test" in keys else None
             further = _further_arrays(file, keys, arrays) if version > 1 else {}
     if keys and version > 1:
         notes.warn(
@@ -35,6 +44,12 @@ def read_npz(path: pathlib.Path, as_classes: bool, version: int, floats: Any) ->
     class_names = _to_classes(arrays, notes) if as_classes and version > 1 else None
     with naming(path):
         dataset = from_arrays(**arrays, floats=floats)
+    if owners is not None and version > 1:
+        if "client" not in arrays or owners.shape != (len(dataset.test["y"]),):
+            raise errors.InputError(
+                f"{path}: client_test needs client, and one for each test example."
+            )
+        dataset = with_test_clients(dataset, owners, notes)
     if marks := [name for name in dataset.class_names or () if name.lower() in cells.MISSING]:
         notes.warn(f"{path}: the label {marks[0]!r} is taken for a class, not for a missing value.")
     return dataclasses.replace(

@@ -72,4 +72,5 @@ def synthetic(
         {"x": x[test], "y": y[test]},
         clients[~test],
         class_names=[str(label) for label in range(10)],
+        test_clients=clients[test],
     )

@@ -21,7 +21,7 @@ def choose_adder(
     server: Server, shapes: Shapes, buffer_size: int, platform: str, may_group: bool, jit: Jit
 ) -> tuple[Adder, int | None]:
     """The adder, and the most entries that it takes without waiting for any, if it does."""
-    snapshot, aggregator, memory = map(count_bytes, shapes)
+    snapshot, aggregator, memory, _ = map(count_bytes, shapes)
     small = tuning.SMALL_MODEL_BYTES_ON_CPU if platform == "cpu" else tuning.SMALL_MODEL_BYTES
     largest = max(snapshot, memory, aggregator / tuning.MAX_ADDS_IN_A_GROUP)
     # Skipping has to see each result before the next add.

@@ -1,5 +1,6 @@
 """The one door into `execution`: a simulation's kernels, devices and executor."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -10,7 +11,7 @@ import jax
 
 from afl_sim.base.records import host
 from afl_sim.clients.job import Job, Result
-from afl_sim.core.evaluation import Scores
+from afl_sim.core.evaluation import Portion, Scores
 from afl_sim.core.parts import Parts
 from afl_sim.core.state import Row, State
 from afl_sim.data.dataset import Batch
@@ -66,19 +67,34 @@ class Engine:
             parts.server, parts.shapes, buffer_size, self.home.platform, may_group, jit
         )
         self.commit = jit(rewritten(parts.server.commit, self.home.platform))
-        self._score = jit(rewritten(parts.evaluator.score, self.device.platform))
+        score = rewritten(parts.evaluator.score, self.device.platform)
+        self._scorers: dict[Any, Any] = collections.defaultdict(lambda: jit(score))  # by shapes
+        self._resident: dict[Any, Batch] = {}
 
     def train(self, job: Job) -> Result:
         return self.worker.train([job])[0]
 
     def evaluate(self, state: State) -> Row:
-        scores = [jax.device_get(call()) for call in self.scoring_calls(state)]
-        return self.parts.evaluator.combine(scores)
+        return self.combine(state, *self._score_now(state, self.parts.evaluator.portions(state)))
 
-    def scoring_calls(self, state: State) -> list[Callable[[], Scores]]:
-        """One for each test batch, so that they can run side by side."""
+    def evaluate_clients(self, state: State) -> Scores:
+        portions = self.parts.evaluator.portions(state, only_clients=True)
+        return self.parts.evaluator.combine_by_client(*self._score_now(state, portions))
+
+    def scoring_calls(self, state: State, portions: list[Portion]) -> list[Callable[[], Scores]]:
+        """One for each batch, so that they can run side by side."""
         model = jax.device_put((state.params, state.stats), self.device)
-        return [functools.partial(self._score, *model, batch) for batch in self._test_batches]
+
+        def score(portion: Portion) -> Scores:
+            kept = portion.kept and jax.device_put(portion.kept, self.device)
+            kernel = self._scorers[bool(kept), len(portion.rows)]
+            return kernel(*model, self._batch(portion), kept)
+
+        return [functools.partial(score, portion) for portion in portions]
+
+    def combine(self, state: State, portions: list[Portion], scores: list[Scores]) -> Row:
+        row = self.parts.evaluator.combine(portions, scores)
+        return row | self.parts.reporter.columns(state, row)
 
     def executor(self) -> contextlib.AbstractContextManager[Executor]:
         if self._batched:
@@ -93,7 +109,13 @@ class Engine:
             return f"batches of up to {jobs} jobs on {count} x {kind}, state on {place}"
         return f"{jobs} threads on {kind}" if jobs > 1 else f"one job at a time on {kind}"
 
-    @functools.cached_property
-    def _test_batches(self) -> list[Batch]:
-        batches = self.parts.evaluator.batches()
-        return jax.device_put(batches, self.device) if self._batched else batches
+    def _score_now(self, state: State, portions: list[Portion]) -> tuple[Any, Any]:
+        return portions, [jax.device_get(call()) for call in self.scoring_calls(state, portions)]
+
+    def _batch(self, portion: Portion) -> Batch:
+        """The shared model's batches are always the same, so a device that has room keeps them."""
+        if portion.kept or not self._batched:
+            return self.parts.evaluator.batch(portion)
+        if (key := (portion.name, portion.rows[0])) not in self._resident:
+            self._resident[key] = jax.device_put(self.parts.evaluator.batch(portion), self.device)
+        return self._resident[key]

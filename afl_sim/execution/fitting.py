@@ -24,8 +24,8 @@ def count_job_bytes(parts: Parts, kernels: Kernels, num_devices: int) -> int:
 
 def count_state_bytes(parts: Parts, free: int) -> int:
     """The schedule is played only if a version for each client would be too much."""
-    schedule, (version, aggregator, memory) = parts.schedule, map(count_bytes, parts.shapes)
-    versions, rest = schedule.num_clients + 1, schedule.num_clients * memory + aggregator
+    schedule, (version, aggregator, *own) = parts.schedule, map(count_bytes, parts.shapes)
+    versions, rest = schedule.num_clients + 1, schedule.num_clients * sum(own) + aggregator
     if versions * version + rest > _STATE_SHARE * free:
         arrivals = min(_ARRIVALS_FOR_EACH_CLIENT * schedule.num_clients, _MAX_ARRIVALS)
         peak = schedule.statistics(math.ceil(arrivals / schedule.buffer_size)).peak_versions

@@ -49,7 +49,10 @@ class Scope:
 def with_rules(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
     """For a function of trees of arrays."""
 
+    @functools.wraps(function, ("__name__",), ())
     def interpreted(*args: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return function(*args)  # someone wants to see its values
         jaxpr, shapes = jax.make_jaxpr(lambda *own: function(*own), return_shape=True)(*args)
         results = evaluate(jaxpr, rules, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)

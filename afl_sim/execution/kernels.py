@@ -48,6 +48,7 @@ class Kernels:
             training.batch_shapes(client.batch_size),
             jax.ShapeDtypeStruct((), jnp.int32) if self._masked else None,
         )
+        jax.eval_shape(training.finish, example, self.traced_step.out_info)  # to find its faults
         loops_are_slow = self._on_cpu and convolves(self.traced_step.jaxpr)
         self._steps_in_a_call = 1 if loops_are_slow else tuning.STEPS_IN_A_CALL
         self.compiled_whole = not (self._masked or loops_are_slow)

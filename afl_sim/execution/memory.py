@@ -16,18 +16,24 @@ _CLIENT_BYTES = 400  # in the schedule
 def peak_bytes(engine: Engine, versions: int, clients_seen: int) -> float:
     """The peak is while a checkpoint is written."""
     data, client = engine.parts.jobs.training.data, engine.parts.jobs.training.client
-    snapshot, aggregator, memory = (
+    snapshot, aggregator, memory, kept = (
         count_bytes(tree) + _ARRAY_BYTES * len(jax.tree.leaves(tree))
         for tree in engine.parts.shapes
     )
-    state = versions * snapshot + clients_seen * memory + aggregator
-    fixed = _BASE_BYTES + count_bytes((data.train, data.test)) + _CLIENT_BYTES * data.num_clients
+    state = versions * snapshot + clients_seen * (memory + kept) + aggregator
+    fixed = (
+        _BASE_BYTES
+        + count_bytes((data.train, data.test, data.validation))
+        + _CLIENT_BYTES * data.num_clients
+    )
     if engine.home != host():
         return fixed + 2 * state
     steps = int(count_steps(client, data.sizes.max()))
     gathered = min(steps, tuning.MAX_STEPS_COMPILED_WHOLE)
     job = client.batch_size * (24 * steps + 4 * example_bytes(data) * gathered)
-    job += 8 * snapshot + 4 * aggregator  # in training, trained ahead, and awaiting evaluation
+    job += (
+        8 * (snapshot + kept) + 4 * aggregator
+    )  # in training, trained ahead, and awaiting evaluation
     if engine.worker.groups and not engine.choice.batched:
         job *= 8  # they are queued in groups
     return fixed + 3 * state + engine.parallel_jobs * job

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from afl_sim.aggregators import Update
-from afl_sim.core.evaluation import Scores
+from afl_sim.core.evaluation import Portion, Scores
 from afl_sim.core.receipts import Receipt, settle
 from afl_sim.core.state import Row, State, make_row
 from afl_sim.execution.engine import Engine
@@ -26,7 +26,8 @@ Steps = Iterator[tuple[State, Row | None]]
 class _Unsettled(NamedTuple):
     state: State
     receipt: Receipt
-    scores: list[Future[Scores]]  # none unless an evaluation is due
+    portions: list[Portion]  # none unless an evaluation is due
+    scores: list[Future[Scores]]
 
 
 @contextlib.contextmanager
@@ -55,8 +56,9 @@ def _served(
             return
         state, receipt = serve(state, updates, events)
         due = events[-1].committed and state.version % engine.parts.eval_every == 0
-        scores = [executor.evaluate(call) for call in engine.scoring_calls(state)] if due else []
-        yield _Unsettled(state, receipt, scores)
+        portions = engine.parts.evaluator.portions(state) if due else []
+        calls = engine.scoring_calls(state, portions) if due else []
+        yield _Unsettled(state, receipt, portions, list(map(executor.evaluate, calls)))
 
 
 def _settled(
@@ -67,10 +69,10 @@ def _settled(
 
     def release() -> tuple[State, Row | None]:
         nonlocal state
-        later, receipt, futures = queue.popleft()
+        later, receipt, portions, futures = queue.popleft()
         state = settle(state, later, receipt, engine.parts.server.skip_nonfinite)
         scores = [future.result() for future in futures]
-        return state, make_row(state, engine.parts.evaluator.combine(scores)) if scores else None
+        return state, make_row(state, engine.combine(state, portions, scores)) if scores else None
 
     for newest in served:
         queue.append(newest)

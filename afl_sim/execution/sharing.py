@@ -53,6 +53,8 @@ class SharedJit:
         self._last: Callable[..., Any] = _refuse
 
     def __call__(self, *args: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._function(*args)
         try:
             return self._last(*args)
         except _OtherTypesError:  # cheaper than a look at the types in every call
@@ -75,6 +77,7 @@ class SharedJit:
             scope = _WithNumbers(dict(zip(places, given, strict=True)))
             return jax.tree.unflatten(results, scope.call(jaxpr, *jax.tree.leaves(args)))
 
+        kernel.__name__ = self._function.__name__  # for profiles
         kernels[key] = kernels.pop(key, None) or jax.jit(kernel, donate_argnums=self._donated)
         if len(kernels) > tuning.MAX_KERNELS_KEPT:
             kernels.popitem(last=False)

@@ -1,4 +1,8 @@
-"""Pictures of a run. Each function returns a Matplotlib figure, which a notebook shows."""
+"""Pictures of a run. Each function returns a Matplotlib figure, which a notebook shows.
+
+Each also takes `ax=`, to draw into your own figure. A picture with two panels takes a pair of axes,
+or draws only its first panel into one.
+"""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -16,33 +20,52 @@ if TYPE_CHECKING:
 __all__ = ["arrivals", "comparison", "label_split", "learning_curves", "shares", "staleness"]
 
 AXIS = errors.one_of(["time", "arrivals", "round"])
+BAND = errors.one_of(["range", "deviation"])
 _FEW = 40  # clients that can each have a bar
 _LABELS = {"time": "simulated time"}
+_OVER_CLIENTS = {
+    "mean": "mean client {}",
+    "weighted": "weighted mean client {}",
+    "std": "deviation of client {}",
+    "min": "least client {}",
+}
 
 
-def learning_curves(metrics: Any, against: str = "time") -> "Figure":
-    """Accuracy and losses, from the rows of `Simulation.run` or from `Run.metrics`."""
+def learning_curves(
+    metrics: Any, against: str = "time", metric: str | None = None, *, ax: Any = None
+) -> "Figure":
+    """Accuracy and losses or one `metric`, from the rows of `Simulation.run` or `Run.metrics`."""
     import pandas as pd
 
     AXIS.check(against=against)
     frame = pd.DataFrame(metrics)
-    panels = [["test_accuracy"]] * ("test_accuracy" in frame) + [["test_loss", "train_loss"]]
-    figure, axes = _figure(len(panels))
-    for axis, names in zip(axes, panels, strict=True):
+    (errors.one_of(frame.columns) | errors.NONE).check(metric=metric)
+    kinds = [
+        ["test_accuracy", "validation_accuracy"],
+        ["test_loss", "validation_loss", "train_loss"],
+    ]
+    panels = [
+        [name for name in names if name in frame] for names in ([[metric]] if metric else kinds)
+    ]
+    panels = [names for names in panels if names]
+    figure, axes = _figure(len(panels), ax)
+    for axis, names in zip(axes, panels, strict=False):
         for name in names:
             style = {"alpha": 0.5, "zorder": 1} if name == "train_loss" else {}
             marker = "." if len(frame) < 30 else None
-            axis.plot(frame[against], frame[name], marker=marker, label=_words(name), **style)
-        axis.set(xlabel=_words(against), ylabel="loss" if len(names) > 1 else _words(names[0]))
-    axes[-1].legend(frameon=False)
+            axis.plot(frame[against], frame[name], marker=marker, label=words(name), **style)
+        axis.set_xlabel(words(against))
+        axis.set_ylabel(words(names[0]).split(" ", len(names) > 1)[-1], parse_math=False)
+        if len(names) > 1:
+            axis.legend(frameon=False)
     return figure
 
 
-def label_split(data: Data) -> "Figure":
+def label_split(data: Data, *, ax: Any = None) -> "Figure":
     """The classes that each client holds. Many clients are sorted by their main class."""
     labels, count = data.train["y"], data.num_clients
     classes = int(labels.max()) + 1
-    figure, (axis,) = _figure(1, width=8)
+    figure, (axis,) = _figure(1, ax, width=8)
     if count <= _FEW and classes <= 10:
         table = np.zeros((classes, count))
         np.add.at(table, (labels, data.clients), 1)
@@ -74,13 +97,13 @@ def label_split(data: Data) -> "Figure":
         vmin=0,
     )
     axis.set(xlabel="clients, by their main class", ylabel="class")
-    figure.colorbar(image, label="share of a client's examples")
+    figure.colorbar(image, ax=axis, label="share of a client's examples")
     return figure
 
 
-def arrivals(statistics: Statistics) -> "Figure":
+def arrivals(statistics: Statistics, *, ax: Any = None) -> "Figure":
     """Who arrives when, from `Schedule.statistics`. Many clients are sorted by their share."""
-    figure, (axis,) = _figure(1, width=8)
+    figure, (axis,) = _figure(1, ax, width=8)
     count, time = len(statistics.share), statistics.time
     if count <= _FEW and len(time) <= 5000:
         axis.plot(time, statistics.client, "|", markersize=min(12, 160 / count))
@@ -90,27 +113,28 @@ def arrivals(statistics: Statistics) -> "Figure":
         bins, extent = (100, min(count, 100)), [(0, time.max(initial=1e-9)), (-0.5, count - 0.5)]
         *_, image = axis.hist2d(time, places, bins, range=extent, norm="log", rasterized=True)
         axis.set(ylabel="clients, busiest first")
-        figure.colorbar(image, label="arrivals")
-    axis.set(xlabel=_words("time"))
+        figure.colorbar(image, ax=axis, label="arrivals")
+    axis.set(xlabel=words("time"))
     return figure
 
 
-def staleness(statistics: Statistics) -> "Figure":
+def staleness(statistics: Statistics, *, ax: Any = None) -> "Figure":
     """The distribution of staleness, and the number of versions that it keeps alive."""
-    figure, (left, right) = _figure(2)
+    figure, (left, *rest) = _figure(2, ax)
     values = statistics.staleness
     width = 1 + values.max(initial=0) // 60
     left.hist(values, np.arange(0, values.max(initial=0) + 2 * width, width) - 0.5, log=True)
     left.set(xlabel=f"staleness (mean {values.sum() / max(len(values), 1):.2f})", ylabel="arrivals")
     every = 1 + len(values) // 2000
-    right.plot(statistics.time[::every], statistics.live_versions[::every], linewidth=1)
-    right.set(xlabel=_words("time"), ylabel="live versions", ylim=(0, None))
+    for right in rest:
+        right.plot(statistics.time[::every], statistics.live_versions[::every], linewidth=1)
+        right.set(xlabel=words("time"), ylabel="live versions", ylim=(0, None))
     return figure
 
 
-def shares(statistics: Statistics, data: Data) -> "Figure":
+def shares(statistics: Statistics, data: Data, *, ax: Any = None) -> "Figure":
     """Each client's share of the updates, beside its share of the examples."""
-    figure, (axis,) = _figure(1, width=8)
+    figure, (axis,) = _figure(1, ax, width=8)
     count, examples = data.num_clients, data.sizes / data.sizes.sum()
     if count <= _FEW:
         axis.bar(np.arange(count) - 0.2, statistics.share, 0.4, label="updates")
@@ -126,16 +150,23 @@ def shares(statistics: Statistics, data: Data) -> "Figure":
 
 
 def comparison(
-    groups: Mapping[str, Sequence[Any]], against: str = "time", metric: str = "test_accuracy"
+    groups: Mapping[str, Sequence[Any]],
+    against: str = "time",
+    metric: str = "test_accuracy",
+    *,
+    band: str = "range",
+    ax: Any = None,
 ) -> "Figure":
-    """A line for each name: the mean over its runs' metrics, in a band from least to most.
+    """A line for each name: the mean over its runs' metrics, in a band.
 
-    A group is drawn only where all of its runs have values.
+    The band is the runs' `range`, or their sample `deviation` on either side. A group is drawn only
+    where all of its runs have values.
     """
     import pandas as pd
 
     AXIS.check(against=against)
-    figure, (axis,) = _figure(1, width=8, height=4.2)
+    BAND.check(band=band)
+    figure, (axis,) = _figure(1, ax, width=8, height=4.2)
     lines, names, ends, lowest = [], [], [], np.inf
     for index, (name, runs) in enumerate(groups.items()):
         frames = [frame for frame in map(pd.DataFrame, runs) if metric in frame]
@@ -150,27 +181,41 @@ def comparison(
             "marker": "o" * int(np.ptp(grid) == 0),
         }
         lines += axis.plot(grid, curves.mean(axis=0), color=f"C{index}", linewidth=1.3, **style)
-        axis.fill_between(grid, curves.min(0), curves.max(0), color=f"C{index}", alpha=0.2, lw=0)
+        edges = curves.min(0), curves.max(0)
+        if band == "deviation" and len(curves) > 1:
+            edges = curves.mean(0) + np.outer([-1, 1], curves.std(0, ddof=1))
+        axis.fill_between(grid, *edges, color=f"C{index}", alpha=0.2, lw=0)
         names.append(name)
         lowest = min(lowest, curves.mean(axis=0)[len(grid) // 10 :].min())
-    if lines and metric == "test_accuracy":
+    if lines and "accuracy" in metric and not metric.endswith("_std") and np.isfinite(lowest):
         # The first tenth climbs from chance, and would squeeze the differences into a sliver.
         axis.set_ylim(bottom=max(axis.get_ylim()[0], lowest - 0.1))
     if lines and max(ends) > 10 * min(ends):
         axis.set_xscale("log")  # or a sync run would push all async ones against the axis
-    axis.set(xlabel=_words(against), ylabel=_words(metric))
+    axis.set_xlabel(words(against))
+    axis.set_ylabel(words(metric), parse_math=False)
     axis.grid(alpha=0.3)
-    for text in figure.legend(lines, names, frameon=False, loc="outside right upper").get_texts():
+    owner, place = (figure, "outside right upper") if ax is None else (axis, "best")
+    for text in owner.legend(lines, names, frameon=False, loc=place).get_texts():
         text.set_parse_math(False)  # names are users' text
     return figure
 
 
-def _words(name: str) -> str:
-    return _LABELS.get(name, name.replace("_", " "))
+def words(column: str) -> str:
+    """A column's name for an axis or a caption."""
+    name, _, kind = column.removeprefix("client_").rpartition("_")
+    if column.startswith("client_") and name and kind in _OVER_CLIENTS:
+        column = _OVER_CLIENTS[kind].format(name)
+    return _LABELS.get(column, column.replace("_", " "))
 
 
-def _figure(panels: int, width: float = 4.5, height: float = 3.5) -> tuple["Figure", Any]:
+def _figure(panels: int, ax: Any, width: float = 4.5, height: float = 3.5) -> tuple["Figure", Any]:
+    import matplotlib
     from matplotlib.figure import Figure
+
+    if ax is not None:
+        given = list(np.ravel(ax))[:panels]
+        return given[0].figure.figure, given
 
     class Shown(Figure):
         """Shows itself in a notebook without pyplot, which keeps global state."""
@@ -178,6 +223,10 @@ def _figure(panels: int, width: float = 4.5, height: float = 3.5) -> tuple["Figu
         def _repr_png_(self) -> bytes:
             self.savefig(buffer := io.BytesIO(), format="png")
             return buffer.getvalue()
+
+        def savefig(self, *args: Any, **kwargs: Any) -> None:
+            with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):  # venues refuse 3
+                super().savefig(*args, **kwargs)
 
     figure = Shown(figsize=(width * panels, height), dpi=110, layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
 from afl_sim.timing.clocks import Clocks, World, always_busy, per_client
-from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Happening
+from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, LOSE, START, Happening
 from afl_sim.timing.schedule import Schedule
 
 REPLY = errors.one_of(["before", "after"])
@@ -54,11 +54,10 @@ def asynchronous(
                 return
             elif ended := world.advance(places):
                 client, taken = ended
-                if max_staleness is not None and version - held[client] > max_staleness:
-                    taken = False
-                buffered += taken
+                stale = max_staleness is not None and version - held[client] > max_staleness
+                buffered += taken and not stale
                 world.release(client)
-                yield ARRIVE if taken else DISCARD, world.time, client
+                yield LOSE if not taken else DISCARD if stale else ARRIVE, world.time, client
 
     def play_busy() -> Iterator[Happening]:
         jobs = zip(always_busy(clocks), itertools.repeat(True))
@@ -133,7 +132,7 @@ def synchronous(
                 if ended := world.advance(places):
                     client, taken = ended
                     (done.append if taken else world.release)(client)
-                    yield ARRIVE if taken else DISCARD, world.time, client
+                    yield ARRIVE if taken else LOSE, world.time, client
             while world.running:
                 done.append(world.running.pop()[1])
                 yield DISCARD, world.time, done[-1]

@@ -121,6 +121,13 @@ def costs(folder: str, repeats: int) -> dict[str, float]:
     figures["two states 40,000 arrivals apart in turn, over one"] = ratio(
         lambda: step_in_turn(early, late), lambda: step_in_turn(late), repeats
     )
+    config = config_for("mlp", folder)
+    config.num_clients, config.eval_per_client = 10_000, True
+    each, whole = afl.build(config), afl.build(config_for("mlp", folder))
+    state = whole.init()
+    figures["evaluating 10,000 clients, over one pass (`mlp`)"] = ratio(
+        lambda: each.evaluate(state), lambda: whole.evaluate(state), 5 * repeats
+    )
     return figures
 
 

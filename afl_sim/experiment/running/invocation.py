@@ -1,6 +1,7 @@
 """The training loop of a run folder: restore, train, save, and report."""
 
 import contextlib
+import itertools
 import json
 import logging
 import shlex
@@ -24,6 +25,7 @@ from afl_sim.experiment.storage.description import Description
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.packing import Best
 from afl_sim.experiment.storage.results import Run
+from afl_sim.timing.events import Totals
 
 _log = logging.getLogger(__name__)
 _PLOT_SECONDS = 5.0
@@ -104,6 +106,9 @@ class Invocation:
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         self._state, self._best = packing.unpack(*checkpoint[:2], like=self._state)
+        if "totals" not in checkpoint.record:  # format 1
+            totals = Totals().plus(itertools.islice(self._sim.schedule, self._state.arrivals))
+            self._state = self._state.replace(ledger=self._state.ledger._replace(totals=totals))
         self._rows = checkpoint.metrics
         if self._rows:
             self._row = json.loads(self._rows.rstrip().rpartition(b"\n")[2])
@@ -156,7 +161,7 @@ class Invocation:
             self._state, rounds, time=stop.time, accuracy=stop.accuracy, every_arrival=False
         )
         progress = observers.Progress(self._state, stop.rounds, self._writes)
-        version_bytes, rule_bytes, memory_bytes = map(count_bytes, self._sim.parts.shapes)
+        version_bytes, rule_bytes, *own_bytes = map(count_bytes, self._sim.parts.shapes)
         saved, alone = time.monotonic(), jax.process_count() == 1
         with contextlib.closing(steps), contextlib.closing(progress):
             for state, row in steps:
@@ -171,7 +176,8 @@ class Invocation:
                     self._record(row)
                 progress.update(state, row)
                 versions = (state.ledger.last_round or {}).get("live_versions", 1)
-                size = versions * version_bytes + len(state.memories) * memory_bytes + rule_bytes
+                seen = len(state.memories or state.kept)
+                size = versions * version_bytes + seen * sum(own_bytes) + rule_bytes
                 late = self._deadline.near(size)
                 due = interval is not None and time.monotonic() - saved >= interval
                 if not votes:

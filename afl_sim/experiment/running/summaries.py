@@ -7,12 +7,14 @@ from typing import Any
 from afl_sim.core.state import Row, State
 
 _log = logging.getLogger(__name__)
+_OF_THE_BEST = ("round", "test_accuracy", "test_loss", "validation_accuracy", "validation_loss")
 _FAR_BELOW = 0.1  # in accuracy
 
 
 def score(row: Row) -> float:
-    """Higher is better."""
-    value = row.get("test_accuracy", -row["test_loss"])
+    """Higher is better. It is taken from the validation examples, if there are any."""
+    name = "validation" if "validation_loss" in row else "test"
+    value = row.get(f"{name}_accuracy", -row[f"{name}_loss"])
     return -math.inf if math.isnan(value) else value
 
 
@@ -35,7 +37,7 @@ def results(state: State, last: Row, best: Row, code_changes: list[Any]) -> dict
     return {
         "round": 0,
         **last,
-        **{f"best_{k}": best[k] for k in ("round", "test_accuracy", "test_loss") if k in best},
+        **{f"best_{k}": best[k] for k in _OF_THE_BEST if k in best},
         "skipped_updates": state.skipped_updates,
         "skipped_rounds": state.skipped_rounds,
         "warnings": warnings,

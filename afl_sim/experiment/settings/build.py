@@ -15,7 +15,7 @@ from afl_sim import aggregators, algorithms, timing
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
 from afl_sim.clients import Client
-from afl_sim.clients.client import count_steps
+from afl_sim.clients.client import HOOKS, count_steps
 from afl_sim.data import Data, Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.execution.options import Execution
@@ -30,12 +30,13 @@ from afl_sim.experiment.settings.config import (
     validate,
 )
 from afl_sim.experiment.settings.reuse import Reuse
+from afl_sim.methods.compression import error_feedback
 from afl_sim.simulation import Simulation
 from afl_sim.timing import traces
 
 _log = logging.getLogger(__name__)
 
-_OF_EVERY_ALGORITHM = ("name", "aggregator", "transform")
+_OF_EVERY_ALGORITHM = ("name", "aggregator", "transform", "error_feedback")
 # What a replayed file has already decided.
 _TIMING = (
     "mean_latencies latency latency_per_step latency_by_label dropout availability windows "
@@ -81,10 +82,17 @@ def assemble(config: Config, reuse: Reuse | None = None) -> Built:
             eval_every=config.eval_every,
             eval_batch_size=config.eval_batch_size,
             eval_per_class=config.eval_per_class,
+            eval_per_client=config.eval_per_client,
+            eval_totals=config.eval_totals,
+            report=config.report,
             skip_nonfinite=config.skip_nonfinite,
             execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
         )
     _warn_of_idle_settings(config)
+    if simulation.parts.evaluator.is_personal and not config.eval_per_client:
+        _log.warning(
+            "The test columns score the shared model. For the personal ones, set eval_per_client."
+        )
     if config.stop.accuracy is not None:
         simulation.parts.require_accuracy("stop.accuracy")
     return Built(simulation, dataset, config)
@@ -135,6 +143,8 @@ def _client(config: ClientConfig) -> Client:
         optimizer=optimizer,
         rule=config.rule,
         reads_memory=config.reads_memory,
+        keeps_stats=config.keeps_stats,
+        **{name: getattr(config, name) for name in HOOKS},
     )
 
 
@@ -152,7 +162,9 @@ def _algorithm(config: AlgorithmConfig, client: Client) -> Algorithm:
             raise errors.ArgumentError(name, problem)
     algorithm = make(client, **{name: getattr(config, name) for name in known})
     rule = config.aggregator or algorithm.aggregator
-    if config.transform:
+    if config.error_feedback:
+        algorithm = algorithm.replace(client=error_feedback(algorithm.client, config.transform))
+    elif config.transform:
         rule = aggregators.transformed(rule, config.transform)
     return algorithm.replace(aggregator=rule)
 
@@ -176,7 +188,7 @@ def _schedule(config: Config, dataset: Dataset, federated: Data, client: Client)
     slowness = None
     if own.latency_by_label:
         datasets.require_classes(dataset, "schedule.latency_by_label")
-        slowness = np.bincount(federated.clients, dataset.train["y"]) / federated.sizes
+        slowness = np.bincount(federated.clients, federated.train["y"]) / federated.sizes
     clocks = timing.Clocks(
         count,
         rate_sigma=own.rate_sigma,

@@ -25,8 +25,10 @@ from afl_sim.base.errors import (
     one_of,
 )
 from afl_sim.clients.client import OPTIMIZER
-from afl_sim.data import files, partitions
+from afl_sim.data import files, holdouts, partitions
 from afl_sim.execution.options import PARALLEL_CLIENTS
+from afl_sim.experiment.settings import extras
+from afl_sim.experiment.settings.extras import Extra
 from afl_sim.models.flax_tasks import IGNORED_LABEL
 from afl_sim.models.losses import LOSS
 from afl_sim.models.task import Task
@@ -98,6 +100,7 @@ class DataConfig(Section):
     client_column: str = _setting("client", _TEXT)
     split_column: str = _setting("split", _TEXT)
     test_fraction: float = _setting(0.2, files.TEST_FRACTION)
+    validation_fraction: float = _setting(0.0, holdouts.VALIDATION_FRACTION)
     ignore_columns: Mixed = _setting(None, files.COLUMNS)
     missing: str | None = _setting(None, files.MISSING)
     channel_axis: int | None = _setting(None, errors.whole(-8, 8))
@@ -131,6 +134,12 @@ class ClientConfig(Section):
     momentum: float = _setting(0.0, DECAY)
     rule: Mixed = _setting(None, FUNCTION)
     reads_memory: bool = _setting(False, BOOLEAN)
+    init_state: Mixed = _setting(None, FUNCTION)
+    begin: Mixed = _setting(None, FUNCTION)
+    update_state: Mixed = _setting(None, FUNCTION)
+    finish: Mixed = _setting(None, FUNCTION)
+    personal: Mixed = _setting(None, FUNCTION)
+    keeps_stats: bool = _setting(False, BOOLEAN)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -164,18 +173,23 @@ class AlgorithmConfig(Section):
     name: str = _setting("plain", one_of(algorithms.__all__))
     aggregator: Mixed = _setting(None, _AGGREGATOR)
     transform: Mixed = _setting(None, FUNCTION)
+    error_feedback: bool = _setting(False, BOOLEAN)
     server_learning_rate: float | None = _setting(None, POSITIVE)
     momentum: float | None = _setting(None, DECAY)
     b1: float | None = _setting(None, DECAY)
     b2: float | None = _setting(None, DECAY)
     eps: float | None = _setting(None, POSITIVE)
     mu: float | None = _setting(None, NON_NEGATIVE)
-    alpha: float | None = _setting(None, FRACTION)
+    alpha: float | None = _setting(None, POSITIVE)
     staleness_weight: Mixed = _setting(None, algorithms.STALENESS_WEIGHT)
     staleness_decay: float | None = _setting(None, NON_NEGATIVE)
     staleness_threshold: float | None = _setting(None, NON_NEGATIVE)
     trim: float | None = _setting(None, robust.TRIM)
     byzantine: int | None = _setting(None, errors.whole(0, 10**6))
+    bias_correction: bool | None = _setting(None, BOOLEAN)
+    local_layers: str | None = _setting(None, algorithms.LAYERS)
+    client_bits: int | None = _setting(None, algorithms.BITS)
+    server_bits: int | None = _setting(None, algorithms.BITS)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -217,10 +231,14 @@ class Config(Section):
     eval_every: int = _setting(1, errors.EVERY)
     eval_batch_size: int = _setting(500, COUNT)
     eval_per_class: bool = _setting(False, BOOLEAN)
+    eval_per_client: bool = _setting(False, BOOLEAN)
+    eval_totals: bool = _setting(False, BOOLEAN)
+    report: Mixed = _setting(None, FUNCTION)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     execution: ExecutionConfig = dataclasses.field(default_factory=ExecutionConfig)
     plots: bool = _setting(True, BOOLEAN)
     tensorboard: bool = _setting(False, BOOLEAN)
+    extra: Mixed = Extra()  # the arguments that `load_config` gave to `get_config`
     # Where `load_config` found it, so that a resume can get its Python objects back.
     _file: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -235,6 +253,14 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Accepts]]:
                 example = f"{field.name}.{dataclasses.fields(kind)[0].name}"
                 raise errors.InputError(f"{field.name} is a group of settings, such as {example}.")
             yield from _walk(value, f"{field.name}.")
+        elif field.name == "extra":
+            if not isinstance(value, Extra):
+                raise errors.InputError(
+                    "extra holds the arguments of get_config, and cannot be set."
+                )
+            yield from (
+                (extras.PREFIX + name, own, extras.VALUE) for name, own in vars(value).items()
+            )
 
 
 def settings(config: Config) -> dict[str, Any]:
@@ -252,7 +278,10 @@ def accepted() -> dict[str, Accepts]:
 
 def assign(config: Config, path: str, value: Any) -> None:
     section, _, name = path.rpartition(".")
-    setattr(getattr(config, section) if section else config, name, value)
+    if section == "extra":
+        config.extra = Extra(vars(config.extra) | {name: value})
+    else:
+        setattr(getattr(config, section) if section else config, name, value)
 
 
 def clone(config: Config) -> Config:
@@ -302,6 +331,8 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "by this client.optimizer", "client.momentum"
     if config.client.rule is None:
         yield "without client.rule", "client.reads_memory"
+    if config.algorithm.transform is None:
+        yield "without algorithm.transform", "algorithm.error_feedback"
     if callable(config.client.learning_rate):
         yield "when client.learning_rate is a schedule", "client.learning_rate_decay"
     if config.model.task is not None:

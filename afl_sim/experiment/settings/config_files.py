@@ -2,17 +2,23 @@
 
 import os
 import runpy
+from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 from ml_collections import config_flags
 
 from afl_sim.base import errors, tables
-from afl_sim.experiment.settings import imports
+from afl_sim.experiment.settings import extras, imports
 from afl_sim.experiment.settings.config import Config, accepted, assign, settings
 
 
-def load_config(path: tables.Path) -> Config:
-    """Runs a Python file, and returns the `Config` that its `get_config()` gives."""
+def load_config(path: tables.Path, **extra: Any) -> Config:
+    """Runs a Python file, and returns the `Config` that its `get_config(**extra)` gives."""
+    return load_with_extras(path, extra)
+
+
+def load_with_extras(path: tables.Path, extra: dict[str, Any]) -> Config:
     if not os.path.isfile(path):
         raise errors.InputError(f"{path}: there is no such config file.")
     file = os.path.abspath(path)
@@ -24,16 +30,34 @@ def load_config(path: tables.Path) -> Config:
         if error.filename not in (file, None):
             raise
         raise errors.InputError(f"{path}, line {error.lineno}: not Python: {error.msg}.") from None
-    config = get_config() if callable(get_config) else None
+    arguments = extras.arguments(get_config, extra) if callable(get_config) else {}
+    config = get_config(**arguments) if callable(get_config) else None
     if not isinstance(config, Config):
         raise errors.InputError(f"{path}: must define get_config(), which returns an afl.Config.")
     settings(config)  # refuses a value in place of a whole group
-    config._file = file
+    config._file, config.extra = file, extras.Extra(arguments)
     return config
+
+
+def load_with_flags(path: tables.Path | None, overrides: Sequence[tuple[str, str]]) -> Config:
+    """The file's config or the default one, with each (setting, text) applied."""
+    own = {p.removeprefix(extras.PREFIX): extras.Text(t) for p, t in overrides if _is_extra(p)}
+    config = Config() if path is None else load_with_extras(path, own)
+    for setting, text in overrides:
+        if path is None or not _is_extra(setting):
+            override(config, setting, text)
+    return config
+
+
+def _is_extra(path: str) -> bool:
+    return path.startswith(extras.PREFIX)
 
 
 def override(config: Config, path: str, text: str) -> None:
     """Does what `--config.<path>=<text>` says."""
+    if _is_extra(path):  # of a stored run, which only takes the value that it has
+        name = path.removeprefix(extras.PREFIX)
+        return assign(config, path, extras.read(name, extras.Text(text), vars(config.extra)))
     accepts = accepted().get(path)
     if accepts is None:
         names = list(settings(config))

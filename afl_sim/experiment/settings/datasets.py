@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from afl_sim.data.dataset import MAX_CLASSES, Batch, Notes
 from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.reuse import Reuse
 
-_NOT_READ = "seed partition alpha shards_per_client standardize augment"
+_NOT_READ = "seed partition alpha shards_per_client standardize augment validation_fraction"
 
 
 def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
@@ -71,7 +72,19 @@ def _read(config: Config) -> Dataset:
 
 def deal_out(config: Config, dataset: Dataset, takes_ids: bool, notes: Notes) -> Data:
     """`takes_ids` says that the model looks its inputs up, so that they must stay as they are."""
-    source, x, clients = config.data, dataset.train["x"], _partition(config, dataset)
+    source, train, clients = config.data, dataset.train, _partition(config, dataset)
+    more: dict[str, Any] = {}
+    if source.partition == "natural":
+        more["test_clients"] = dataset.test_clients
+    if source.validation_fraction:
+        held = data.hold_out(clients, source.validation_fraction, seed=_seed(config))
+        if not held.any():
+            raise errors.ArgumentError("validation_fraction", "is too small to hold out anything.")
+        more["validation"] = {key: array[held] for key, array in train.items()}
+        more["validation_clients"] = clients[held]
+        train, clients = {key: array[~held] for key, array in train.items()}, clients[~held]
+        notes.add(f"{held.sum():,} training examples were held out for validation.")
+    x = train["x"]
     if source.augment is None:
         source.augment = source.path is None and source.name in ("cifar10", "cifar100")
     if source.augment and x.ndim not in (3, 4):
@@ -85,7 +98,7 @@ def deal_out(config: Config, dataset: Dataset, takes_ids: bool, notes: Notes) ->
         if not channels:
             layouts.warn_of_hidden_channels(x, source.standardize, notes)
     augment = data.crop_flip if source.augment else None
-    return Data(dataset.train, dataset.test, clients, preprocess=preprocess, augment=augment)
+    return Data(train, dataset.test, clients, preprocess=preprocess, augment=augment, **more)
 
 
 def _partition(config: Config, dataset: Dataset) -> np.ndarray:

@@ -14,7 +14,16 @@ from afl_sim.experiment.storage.folder import Folder
 from afl_sim.simulation import Simulation
 
 _log = logging.getLogger(__name__)
-_MAY_CHANGE = ("stop.", "timeout", "eval_", "checkpoint.", "execution.", "plots", "tensorboard")
+_MAY_CHANGE = (
+    "report",
+    "stop.",
+    "timeout",
+    "eval_",
+    "checkpoint.",
+    "execution.",
+    "plots",
+    "tensorboard",
+)
 _REPLAY_ROUNDS, _REPLAY_SECONDS = 5, 30.0
 _REPLAY_TOLERANCE = 1e-3  # of a loss, for each round: far above rounding
 
@@ -30,6 +39,8 @@ def continued(
             f"{folder.path} holds another experiment: {'; '.join(differences)}. "
             "Use a new --workdir."
         )
+    if stored.get("report") != wanted["report"]:
+        _log.warning("report has changed. The rows that are stored already stay as they are.")
     history = stored.get("code_changes", [])
     if change := _changed_code(stored, wanted, sim, folder):
         paths, evidence = change
@@ -78,7 +89,7 @@ def _changed_settings(stored: Description, wanted: Description) -> list[str]:
     return [
         f"{path} was {short(before)} and is now {short(new[path])}"
         for path, before in stored_settings(stored).items()
-        if before != new[path] and not _may_change(path, before, new[path])
+        if before != new.get(path, before) and not _may_change(path, before, new[path])
     ]
 
 

@@ -19,9 +19,9 @@ from afl_sim.timing import Schedule
 # Each computation, and the groups of settings whose Python objects enter it.
 SOURCES = {
     "initial model": ("model.",),
-    "job": ("model.", "client."),
+    "job": ("model.", "client.", "algorithm.transform"),
     "server": ("algorithm.",),
-    "evaluation": ("model.",),
+    "evaluation": ("model.", "client.personal"),
     "schedule": ("schedule.",),
 }
 _FIRST_ARRIVALS, _FIRST_SECONDS = 1000, 0.5  # how much of a schedule is played ahead of the run
@@ -74,7 +74,8 @@ def digest_all(sim: Simulation, objects: Collection[str], stored: Computations) 
         batch, count = training.batch_shapes(training.client.batch_size), np.int32(0)
         step = jax.jit(training.step).trace(job, begin.out_info, batch, count)
         finish = jax.jit(training.finish).trace(job, step.out_info)
-        found["job"] = jaxprs.digest_of(*map(jaxprs.digest, (begin, step, finish)))
+        first = jax.jit(training.initial_kept).trace(*parts.shapes.snapshot[:2])
+        found["job"] = jaxprs.digest_of(*map(jaxprs.digest, (first, begin, step, finish)))
     if sources("server", objects):
         server = parts.server.without_skipping()  # which a resume may turn on
         start = jax.jit(server.initial_arrays).trace(*parts.shapes.snapshot[:2])
@@ -82,7 +83,8 @@ def digest_all(sim: Simulation, objects: Collection[str], stored: Computations) 
         found["server"] = jaxprs.digest_of(*map(jaxprs.digest, traces))
     if sources("evaluation", objects):
         size = found["eval_batch_size"] = stored.get("eval_batch_size", parts.evaluator.batch_size)
-        found["evaluation"] = jaxprs.digest(parts.evaluator.trace(parts.shapes.snapshot, size))
+        traced = parts.evaluator.trace(parts.shapes.snapshot, size, parts.shapes.kept)
+        found["evaluation"] = jaxprs.digest(traced)
     if sources("schedule", objects):
         found["schedule"] = _first_arrivals(sim.schedule, stored.get("schedule"))
     return found

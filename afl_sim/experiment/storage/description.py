@@ -13,9 +13,10 @@ import numpy as np
 import afl_sim
 from afl_sim.base import errors
 from afl_sim.execution.machines import count_cores
+from afl_sim.experiment.settings import extras
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.settings.config import Config, assign, config_file, settings
-from afl_sim.experiment.settings.config_files import load_config
+from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
 from afl_sim.experiment.storage.fingerprints import fingerprint
 from afl_sim.experiment.storage.formats import FORMAT_VERSION
@@ -50,7 +51,8 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
         section, _, name = path.rpartition(".")
         (description.setdefault(section, {}) if section else description)[name] = value
     data, digest = built.simulation.data, hashlib.sha256()
-    for array in (*data.train.values(), *data.test.values(), data.clients.astype(np.int64)):
+    examples = *data.train.values(), *data.test.values(), *(data.validation or {}).values()
+    for array in (*examples, data.clients.astype(np.int64)):
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(array.data)
     contents = {"data": digest.hexdigest()}
@@ -96,6 +98,7 @@ def _source_digest() -> str:
 def stored_settings(description: Description) -> dict[str, Any]:
     """A setting that is newer than the run has its default, which keeps the old behaviour."""
     values = settings(Config()) | {"data.reader_version": 1}
+    values |= {extras.PREFIX + name: None for name in description.get("extra", {})}
     for path in values:
         section, _, name = path.rpartition(".")
         group = description.get(section, {}) if section else description
@@ -114,7 +117,7 @@ def stored_config(description: Description, *, to_resume: bool) -> Config:
                 f"This run's {objects[0]} is a Python object from {file or 'a program'}, which is "
                 "not at hand. Give its config again, with --config=FILE."
             )
-        config = load_config(file)
+        config = load_with_extras(file, description.get("extra", {}))
         values = {path: value for path, value in values.items() if path not in objects}
     if to_resume:
         values |= description["before_resolving"]  # a function may read the config that it is in

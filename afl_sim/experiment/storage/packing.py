@@ -12,11 +12,12 @@ from afl_sim.base import errors
 from afl_sim.base.records import Tree, is_key, to_host, widen
 from afl_sim.core import asm
 from afl_sim.core.asm import Snapshot
-from afl_sim.core.state import Ledger, Row, State, current
+from afl_sim.core.state import Row, State, current
 from afl_sim.experiment.storage.formats import is_later_field
+from afl_sim.timing.events import Totals
 
 _Path = list[list[Any]]  # of a leaf: ["key", name] or ["index", number] for each level
-_COUNTS = [name for name in Ledger._fields if name not in ("buffer_size", "stats", "last_round")]
+_COUNTS = ("size_sum", "accepted", "loss_sum", "staleness_sum", "staleness_max")
 _SAME_PATHS = {"tally": "stats", "best_params": "params", "best_stats": "stats"}
 
 Arrays = dict[str, np.ndarray]
@@ -32,14 +33,15 @@ class Best:
 
 def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
     snapshots = asm.snapshots(state.asm)
-    versions, clients = sorted(snapshots), sorted(state.memories)
+    versions, clients = sorted(snapshots), sorted(state.memories or state.kept)  # either has all
     kept = [best.model] if best and best.model else []
     groups = {
         "params": [snapshots[version].params for version in versions],
         "stats": [snapshots[version].stats for version in versions],
         "shared": [snapshots[version].shared for version in versions],
         "aggregator": [state.aggregator],
-        "memories": [state.initial_memory, *(state.memories[client] for client in clients)],
+        "memories": [state.initial_memory, *map(state.memory, clients)],
+        "kept": [state.initial_kept, *map(state.kept.get, clients)],
         "tally": [state.ledger.stats],
         "best_params": [params for params, _ in kept],
         "best_stats": [stats for _, stats in kept],
@@ -55,6 +57,7 @@ def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
         "time": state.time,
         "versions": versions,
         "tally": {name: getattr(state.ledger, name) for name in _COUNTS},
+        "totals": state.ledger.totals._asdict(),
         "last_round": state.ledger.last_round,
         "skipped_updates": state.skipped_updates,
         "skipped_rounds": state.skipped_rounds,
@@ -86,20 +89,24 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
     parts = [trees(name, part, len(versions)) for name, part in current(like)._asdict().items()]
     snapshots = dict(zip(versions, map(Snapshot, *parts), strict=True))
     initial_memory, *memories = trees("memories", like.initial_memory, 1 + len(clients))
+    initial_kept, *kept = trees("kept", like.initial_kept, 1 + len(clients))
     state = State(
         record["arrivals"],
         record["time"],
         asm.create(versions[-1], snapshots, arrays["lookup"]),
         trees("aggregator", like.aggregator, 1)[0],
-        Map(zip(clients, memories, strict=True)),
+        Map(zip(clients, memories, strict=True) if initial_memory is not None else ()),
         initial_memory,
         like.ledger._replace(
             stats=trees("tally", like.stats, 1)[0],
             last_round=record["last_round"],
+            totals=Totals(**record.get("totals", {})),
             **record["tally"],
         ),
         record["skipped_updates"],
         record["skipped_rounds"],
+        Map(zip(clients, kept, strict=True) if initial_kept else ()),
+        initial_kept,
     )
     model = None
     if record["best_is_kept"]:

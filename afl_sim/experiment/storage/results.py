@@ -55,7 +55,10 @@ class Run:
 
     @property
     def best_params(self) -> Tree:
-        """Those of the evaluation with the highest accuracy or, without one, the lowest loss."""
+        """Those of the evaluation with the highest accuracy or, without one, the lowest loss.
+
+        That is on the validation examples if there are any, and otherwise on the test set.
+        """
         return self._tree("params", best=True)
 
     @property

@@ -1,114 +1,166 @@
 """A sweep's tables and picture."""
 
 import dataclasses
+import logging
+import math
 import pathlib
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from afl_sim.base import errors
 from afl_sim.experiment import plots
-from afl_sim.experiment.storage.results import Run
+from afl_sim.experiment.sweeping import choosing, typesetting
+from afl_sim.experiment.sweeping.cells import label_of
+from afl_sim.experiment.sweeping.choosing import Outcome, curves, finals
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How a cell ended. `tuned` tells apart the candidates for one name."""
+class View:
+    """The arguments of `run_sweep` that say what the comparison shows."""
 
-    name: str
-    tuned: str
-    folder: str
-    status: str
-    reason: str
-    run: Run | None
+    against: str
+    target: float | None
+    metric: str | None
+    last: int
+    band: str
+
+    def __post_init__(self) -> None:
+        plots.AXIS.check(against=self.against)
+        plots.BAND.check(band=self.band)
+        errors.COUNT.check(last=self.last)
+        is_share = "accuracy" in (self.metric or "accuracy")
+        ((errors.FRACTION if is_share else errors.NON_NEGATIVE) | errors.NONE).check(
+            target=self.target
+        )
+        if self.target is not None and not choosing.direction(self.metric or "accuracy"):
+            problem = (
+                f"needs an accuracy or a loss, as it is unclear when {self.metric} reaches it."
+            )
+            raise errors.ArgumentError("target", problem)
 
 
-def write(
-    outcomes: Sequence[Outcome], directory: pathlib.Path, against: str, target: float | None
-) -> "pd.DataFrame":
+def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "pd.DataFrame":
     """Writes the comparison of each name's best candidate, and returns a row for every cell."""
     import pandas as pd
 
-    finished = [o.run for o in outcomes if o.run and o.status == "finished" and len(o.run.metrics)]
-    accurate = all("test_accuracy" in run.metrics for run in finished)
-    metric, sign = ("test_accuracy", 1) if accurate else ("test_loss", -1)
-
-    def runs(group: list[Outcome]) -> list[Run]:
-        return [outcome.run for outcome in group if outcome.run and outcome.run in finished]
-
-    def finals(group: list[Outcome]) -> np.ndarray:
-        return np.array([run.metrics[metric].iloc[-1] for run in runs(group)], float)
-
-    def merit(group: list[Outcome]) -> tuple[float, float]:
-        # Seeds that diverged must not flatter a candidate by dropping out of its mean.
-        score = np.nan_to_num(sign * _mean(finals(group)), nan=-np.inf)
-        return len(runs(group)) / len(group), float(score)
-
-    candidates: dict[str, dict[str, list[Outcome]]] = {}
+    metric = view.metric or choosing.default_metric(outcomes)
+    column = choosing.tuning_column(outcomes, metric)
+    by_name: dict[str, dict[str, list[Outcome]]] = {}
     for outcome in outcomes:
-        candidates.setdefault(outcome.name, {}).setdefault(outcome.tuned, []).append(outcome)
-    chosen = {name: max(groups.values(), key=merit) for name, groups in candidates.items()}
-    if target is None and accurate and finished:
-        # The highest whole percent that all of them reach.
-        bests = [run.metrics[metric].max() for group in chosen.values() for run in runs(group)]
-        target = np.floor(100 * min(bests) + 1e-9) / 100
-    rows = []
-    for name, group in chosen.items():
-        row: dict[str, Any] = {"name": name, "tuned": group[0].tuned, "runs": len(group)}
-        row |= {"finished": len(runs(group)), **_spread(metric, finals(group))}
-        if target is not None and accurate:
-            times = [
-                run.metrics[against][run.metrics[metric] >= target].min() for run in runs(group)
-            ]
-            row |= {"target": target, "reached": int(np.isfinite(times).sum())}
-            row |= _spread(f"{against}_to_target", np.array(times, float))
-        rows.append(row)
-    table = pd.DataFrame(rows)
-    table = table if table["tuned"].any() else table.drop(columns="tuned")
-    fields = ["name", "tuned", "folder", "status", "reason"]
+        by_name.setdefault(outcome.cell.title, {}).setdefault(outcome.cell.tuned, []).append(
+            outcome
+        )
+    candidates = [list(groups.values()) for groups in by_name.values()]
+    chosen = [choosing.best(own, column, view.last) for own in candidates]
+    edges = [
+        line for pair in zip(candidates, chosen, strict=True) for line in choosing.at_edges(*pair)
+    ]
+    for line in edges:
+        _log.warning("%s", line)
+    target = _target(chosen, metric, view)
+    tuned_on = column if max(map(len, candidates)) > 1 else None
+    rows = [_row(group, metric, target, view, tuned_on) for group in chosen]
     cells = pd.DataFrame(
-        {**{field: getattr(o, field) for field in fields}, metric: _mean(finals([o]))}
+        {"name": o.cell.title, "tuned": o.cell.tuned, "folder": o.folder, "status": o.status}
+        | {"reason": o.reason}
+        | {name: _spread(finals([o], name, view.last))[0] for name in (metric, tuned_on or metric)}
         for o in outcomes
     )
-    for name, frame in (("comparison.csv", table), ("cells.csv", cells)):
-        frame.map(_as_text).to_csv(directory / name, index=False)
-    (directory / "comparison.md").write_text(_markdown(table), encoding="utf-8")
-    curves = {name: [run.metrics for run in runs(group)] for name, group in chosen.items()}
-    figure = plots.comparison(curves, against, metric)
+    for name, frame in (("comparison.csv", pd.DataFrame(map(_flat, rows))), ("cells.csv", cells)):
+        frame.map(typesetting.for_spreadsheet).to_csv(directory / name, index=False)
+    labels = _labels(chosen)
+    shown = [_for_readers(row, label, rows) for row, label in zip(rows, labels, strict=True)]
+    caption = _caption(rows, metric, target, view, tuned_on)
+    texts = {
+        "md": typesetting.markdown(shown, [caption, *edges]),
+        "tex": typesetting.latex(shown, caption),
+    }
+    for suffix, text in texts.items():
+        (directory / f"comparison.{suffix}").write_text(text, encoding="utf-8")
+    groups = {label: curves(group, metric) for label, group in zip(labels, chosen, strict=True)}
+    figure = plots.comparison(groups, view.against, metric, band=view.band)
     figure.savefig(directory / "comparison.png", dpi=150)
     figure.savefig(directory / "comparison.pdf", metadata={"CreationDate": None})
     return cells
 
 
-def _mean(values: np.ndarray) -> float:
-    return float(values.mean()) if len(values) else np.nan
+def _labels(chosen: list[list[Outcome]]) -> list[str]:
+    short = [group[0].cell.shown for group in chosen]
+    return short if len(set(short)) == len(short) else [group[0].cell.title for group in chosen]
 
 
-def _spread(name: str, values: np.ndarray) -> dict[str, float]:
-    deviation = float(values.std(ddof=1)) if len(values) > 1 else np.nan
-    return {name: _mean(values), f"{name}_std": deviation}
+def _target(chosen: list[list[Outcome]], metric: str, view: View) -> float | None:
+    """By default, the highest whole percent of accuracy that all reach."""
+    if choosing.direction(metric) <= 0:
+        return view.target if view.metric else None
+    bests = [rows[metric].max() for group in chosen for rows in curves(group, metric)]
+    if view.target is not None or not bests:
+        return view.target
+    return float(np.floor(100 * min(bests) + 1e-9) / 100)
 
 
-def _as_text(value: Any) -> Any:
-    """Keeps a spreadsheet from running a name as a formula."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value
+def _row(
+    group: list[Outcome], metric: str, target: float | None, view: View, tuned_on: str | None
+) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": group[0].cell.title}
+    row |= {"tuned": group[0].cell.tuned} if tuned_on or group[0].cell.tuned else {}
+    row |= {"runs": len(group), "finished": len(curves(group, "round"))}
+    row[metric] = _spread(finals(group, metric, view.last))
+    if target is not None:
+        sign = choosing.direction(metric)
+        frames = curves(group, metric)
+        times = np.array([f[view.against][sign * f[metric] >= sign * target].min() for f in frames])
+        row |= {"target": target, "reached": int(np.isfinite(times).sum())}
+        row[f"{view.against}_to_target"] = _spread(times)
+    return row | ({"tuned_on": tuned_on} if tuned_on else {})
 
 
-def _markdown(table: "pd.DataFrame") -> str:
-    def cell(row: dict[str, Any], column: str) -> str:
-        value, deviation = row[column], row.get(f"{column}_std", np.nan)
-        if isinstance(value, str):
-            return re.sub(r"[\\`*|<>\[\]&$~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(value.split()))
-        if np.isnan(value):
-            return "-"
-        style = ".4f" if column.startswith("test_") else ".6g" if value >= 1e4 else ".4g"
-        return f"{value:{style}}" + ("" if np.isnan(deviation) else f" ± {deviation:{style}}")
+def _spread(values: np.ndarray) -> tuple[float, float]:
+    mean = float(values.mean()) if len(values) else math.nan
+    return mean, float(values.std(ddof=1)) if len(values) > 1 else math.nan
 
-    columns = [column for column in table if not column.endswith("_std")]
-    lines = [[column.replace("_", " ") for column in columns], ["---"] * len(columns)]
-    lines += [[cell(row, column) for column in columns] for row in table.to_dict("records")]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in row.items():
+        flat |= {name: value[0], f"{name}_std": value[1]} if type(value) is tuple else {name: value}
+    return flat
+
+
+def _for_readers(row: dict[str, Any], label: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Without the columns that the caption gives, or that only say that all went well."""
+    hidden = {"target", "tuned_on", "tuned"}
+    if len({own[count] for own in rows for count in ("runs", "finished")}) == 1:
+        hidden |= {"runs", "finished"}
+    if all(own.get("reached") == own["finished"] for own in rows):
+        hidden.add("reached")
+    first = {"name": label}
+    row = {plots.words(k) if k.startswith("client_") else k: value for k, value in row.items()}
+    if any(own.get("tuned") for own in rows):
+        first["tuned"] = label_of(row.get("tuned", ""), keep_names=True)
+    return first | {name: value for name, value in row.items() if name not in {"name", *hidden}}
+
+
+def _caption(
+    rows: list[dict[str, Any]], metric: str, target: float | None, view: View, tuned_on: str | None
+) -> str:
+    counts = {row["runs"] for row in rows}
+    when = "at the end" if view.last == 1 else f"over the last {view.last} evaluations"
+    text = f"The {plots.words(metric)} {when}"
+    if counts != {1}:
+        text += (
+            f", as the mean and deviation over {min(counts) if len(counts) == 1 else 'the'} seeds"
+        )
+    text += "." if target is None else f". The target is {target:g}."
+    if tuned_on:
+        text += f" Settings were tuned on {plots.words(tuned_on)}"
+        on_test = not tuned_on.startswith(("validation_", "train_"))
+        text += ", which is the test set, so the figures are optimistic." if on_test else "."
+    return text

@@ -1,8 +1,7 @@
 """Many runs in one folder, and their comparison."""
 
 import contextlib
-import dataclasses
-import hashlib
+import itertools
 import logging
 import pathlib
 import re
@@ -12,8 +11,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from afl_sim.base import errors, tables
-from afl_sim.experiment import plots
+from afl_sim.core.reports import ROUND_COLUMNS
 from afl_sim.experiment.running import runner
+from afl_sim.experiment.settings.build import assemble
 from afl_sim.experiment.settings.config import Config, validate
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import changes, checkpoints
@@ -21,34 +21,14 @@ from afl_sim.experiment.storage.description import Description, as_json, stored_
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping import report, slurm
+from afl_sim.experiment.sweeping.cells import SEEDS, Cell, label_of
+from afl_sim.experiment.sweeping.choosing import Outcome
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SEEDS = ("seed", "data.seed", "schedule.seed")
-
 _log = logging.getLogger(__name__)
 _MARK = ".sweep"
-
-
-@dataclasses.dataclass(frozen=True)
-class Cell:
-    """One run. Those with the same name and `tuned` differ only in their seeds."""
-
-    name: str
-    tuned: str
-    config: Config
-
-    @property
-    def folder(self) -> str:
-        seeds = self.config.seed, self.config.data.seed, self.config.schedule.seed
-        parts = [f"{k}={v}" for k, v in zip(SEEDS, seeds, strict=True) if v is not None]
-        text = ",".join(filter(None, [self.name, self.tuned, *parts])).replace(", ", ",")
-        plain = re.sub(r"^[.-]|[^\w.,=+-]", "_", text, flags=re.ASCII)[:120]
-        # The digest keeps names apart that differ only in what was replaced or cut.
-        return (
-            plain if plain == text else f"{plain}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-        )
 
 
 def run_sweep(
@@ -58,6 +38,9 @@ def run_sweep(
     against: str = "time",
     target: float | None = None,
     slurm: Mapping[str, Any] | None = None,
+    metric: str | None = None,
+    last: int = 1,
+    band: str = "range",
 ) -> "pd.DataFrame":
     """Runs what is missing of each config in a folder of its own, and writes the comparison.
 
@@ -66,11 +49,14 @@ def run_sweep(
             name; where one differs in more than seeds, its best setting stands for the name.
         workdir: holds the run folders, the picture and the tables.
         against: the picture's axis: `time`, `arrivals` or `round`.
-        target: the accuracy whose first reaching is tabled. By default, one that all reach.
+        target: the value whose first reaching is tabled. By default, an accuracy that all reach.
         slurm: runs a job array, with these parameters of submitit's `SlurmExecutor`.
+        metric: the column to compare. By default `test_accuracy`, or else `test_loss`.
+        last: a run's result is the mean of this many of its last rows.
+        band: what the picture shows of the seeds: their `range`, or their `deviation`.
 
     Returns:
-        A row for each cell, with its `folder`, `status` and last accuracy.
+        A row for each cell, with its `folder`, `status` and result.
     """
     if isinstance(configs, Mapping):
         lists = {str(k): [v] if isinstance(v, Config) else list(v) for k, v in configs.items()}
@@ -81,19 +67,18 @@ def run_sweep(
         ]
     else:
         configs = list(configs)
-        cells = [Cell(n, "", c) for n, c in zip(_differences(configs), configs, strict=True)]
-    return run_cells(cells, workdir, against, target, slurm)
+        cells = [
+            Cell(n, "", c, label_of(n)) for n, c in zip(_differences(configs), configs, strict=True)
+        ]
+    return run_cells(cells, workdir, report.View(against, target, metric, last, band), slurm)
 
 
 def run_cells(
     cells: Sequence[Cell],
     workdir: tables.Path,
-    against: str,
-    target: float | None,
+    view: report.View,
     slurm_parameters: Mapping[str, Any] | None,
 ) -> "pd.DataFrame":
-    plots.AXIS.check(against=against)
-    (errors.FRACTION | errors.NONE).check(target=target)
     array_parameters = None if slurm_parameters is None else slurm.parse(slurm_parameters)
     names = [cell.folder for cell in cells]
     if not names:
@@ -101,7 +86,9 @@ def run_cells(
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise errors.InputError(f"The sweep has the cell {twice} more than once.")
-    root = Folder(workdir)
+    root, reuse = Folder(workdir), Reuse()
+    if view.metric:
+        _check_metric(view.metric, cells, reuse)
     with root.writing():
         if not (root.path / _MARK).exists() and root.path.exists() and any(root.path.iterdir()):
             raise errors.InputError(f"{root.path} is not empty and holds no sweep.")
@@ -111,7 +98,6 @@ def run_cells(
     with root.locked():
         calls = list(zip((c.config for c in cells), _folders(cells, root.path), strict=True))
         # All are checked first, so that a sweep that is refused changes nothing.
-        reuse = Reuse()
         todo = [(config, path) for config, path in calls if not _is_finished(config, path, reuse)]
         results: dict[pathlib.Path, tuple[str, str]] = {}
         if array_parameters is not None and todo:
@@ -127,10 +113,24 @@ def run_cells(
             if status != "finished":
                 _log.warning("%s: %s: %s", path.name, status, reason)
             run = None if status == "failed" else Run(path)
-            name = cell.name or config.algorithm.name
-            outcomes.append(report.Outcome(name, cell.tuned, path.name, status, reason, run))
+            outcomes.append(Outcome(cell, path.name, status, reason, run))
         with root.writing():
-            return report.write(outcomes, root.path, against, target)
+            return report.write(outcomes, root.path, view)
+
+
+def _check_metric(metric: str, cells: Sequence[Cell], reuse: Reuse) -> None:
+    """Refuses a column that no cell will have, before any of them trains."""
+    known = set(ROUND_COLUMNS)
+    for config in {cell.name: cell.config for cell in cells}.values():
+        try:
+            sim = assemble(config, reuse).simulation
+            known |= {k for k, v in sim.evaluate(sim.init()).items() if not isinstance(v, list)}
+        except Exception:  # the cell will report that itself, or its report needs an arrival
+            return
+        if metric in known:
+            return
+    hint = errors.suggestion(metric, known)
+    raise errors.ArgumentError("metric", f"must be one of {', '.join(sorted(known))}.{hint}")
 
 
 def _folders(cells: Sequence[Cell], root: pathlib.Path) -> list[pathlib.Path]:
@@ -186,12 +186,12 @@ def _differences(configs: Sequence[Config]) -> list[str]:
     for config in configs:
         validate(config)
     values = [as_json(config) for config in configs]
-    paths = [path for path in (values[0] if values else ()) if path not in SEEDS]
-    varied = [path for path in paths if any(own[path] != values[0][path] for own in values)]
+    paths = [path for path in dict.fromkeys(itertools.chain(*values)) if path not in SEEDS]
+    varied = [path for path in paths if any(own.get(path) != values[0].get(path) for own in values)]
 
     def text(value: Any) -> str:
         if isinstance(value, dict):
             return f"{value['python']}-{value['code'][:4]}{value['assembly'][:4]}"
         return str(value)
 
-    return [", ".join(f"{path}={text(own[path])}" for path in varied) for own in values]
+    return [", ".join(f"{path}={text(own.get(path))}" for path in varied) for own in values]

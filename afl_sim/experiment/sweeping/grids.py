@@ -1,0 +1,104 @@
+"""From the flags `--vary` and `--tune` to a sweep's cells."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from afl_sim import algorithms
+from afl_sim.base import errors
+from afl_sim.experiment.settings.config import Config
+from afl_sim.experiment.settings.config_files import load_with_flags
+from afl_sim.experiment.sweeping.cells import SEEDS, Cell, label_of
+
+_MAX_CELLS = 100_000
+
+
+class _Grid(NamedTuple):
+    only_for: list[str]  # values of varied settings; none stands for all
+    path: str
+    values: list[str]
+
+
+def make_cells(
+    file: str | None, overrides: list[tuple[str, str]], vary: Sequence[str], tune: Sequence[str]
+) -> list[Cell]:
+    varied, tuned = _parse("vary", vary), _parse("tune", tune)
+    _check(varied, tuned)
+    seeds = [grid for grid in varied if grid.path in SEEDS]
+    cells, used = [], set()
+    for variant in _choices([grid for grid in varied if grid not in seeds]):
+        name = _describe(variant)
+        own = _applying(tuned, variant, load_with_flags(file, [*overrides, *variant.items()]))
+        used |= {tuned.index(grid) for grid in own}
+        for choice in _choices([*own, *seeds]):
+            # Loaded for each cell, since a function in the file may refer to its own config.
+            config = load_with_flags(file, [*overrides, *variant.items(), *choice.items()])
+            cells.append(Cell(name, _describe(choice), config, label_of(name)))
+    for place in range(len(tuned)):
+        if place not in used:
+            raise errors.InputError(f"--tune={tune[place]} applies to no cell of this sweep.")
+    return cells
+
+
+def _parse(flag: str, texts: Sequence[str]) -> list[_Grid]:
+    grids: list[_Grid] = []
+    for text in texts:
+        name, _, values = text.partition("=")
+        condition, _, path = name.rpartition(":") if flag == "tune" else ("", "", name)
+        grid = _Grid(_split(condition), path.removeprefix("config."), _split(values))
+        if not grid.values or grid[:2] in [other[:2] for other in grids]:
+            raise errors.InputError(f"--{flag} takes NAME=VALUE, once for a name, not {text!r}.")
+        grids.append(grid)
+    return grids
+
+
+def _split(text: str) -> list[str]:
+    return [value.strip() for value in text.split(",")] if text else []
+
+
+def _check(varied: list[_Grid], tuned: list[_Grid]) -> None:
+    if both := {grid.path for grid in tuned} & {*SEEDS, *(grid.path for grid in varied)}:
+        raise errors.InputError(f"{min(both)} cannot be tuned: it is varied, or a seed.")
+    known = [value for grid in varied if grid.path not in SEEDS for value in grid.values]
+    for value in (value for grid in tuned for value in grid.only_for if value not in known):
+        hint = errors.suggestion(value, known)
+        raise errors.InputError(f"--tune is for {value!r}, which no --vary has.{hint}")
+    most = {
+        grid.path: len(grid.values)
+        for grid in sorted([*varied, *tuned], key=lambda g: len(g.values))
+    }
+    if math.prod(most.values()) > _MAX_CELLS:
+        raise errors.InputError(f"A sweep may have at most {_MAX_CELLS:,} cells.")
+
+
+def _applying(tuned: list[_Grid], variant: dict[str, str], config: Config) -> list[_Grid]:
+    """A grid for certain values wins over a general one for the same setting."""
+    by_path: dict[str, _Grid] = {}
+    for grid in tuned:
+        if set(grid.only_for) & set(variant.values()):
+            by_path[grid.path] = grid
+        elif not grid.only_for and _has_setting(config, grid.path):
+            by_path.setdefault(grid.path, grid)
+    return list(by_path.values())
+
+
+def _has_setting(config: Config, path: str) -> bool:
+    """Only the rules' own settings are not common to all configs."""
+    section, _, name = path.partition(".")
+    declared = {
+        rule: algorithms.declared_settings(getattr(algorithms, rule)) for rule in algorithms.__all__
+    }
+    if section != "algorithm" or not any(name in own for own in declared.values()):
+        return True
+    setting = declared.get(config.algorithm.name, {}).get(name)
+    return bool(setting and (setting.of_client or config.algorithm.aggregator is None))
+
+
+def _choices(grids: list[_Grid]) -> Iterator[dict[str, str]]:
+    for values in itertools.product(*(grid.values for grid in grids)):
+        yield {grid.path: value for grid, value in zip(grids, values, strict=True)}
+
+
+def _describe(choice: dict[str, str]) -> str:
+    return ", ".join(f"{path}={value}" for path, value in choice.items() if path not in SEEDS)

@@ -1,0 +1,84 @@
+"""A comparison as CSV, Markdown and LaTeX. Users' names stay text in each."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    **{character: f"{{{character}}}" for character in "[]*`"},
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+}
+
+
+def for_spreadsheet(value: Any) -> Any:
+    """Keeps a spreadsheet from running a name as a formula."""
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value
+
+
+def markdown(rows: list[dict[str, Any]], notes: list[str]) -> str:
+    header, *body = _cells(rows, _in_markdown, " ± ")
+    lines = [f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *body)]
+    return "\n".join(lines) + "\n" + "".join(f"\n{_in_markdown(note)}\n" for note in notes)
+
+
+def latex(rows: list[dict[str, Any]], caption: str) -> str:
+    header, *body = _cells(rows, _in_latex, r" $\pm$ ")
+    header = [name[:1].upper() + name[1:] for name in header]
+    alignment = "".join("l" if isinstance(value, str) else "r" for value in rows[0].values())
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_in_latex(caption)}}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        " & ".join(header) + r" \\",
+        r"\midrule",
+        *(" & ".join(line) + r" \\" for line in body),
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _cells(
+    rows: list[dict[str, Any]], text: Callable[[str], str], plus_minus: str
+) -> list[list[str]]:
+    """A header and the rows. A pair is a mean and its deviation."""
+
+    def cell(row: dict[str, Any], column: str) -> str:
+        if isinstance(value := row[column], str):
+            return text(value)
+        mean, deviation = value if isinstance(value, tuple) else (value, math.nan)
+        if math.isnan(mean):
+            return "-"
+        style = _style([r[column][0] for r in rows]) if isinstance(value, tuple) else "g"
+        return f"{mean:{style}}" + (
+            "" if math.isnan(deviation) else f"{plus_minus}{deviation:{style}}"
+        )
+
+    header = [text(column.replace("_", " ")) for column in rows[0]]
+    return [header, *([cell(row, column) for column in rows[0]] for row in rows)]
+
+
+def _style(means: list[float]) -> str:
+    """The same decimals down a column: four digits of its largest value."""
+    largest = max((abs(mean) for mean in means if math.isfinite(mean)), default=1) or 1
+    return f".{max(0, 3 - math.floor(math.log10(largest)))}f" if 1e-4 < largest < 1e7 else ".3e"
+
+
+def _in_markdown(text: str) -> str:
+    return re.sub(r"[\\`*|<>\[\]&$~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+
+def _in_latex(text: str) -> str:
+    return "".join(_LATEX.get(c, c) for c in " ".join(text.split())).replace("--", "-{}-")

@@ -1,0 +1,1 @@
+"""Clients with state, written with the public fields of `Client` alone."""
