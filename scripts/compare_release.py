@@ -55,6 +55,8 @@ def configs() -> dict[str, afl.Config]:
 def run_all(role: str, names: list[str]) -> None:
     for name in names or configs():
         config = configs()[name]
+        if role == "checkout":
+            config.execution.rewrite = False
         afl.run_experiment(config, f"runs/{name}/{role}")
         if role == "release":
             schedule = afl.build(config).schedule
@@ -69,6 +71,11 @@ def content(folder: pathlib.Path) -> list[bytes]:
         (folder / "metrics.jsonl").read_bytes(),
         *map(np.ndarray.tobytes, map(np.array, leaves)),
     ]
+
+
+def distance(first: pathlib.Path, second: pathlib.Path) -> float:
+    leaves = (jax.tree.leaves(afl.load_run(folder).params) for folder in (first, second))
+    return max(float(np.abs(a - b).max()) for a, b in zip(*leaves, strict=True))
 
 
 def main() -> None:
@@ -95,7 +102,10 @@ def main() -> None:
         for case in cases:
             expected = content(work / "runs" / case / "release")
             same = [content(work / "runs" / case / r) == expected for r in ("checkout", "resumed")]
-            differing += [case] * (not all(same))
+            if not all(same):
+                own = (work / "runs" / case / role for role in ("checkout", "resumed"))
+                gap = max(distance(work / "runs" / case / "release", folder) for folder in own)
+                differing.append(f"{case} (by {gap:.0e})")
         print(f"{len(cases) - len(differing)} of {len(cases)} cases have the same bytes.")
         sys.exit(f"These differ: {', '.join(differing)}" if differing else 0)
 

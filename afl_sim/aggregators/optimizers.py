@@ -68,7 +68,7 @@ def corrected_amsgrad(
 
     def update(gradient: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         count, (_, moments) = state[0] + 1, inner.update(gradient, state[1])
-        m, peak = (optax.tree.bias_correction(moments[i], b, count) for i, b in ((0, b1), (2, b2)))  # type: ignore[index]
+        m, peak = (optax.tree.bias_correction(moments[i], b, count) for i, b in ((0, b1), (2, b2)))
         step = jax.tree.map(lambda m, v: -learning_rate * m / (jnp.sqrt(v) + eps), m, peak)
         return step, (count, moments)
 

@@ -195,7 +195,8 @@ def comparison(
     axis.set_xlabel(words(against))
     axis.set_ylabel(words(metric), parse_math=False)
     axis.grid(alpha=0.3)
-    owner, place = (figure, "outside right upper") if ax is None else (axis, "best")
+    owner: Any = figure if ax is None else axis
+    place = "outside right upper" if ax is None else "best"
     for text in owner.legend(lines, names, frameon=False, loc=place).get_texts():
         text.set_parse_math(False)  # names are users' text
     return figure
