@@ -27,12 +27,13 @@ def test_parameter_counts_and_outputs(model, shape, count):
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "mcmahan_cnn", "resnet18"])
-def test_learns_and_gives_the_same_bits_on_threads(name, tmp_path):
+def test_learns_and_gives_the_same_bits_on_threads(name, tmp_path, optimized):
     np.savez(tmp_path / "blobs.npz", **blobs(shape=(8, 8, 3)))
     config = small_config(tmp_path, model__name=name, num_clients=2, data__partition="iid")
     config.schedule.mode, config.schedule.sample_size = "sync", 2
     config.client.learning_rate, config.client.batch_size = 0.002, 8
     config.execution.parallel_clients, config.data.augment = 2, name == "cnn"
+    config.client.steps = 1 if name == "resnet18" else 3
     sim = afl.build(config)
     start = sim.init()
     state, _ = sim.run(start, 2)

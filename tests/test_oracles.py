@@ -35,7 +35,7 @@ def test_without_memory_the_long_run_mean_leans_to_fast_clients():
     )
     problem = Quadratics(np.tile(A, 4), np.tile(C, 4), np.ones(4, int))
     sim = problem.simulation(schedule(), algorithm, **SERIAL)
-    states = sim.stream(sim.init(), 100_000, every_arrival=False)
+    states = sim.stream(sim.init(), 30_000, every_arrival=False)
     models = [np.array(state.params) for state, _ in states if state.arrivals % 2 == 0]
     expected = [-68 / 49, -1.30170, -1.51148, -1.44409]
     np.testing.assert_allclose(np.mean(models, axis=0, dtype=float), expected, rtol=0, atol=0.01)

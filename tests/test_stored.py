@@ -104,7 +104,7 @@ def test_a_newer_format_is_refused(enter):
 
 LATER_FIELDS = {
     "aggregators/protocol.py": {
-        "    key: jax.Array\n": "    new: jax.Array = dataclasses.field(default_factory=jnp.float32(0).copy)\n",  # noqa: E501
+        "    key: jax.Array\n": "    new: jax.Array = dataclasses.field(default_factory=jax.numpy.float32(0).copy)\n",  # noqa: E501
         "    share: Callable[[Tree], Tree] | None = None\n": "    new: object = None\n",
     },
     "models/task.py": {"    has_stats: bool = False\n": "    new: object = None\n"},

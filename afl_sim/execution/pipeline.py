@@ -57,8 +57,8 @@ def _served(
         state, receipt = serve(state, updates, events)
         due = events[-1].committed and state.version % engine.parts.eval_every == 0
         portions = engine.parts.evaluator.portions(state) if due else []
-        calls = engine.scoring_calls(state, portions) if due else []
-        yield _Unsettled(state, receipt, portions, list(map(executor.evaluate, calls)))
+        scores = list(map(executor.evaluate, engine.scoring_calls(state, portions))) if due else []
+        yield _Unsettled(state, receipt, portions, scores)
 
 
 def _settled(
