@@ -40,7 +40,7 @@ def bytes_on(device):
     return sum(array.nbytes for array in jax.live_arrays() if device in array.devices())
 
 
-def test_one_client_at_a_time_leaves_everything_else_on_the_host(tmp_path):
+def test_one_client_at_a_time_leaves_everything_else_on_the_host(tmp_path, optimized):
     host, accelerator = jax.devices()
     config, before = small_config(tmp_path, algorithm__name="scaffold"), bytes_on(accelerator)
     sim, trained_on = rebuilt(config, parallel_clients=1, devices=[accelerator]), set()

@@ -255,6 +255,19 @@ def test_a_loop_whose_weights_are_used_twice_and_one_over_layers():
     assert_equivalent(function, normal(3, 3) / 2, normal(2, 3, 3), normal(4, 2, 3))
 
 
+def test_a_loop_keeps_a_gradient_that_is_clipped_at_each_step():
+    clip = jax.custom_vjp(lambda w: w)
+    clip.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+    def function(w, x):
+        def cell(h, row):
+            return jnp.tanh(h @ jax.jit(clip)(w) + h @ w + jnp.dot(0.5, row)), h
+
+        return jax.lax.scan(cell, x[0], x)
+
+    assert_equivalent(function, normal(3, 3) / 2, normal(5, 2, 3))
+
+
 def test_a_run_differs_by_rounding_only_and_may_resume_without_it(tmp_path, monkeypatch, optimized):
     def module(input_shape, outputs, rngs):
         layers = nnx.Conv(3, 4, (3, 3), rngs=rngs), nnx.relu, afl.models.max_pool

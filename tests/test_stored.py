@@ -60,6 +60,16 @@ def test_users_own_parts_resume(name, enter):
     assert "Resuming at round 3, arrival 11" in log and "Resuming at round 5" in log
 
 
+@pytest.mark.parametrize("name", ["ditto", "feedback"])
+def test_runs_of_format_2_resume(name, enter, monkeypatch):
+    enter("format_2")
+    monkeypatch.syspath_prepend(ROOT / "tests/stored/format_2")
+    assert list(afl.load_run(name).metrics["round"]) == [1, 2, 3]
+    afl.run_experiment(importlib.import_module("later").make(name), name)
+    assert "Resuming at round 3, arrival 11" in pathlib.Path(name, "log.txt").read_text()
+    assert_as_uninterrupted(name)
+
+
 def test_an_edit_since_format_1_is_refused(enter):
     own = enter("format_1_own")
     config = own.make("buffered")

@@ -15,7 +15,7 @@ from afl_sim.experiment.sweeping import grids
 STUDY = """
 import optax, afl_sim as afl
 
-def get_config(gain=1.0, kind="same", loud=False, layers=(1, 2)):
+def get_config(gain=1.0, kind="same", loud=False, layers=(1, 2), clip=float("inf")):
     config = afl.Config()
     config.algorithm.transform = lambda delta, arrival: optax.tree.scale(gain, delta)
     config.report = lambda state: {"gain": gain, "loud": loud, "letters": len(kind)}
@@ -42,7 +42,7 @@ def test_keyword_arguments_are_settings_that_a_resume_gets_back(study, tmp_path)
     assert (
         stored
         == afl.load_run(tmp_path / "cut").config.extra
-        == {"gain": 2, "kind": "007", "loud": True}
+        == {"gain": 2, "kind": "007", "loud": True, "clip": "inf"}
     )
 
 
@@ -85,6 +85,7 @@ def test_grids_apply_to_the_rules_that_they_are_for():
         ("--metric=test_acuracy", "Did you mean 'test_accuracy'?"),
         ("--metric=client_accuracy_mean", "metric must be one of"),
         ("--band=std", "band must be one of"),
+        ("--target=90", "at most 1"),
         ("--last=0", "last must be"),
     ],
 )
@@ -162,3 +163,18 @@ def test_every_plot_draws_into_a_given_axis(clients):
         other, axis = (figure := Figure()).subplots(2)
         assert getattr(afl.plots, name)(*arguments[name], ax=axis) is figure
         assert axis.has_data() and not other.has_data() and not figure.legends
+
+
+def test_a_value_is_read_as_its_defaults_type_and_needs_no_default(tmp_path):
+    code = "import afl_sim\ndef get_config(gain, kind='none', clip=1.0): return afl_sim.Config()"
+    (tmp_path / "own.py").write_text(code)
+    flags = [("extra.kind", "none"), ("extra.clip", "inf")]
+    cells = grids.make_cells(tmp_path / "own.py", flags, [], ["extra.gain=1,2"])
+    assert cells[1].config.extra == {"gain": 2, "kind": "none", "clip": float("inf")}
+
+
+def test_a_target_for_a_loss_and_more_rows_than_there_are(tmp_path):
+    afl.run_sweep([small_config(tmp_path, model__loss="mse")], tmp_path / "s", target=50, last=20)
+    (row,) = pd.read_csv(tmp_path / "s/comparison.csv").to_dict("records")
+    assert row["time_to_target"] == pytest.approx(rows(tmp_path / "s/seed=0")[0]["time"])
+    assert "a run has only 8" in (tmp_path / "s/comparison.tex").read_text()

@@ -94,10 +94,12 @@ def scan(equation: Any, operands: Sequence[Any], call: Callable[..., list[Any]])
 
 def uses(jaxpr: Any, names: Iterable[str]) -> bool:
     """Whether it has one of those primitives, at any depth."""
-    return any(
-        equation.primitive.name in names or any(uses(j, names) for j in inner_jaxprs(equation))
-        for equation in jaxpr.eqns
-    )
+    return any(has(equation, names) for equation in jaxpr.eqns)
+
+
+def has(equation: Any, names: Iterable[str]) -> bool:
+    inner = inner_jaxprs(equation)
+    return equation.primitive.name in names or any(uses(jaxpr, names) for jaxpr in inner)
 
 
 def _inline(equation: Any, scope: Scope) -> Sequence[Any] | None:

@@ -67,12 +67,14 @@ def _sort_equations(body: _Body, fixed: dict[Any, Any], rules: Rules, length: in
 
     before = Scope(rules, fixed.items())
     for equation in body.jaxpr.eqns:
-        if all(map(is_fixed, equation.invars)):
+        # A custom gradient need not be linear, and then has to be taken step by step.
+        custom = interpreter.has(equation, ["custom_vjp_call", "custom_lin"])
+        if all(map(is_fixed, equation.invars)) and not custom:
             before.run(equation)
             fixed |= {variable: before.read(variable) for variable in equation.outvars}
             continue
         body.equations.append(equation)
-        if _is_dense_layer(equation, length) and equation.invars[1] in fixed:
+        if _is_dense_layer(equation, length) and is_fixed(equation.invars[1]):
             body.products.setdefault(equation.invars[0], []).append(equation)
 
 
@@ -99,7 +101,7 @@ def _loop(
         scope = Scope(rules, zip(names, [*fixed, *carry, *rows[0]], strict=True))
         pieces = dict(zip(body.products, zip(both, *rows[1:], strict=True), strict=True))
         for equation in body.equations:
-            left = equation.invars[0] if equation.primitive.name == "dot_general" else None
+            left = equation.invars[0] if products.is_dense(equation) else None
             if equation not in (together := body.products.get(left, [])):
                 scope.run(equation)
             elif equation is together[0]:

@@ -65,10 +65,12 @@ def read(name: str, value: Any, known: Mapping[str, Any]) -> Any:
     if name not in known:
         takes = f"get_config takes {', '.join(known) or 'no number, text or truth value'}."
         raise errors.InputError(f"There is no setting {PREFIX}{name}: {takes}")
+    if isinstance(value, str) and value in ("inf", "-inf") and not isinstance(known[name], str):
+        return float(value)  # as it is typed, and stored
     if not isinstance(value, Text):
         return value
     like, parsed = known[name], _literal(value)
-    if isinstance(like, str) and parsed is not None:
+    if isinstance(like, str):
         return str(value)
     if isinstance(like, int | float) and parsed is not None:
         accepts = errors.BOOLEAN if isinstance(like, bool) else _NUMBER
@@ -77,7 +79,7 @@ def read(name: str, value: Any, known: Mapping[str, Any]) -> Any:
     return float(parsed) if isinstance(like, float) and parsed is not None else parsed
 
 
-_NUMBER = errors.Accepts("a number", errors.number(-1e300).test)
+_NUMBER = errors.Accepts("a number", lambda v: type(v) in (int, float))
 
 
 def _literal(text: str) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.metadata
+import math
 import os
 import pathlib
 import platform
@@ -36,6 +37,8 @@ def as_json(config: Config) -> dict[str, Any]:
             return os.path.abspath(os.path.expanduser(value))
         if isinstance(value, np.generic | np.ndarray) or type(value) in (list, tuple):
             return np.asarray(value).tolist()
+        if isinstance(value, float) and math.isinf(value):
+            return str(value)  # which JSON has no number for
         if value is None or isinstance(value, int | float | str):
             return value
         return {"python": getattr(value, "__name__", type(value).__name__), **fingerprint(value)}

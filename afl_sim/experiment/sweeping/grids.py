@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from afl_sim import algorithms
 from afl_sim.base import errors
+from afl_sim.experiment.settings import extras
 from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.config_files import load_with_flags
 from afl_sim.experiment.sweeping.cells import SEEDS, Cell, label_of
@@ -29,7 +30,10 @@ def make_cells(
     cells, used = [], set()
     for variant in _choices([grid for grid in varied if grid not in seeds]):
         name = _describe(variant)
-        own = _applying(tuned, variant, load_with_flags(file, [*overrides, *variant.items()]))
+        # `get_config` may have no default for an argument that is tuned.
+        first = [(g.path, g.values[0]) for g in tuned if g.path.startswith(extras.PREFIX)]
+        probe = load_with_flags(file, [*overrides, *first, *variant.items()])
+        own = _applying(tuned, variant, probe)
         used |= {tuned.index(grid) for grid in own}
         for choice in _choices([*own, *seeds]):
             # Loaded for each cell, since a function in the file may refer to its own config.

@@ -35,7 +35,7 @@ class View:
         plots.AXIS.check(against=self.against)
         plots.BAND.check(band=self.band)
         errors.COUNT.check(last=self.last)
-        is_share = "accuracy" in (self.metric or "accuracy")
+        is_share = "accuracy" in (self.metric or "")
         ((errors.FRACTION if is_share else errors.NON_NEGATIVE) | errors.NONE).check(
             target=self.target
         )
@@ -77,7 +77,8 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
         frame.map(typesetting.for_spreadsheet).to_csv(directory / name, index=False)
     labels = _labels(chosen)
     shown = [_for_readers(row, label, rows) for row, label in zip(rows, labels, strict=True)]
-    caption = _caption(rows, metric, target, view, tuned_on)
+    shortest = min((len(rows) for group in chosen for rows in curves(group, metric)), default=1)
+    caption = _caption(rows, metric, target, view, tuned_on, shortest)
     texts = {
         "md": typesetting.markdown(shown, [caption, *edges]),
         "tex": typesetting.latex(shown, caption),
@@ -99,7 +100,7 @@ def _labels(chosen: list[list[Outcome]]) -> list[str]:
 def _target(chosen: list[list[Outcome]], metric: str, view: View) -> float | None:
     """By default, the highest whole percent of accuracy that all reach."""
     if choosing.direction(metric) <= 0:
-        return view.target if view.metric else None
+        return view.target
     bests = [rows[metric].max() for group in chosen for rows in curves(group, metric)]
     if view.target is not None or not bests:
         return view.target
@@ -149,10 +150,16 @@ def _for_readers(row: dict[str, Any], label: str, rows: list[dict[str, Any]]) ->
 
 
 def _caption(
-    rows: list[dict[str, Any]], metric: str, target: float | None, view: View, tuned_on: str | None
+    rows: list[dict[str, Any]],
+    metric: str,
+    target: float | None,
+    view: View,
+    tuned_on: str | None,
+    shortest: int,
 ) -> str:
     counts = {row["runs"] for row in rows}
     when = "at the end" if view.last == 1 else f"over the last {view.last} evaluations"
+    when += f" (a run has only {shortest})" * (1 <= shortest < view.last)
     text = f"The {plots.words(metric)} {when}"
     if counts != {1}:
         text += (

@@ -89,6 +89,8 @@ def run_cells(
     root, reuse = Folder(workdir), Reuse()
     if view.metric:
         _check_metric(view.metric, cells, reuse)
+    elif view.target is not None and not (model := cells[0].config.model).task and not model.loss:
+        errors.FRACTION.check(target=view.target)  # of an accuracy
     with root.writing():
         if not (root.path / _MARK).exists() and root.path.exists() and any(root.path.iterdir()):
             raise errors.InputError(f"{root.path} is not empty and holds no sweep.")
