@@ -87,7 +87,7 @@ def test_a_buffer_is_not_overwritten_once_read_or_by_another_rule():
         rule = afl.aggregators.buffered(lambda deltas, arrivals: deltas.mean(axis=0))
         rule = afl.aggregators.transformed(rule, lambda delta, arrival: factor * delta)
         algorithm = afl.Algorithm(afl.Client(steps=1, batch_size=1), rule)
-        ones = np.ones((1, 4000))
+        ones = np.ones((1, 40_000))  # too large to be added in groups
         return Quadratics(ones, ones, np.ones(1, int)).simulation(
             generated("async", 1, 20), algorithm
         )

@@ -1,1 +1,1 @@
-"""All that exists for speed. Nothing here changes a result, other than by rounding in batches."""
+"""All that exists for speed. Nothing here changes a result, other than by rounding."""

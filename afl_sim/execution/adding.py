@@ -23,7 +23,7 @@ def choose_adder(
     """The adder, and the most entries that it takes without waiting for any, if it does."""
     snapshot, aggregator, memory, _ = map(count_bytes, shapes)
     small = tuning.SMALL_MODEL_BYTES_ON_CPU if platform == "cpu" else tuning.SMALL_MODEL_BYTES
-    largest = max(snapshot, memory, aggregator / tuning.MAX_ADDS_IN_A_GROUP)
+    largest = max(snapshot, memory, aggregator / tuning.SMALL_MODELS_IN_A_SMALL_STATE)
     # Skipping has to see each result before the next add.
     if may_group and largest <= small and not server.skip_nonfinite:
         groups = math.ceil(buffer_size / tuning.MAX_ADDS_IN_A_GROUP)

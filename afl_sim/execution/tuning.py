@@ -18,6 +18,7 @@ SMALL_MODEL_BYTES = 8e6
 SMALL_JOB_BATCH_BYTES = 2e6
 JOBS_IN_A_GROUP = 5
 MAX_ADDS_IN_A_GROUP = 16
+SMALL_MODELS_IN_A_SMALL_STATE = 32  # a rule's state is copied once for each group of adds
 MAX_THREADS_FOR_GROUPS = 8  # more would only wait for the GIL
 
 # A rule's state of more than this many models is written in place, and not copied at each add.

@@ -1,4 +1,4 @@
-"""Chooses a form for each convolution. docs/performance.md has the measurements behind it."""
+"""Chooses a form for each convolution. The bounds between them are in `tuning`."""
 
 import functools
 import math
