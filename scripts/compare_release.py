@@ -3,7 +3,8 @@
 
 The release runs each case whole, and again up to the middle of a round. This checkout runs it
 whole, and resumes the release's half. The tests cannot do that with the folders in tests/stored,
-which another machine would round differently.
+which another machine would round differently. The checkout runs without rewriting and with the
+release's reading of files. Bundled networks other than `mlp` then still differ by rounding.
 """
 
 import argparse
@@ -56,7 +57,7 @@ def run_all(role: str, names: list[str]) -> None:
     for name in names or configs():
         config = configs()[name]
         if role == "checkout":
-            config.execution.rewrite = False
+            config.execution.rewrite, config.data.reader_version = False, 1
         afl.run_experiment(config, f"runs/{name}/{role}")
         if role == "release":
             schedule = afl.build(config).schedule

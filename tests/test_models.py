@@ -33,7 +33,6 @@ def test_learns_and_gives_the_same_bits_on_threads(name, tmp_path, optimized):
     config.schedule.mode, config.schedule.sample_size = "sync", 2
     config.client.learning_rate, config.client.batch_size = 0.002, 8
     config.execution.parallel_clients, config.data.augment = 2, name == "cnn"
-    config.client.steps = 1 if name == "resnet18" else 3
     sim = afl.build(config)
     start = sim.init()
     state, _ = sim.run(start, 2)
