@@ -61,10 +61,14 @@ STALENESS_WEIGHT = errors.one_of(staleness.__all__) | errors.FUNCTION
 
 @dataclasses.dataclass(frozen=True)
 class Algorithm(Record):
-    """How clients train, and what the server does with their updates."""
+    """How clients train, and what the server does with their updates.
+
+    `upload_bytes` states the size of an update, for a compressor of your own.
+    """
 
     client: Client
     aggregator: Aggregator
+    upload_bytes: float | None = None
 
 
 # An algorithm's settings are its keyword arguments. One of this type changes the client alone, so

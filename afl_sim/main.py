@@ -66,11 +66,12 @@ def _dry_run(config: Config, folder: Folder, export: str | None) -> int:
     if export:
         if config.stop.rounds is config.stop.time is config.schedule.arrivals is None:
             raise errors.InputError("--export needs stop.rounds or stop.time.")
-        size, rounds = sim.schedule.buffer_size, config.stop.rounds
+        rounds = config.stop.rounds
         if rounds is None or config.stop.time is not None:
             rounds = 2**31 - 1 if rounds is None else rounds
-            arrivals = len(sim.schedule.statistics(rounds, time=config.stop.time).time)
-            rounds = -(-arrivals // size)
+            found = sim.schedule.statistics(rounds, time=config.stop.time)
+            is_open = found.time.max(initial=-1) > found.commit_time.max(initial=-1)
+            rounds = len(found.commit_time) + int(is_open)
         if pathlib.Path(export).exists():
             raise errors.InputError(f"--export: {export} exists already.")
         with Folder(export).writing():

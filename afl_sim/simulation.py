@@ -1,28 +1,32 @@
 """The step, and loops over it."""
 
 from collections.abc import Callable, Generator
+from typing import Any
 
 import numpy as np
 
 from afl_sim.aggregators import Update
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
+from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree, as_arrays, conform, widen
 from afl_sim.clients.job import checked_loss
+from afl_sim.core import asm
 from afl_sim.core.belonging import check_model, check_state
 from afl_sim.core.jobs import as_update
 from afl_sim.core.parts import Parts
-from afl_sim.core.receipts import Receipt, settle
+from afl_sim.core.receipts import Receipt, settle, settle_round
 from afl_sim.core.reports import Report, Reporter
 from afl_sim.core.server import reply
 from afl_sim.core.state import Row, State, make_row
 from afl_sim.data import Data
 from afl_sim.execution.engine import Engine
+from afl_sim.execution.executor import Executor
 from afl_sim.execution.options import Execution
 from afl_sim.execution.pipeline import run_ahead
 from afl_sim.models.task import Task
 from afl_sim.timing import Event, Schedule
-from afl_sim.timing.schedule import stretch
+from afl_sim.timing.schedule import event_before
 
 
 class Simulation:
@@ -36,6 +40,7 @@ class Simulation:
         eval_per_class: also reports `test_accuracy_per_class`, by the data's `y`.
         eval_per_client: also reports the spread of each metric over the clients.
         eval_totals: also reports the staleness of all arrivals, and the jobs that were not taken.
+        count_bytes: also reports `bytes_up` and `bytes_down`. Bandwidths turn it on.
         report: `state -> {name: number}`, for columns of your own.
         skip_nonfinite: skips and counts updates and rounds that are not finite, where otherwise
             `DivergenceError` is raised.
@@ -61,13 +66,23 @@ class Simulation:
         eval_per_client: bool = False,
         eval_totals: bool = False,
         report: Report | None = None,
+        count_bytes: bool = False,
     ) -> None:
-        self.task, self.data, self.schedule, self.algorithm = task, data, schedule, algorithm
         evaluation = eval_every, eval_batch_size, eval_per_class, eval_per_client
         reporter = Reporter(eval_totals, report)
         self.parts = Parts(
-            task, data, schedule, algorithm, seed, *evaluation, reporter, skip_nonfinite
+            task,
+            data,
+            schedule,
+            algorithm,
+            seed,
+            *evaluation,
+            reporter,
+            skip_nonfinite,
+            count_bytes,
         )
+        self.task, self.data, self.algorithm = task, data, algorithm
+        self.schedule = self.parts.schedule
         self.engine = Engine(self.parts, execution or Execution())
         if report:
             self._try_report()
@@ -77,12 +92,15 @@ class Simulation:
         initial, _ = self.parts.initial_model
         if params is not None:
             (initial,) = conform("init's argument", (widen(as_arrays(params)),), params=initial)
-        return self.parts.initial_state(initial, self.engine.home)
+        state = self.parts.initial_state(initial, self.engine.home)
+        state, opening = self._answer(state, event_before(self.schedule, 0))
+        return state.replace(asm=asm.create(0, asm.snapshots(state.asm), np.array(opening.lookup)))
 
     def step(self, state: State) -> tuple[State, Event]:
         """One arrival: the client block, then the server block."""
         update, event = self.client_step(state)
-        return self.server_step(state, update), event
+        state = self.server_step(state, update)
+        return state, self._last_event(state) if event.question else event
 
     def client_step(self, state: State) -> tuple[Update, Event]:
         """The client block: fetches the next client's start version, and trains it."""
@@ -91,7 +109,7 @@ class Simulation:
         return as_update(job, self.engine.train(job), state.arrivals), event
 
     def server_step(self, state: State, update: Update) -> State:
-        """Buffers the update and replies to its client; after B arrivals, makes the new version."""
+        """Buffers the update and replies to its client; at a round's end, makes a version."""
         event = self._next_event(state)
         if update.index != state.arrivals:
             raise errors.InputError(
@@ -102,23 +120,52 @@ class Simulation:
         conform("The update", (update.kept,), kept=before[1])
         loss = checked_loss(update.delta, before, (update.stats, update.kept), update.loss)
         later, receipt = self._server_block(state, [update.replace(loss=loss)], [event])
-        return settle(state, later, receipt, self.parts.server.skip_nonfinite)
+        return self._answer(settle(state, later, receipt, self.parts.server.skip_nonfinite), event)[
+            0
+        ]
 
     def _server_block(
         self, state: State, updates: list[Update], events: list[Event]
     ) -> tuple[State, Receipt]:
         """For one arrival, or for consecutive ones in a round."""
-        server, last, finite = self.parts.server, events[-1], None
-        state, losses = server.buffer(state, updates, events, self.engine.adder)
-        state = reply(state, [change for event in events for change in event.before])
-        if last.committed:
-            state, finite = server.close_round(state, self.engine.commit)
-            state = reply(state, last.after)
+        state, losses = self.parts.server.buffer(state, updates, events, self.engine.adder)
+        state = reply(state, [change for event in events[:-1] for change in event.before])
+        state, finite = self._follow(state, events[-1])
         return state, Receipt(events, losses, finite)
+
+    def _follow(self, state: State, event: Event) -> tuple[State, Any]:
+        """The replies after an arrival, and any new version with whether it is finite."""
+        state, finite = reply(state, event.before), None
+        if event.committed:
+            state, finite = self.parts.server.close_round(state, self.engine.commit)
+        return reply(state, event.after), finite
+
+    def _answer(
+        self, state: State, event: Event, executor: Executor | None = None
+    ) -> tuple[State, Event]:
+        """Answers the policy's questions and does what it then says, up to the next arrival."""
+        while question := event.question:
+            if question.probes:
+                losses = self.engine.probe(state, question.subjects, executor)
+            else:
+                losses = [(state.losses or EMPTY)[arrival] for arrival in question.subjects]
+            state = state.replace(answers=state.answers.plus(losses))
+            had_committed, event = event.committed, self._last_event(state)
+            # Replies that were made before the question are made again, which changes nothing.
+            if had_committed:
+                state = reply(state, event.after)
+                continue
+            state, finite = self._follow(state, event)
+            if event.committed:
+                state = settle_round(state, event, finite, self.parts.server.skip_nonfinite)
+        return state, event
+
+    def _last_event(self, state: State) -> Event:
+        return event_before(self.schedule.given(state.answers), state.arrivals)
 
     def _next_event(self, state: State) -> Event:
         check_state(self.parts, state)
-        event = self.schedule.event(state.arrivals)
+        event = self.schedule.given(state.answers).event(state.arrivals)
         if event is None:
             raise IndexError(f"There is no arrival after {state.arrivals}: {self.schedule.ending}.")
         return event
@@ -160,7 +207,7 @@ class Simulation:
         Args:
             state: where to start. It stays valid.
             rounds: how many more.
-            time: no arrival after this simulated time is taken.
+            time: no arrival is taken, and no round made, after this simulated time.
             accuracy: stops at the first evaluation that reaches it.
             callback: is called with each row as it comes.
 
@@ -205,8 +252,8 @@ class Simulation:
         if accuracy is not None:
             self.parts.require_accuracy("accuracy")
         check_state(self.parts, state)
-        events = stretch(self.schedule, state.arrivals, rounds, time)
-        with run_ahead(self.engine, self._server_block, state, events, every_arrival) as steps:
+        blocks = self._server_block, self._answer
+        with run_ahead(self.engine, blocks, state, rounds, time, every_arrival) as steps:
             for later, row in steps:
                 yield later, row
                 if row and accuracy is not None and row["test_accuracy"] >= accuracy:

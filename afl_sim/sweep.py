@@ -22,7 +22,7 @@ _FLAGS: cli.Definitions = (
     (flags.DEFINE_string, "workdir", None, "the folder of the runs and their comparison"),
     (flags.DEFINE_multi_string, "vary", [], "FIELD=A,B,...: compare these; seeds are averaged"),
     (flags.DEFINE_multi_string, "tune", [], "[RULE:]FIELD=A,B,...: try these; show the best"),
-    (flags.DEFINE_string, "against", "time", "the picture's axis: time, arrivals or round"),
+    (flags.DEFINE_string, "against", "time", "the picture's axis: time, arrivals, round or bytes"),
     (flags.DEFINE_float, "target", None, "the value whose first reaching is tabled"),
     (flags.DEFINE_multi_string, "slurm", [], "NAME=VALUE: run a job array, as with time=60"),
     (flags.DEFINE_string, "metric", None, "the column to compare; by default test_accuracy"),

@@ -32,9 +32,10 @@ LAYERS = [
     "experiment.sweeping experiment.cli",
     "testing main sweep __init__",
 ]
-INTERNAL = {"ledger", "kept", "initial_kept"}
+INTERNAL = {"ledger", "kept", "initial_kept", "losses"}
 # Users get these from the package, and never construct them.
 GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics, asm.ASM)
+GIVEN += (afl.timing.Server, afl.timing.Job)
 
 
 def signature(function):

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import afl_sim as afl
 from afl_sim.data.idx_files import IDX_FILES
-from afl_sim.timing import traces
+from afl_sim.timing import devices, traces
 
 TABLE = [
     ["x2", "x10", "label", "client", "split"],
@@ -132,7 +132,7 @@ def latencies(path):
 
 
 def windows(path):
-    return traces.read_windows(path, "01")
+    return devices.read_windows(path, "01")
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_a_large_buffer_is_written_in_place_and_kept_states_stay_valid(tmp_path,
 
 def test_distant_places_in_a_schedule_are_played_once_each():
     inner, playings = generated("async", 10, 2), []
-    schedule = Schedule(lambda: playings.append(1) or inner._play(), 10, 2, None, "")
+    schedule = Schedule(lambda _: playings.append(1) or inner._play(None), 10, 2, None, "")
     expected = list(itertools.islice(inner, 40_100))
     for offset in range(100):
         for place in (40_000, 0, 20_000):

@@ -114,8 +114,8 @@ def test_a_newer_format_is_refused(enter):
 
 LATER_FIELDS = {
     "aggregators/protocol.py": {
-        "    key: jax.Array\n": "    new: jax.Array = dataclasses.field(default_factory=jax.numpy.float32(0).copy)\n",  # noqa: E501
-        "    share: Callable[[Tree], Tree] | None = None\n": "    new: object = None\n",
+        "    time: Any = None\n": "    new: jax.Array = dataclasses.field(default_factory=jax.numpy.float32(0).copy)\n",  # noqa: E501
+        "default=None, compare=False)\n": "    new: object = None\n",
     },
     "models/task.py": {"    has_stats: bool = False\n": "    new: object = None\n"},
     "clients/client.py": {"    reads_memory: bool = False\n": "    new: object = None\n"},

@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import math
 
@@ -309,3 +310,43 @@ def test_any_schedule_exports_to_the_same_arrivals(tmp_path_factory, drawn):
         assert [event[:7] for event in replay] == [event[:7] for event in expected]
         live = [s.statistics(12).live_versions.tolist() for s in (replay, schedule)]
         assert live[0] == live[1]
+
+
+def test_both_modes_give_the_schedules_of_the_first_release():
+    """Whole latencies and windows make many ties. The digest was taken with 0.2.0."""
+
+    def digest(seed):
+        rng, timing = np.random.default_rng(seed), afl.timing
+        count, ties = int(rng.integers(2, 12)), rng.random() < 0.6
+        edges = np.sort(rng.integers(0, 150, (count, 30)), axis=1).reshape(count, 15, 2).tolist()
+
+        def pick(*options):
+            return options[rng.integers(len(options))]
+
+        own = timing.availability
+        clocks = timing.Clocks(
+            count,
+            mean_latencies=rng.integers(1, 5, count) if ties else None,
+            latency=timing.latency.constant() if ties else timing.latency.exponential(),
+            availability=pick(None, own.on_off(5), own.day_night(6), *[own.windows(edges)] * 2),
+            dropout=pick(0, 0.3),
+            seed=seed,
+        )
+        size = int(rng.integers(1, count + 1))
+        if rng.random() < 0.5:
+            cap, reply = pick(None, int(rng.integers(1, count + 1))), pick("before", "after")
+            made = timing.asynchronous(
+                clocks, size, concurrency=cap, reply=reply, max_staleness=pick(None, 1)
+            )
+        else:
+            weights, more = (
+                pick(None, rng.integers(1, 5, count)),
+                int(rng.integers(count - size + 1)),
+            )
+            made = timing.synchronous(clocks, size, weights=weights, over_selection=more)
+        return [(round(event.time, 6), *event[1:]) for event in itertools.islice(made, 150)]
+
+    assert (
+        hashlib.sha256(repr(list(map(digest, range(200)))).encode()).hexdigest()[:16]
+        == "7f6bb655316bd1d1"
+    )

@@ -75,4 +75,4 @@ def control_variates(inner: Aggregator) -> Aggregator:
         params, buffer = inner.commit(state[0], params, key)
         return params, (buffer, *state[1:])
 
-    return Aggregator(init, add, commit, optax.tree.zeros_like, share=lambda state: state[1])
+    return Aggregator(init, add, commit, optax.tree.zeros_like, lambda own: own[1], inner.traffic)

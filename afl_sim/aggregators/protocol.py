@@ -2,19 +2,38 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from afl_sim.base.records import Record, Tree
+from afl_sim.base.traffic import Effect
 
 
 @dataclasses.dataclass(frozen=True)
 class Population(Record):
-    """N, B and n as Python integers, so that they can set shapes."""
+    """N, B and n as Python integers, so that they can set shapes.
+
+    `rounds_vary` says that a round may have fewer than B updates, as with a policy or a deadline.
+    """
 
     num_clients: int
     buffer_size: int
     num_examples: int
+    rounds_vary: bool = False
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class RoundSize:
+    """Anywhere in a rule's state, it holds the round's number of arrivals during `commit`.
+
+    That is a Python integer, so `commit` is compiled once for each size that occurs.
+    """
+
+    count: int = 0
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +75,7 @@ class Arrival(Record):
         size: n_i, its number of training examples.
         version: the server's.
         key: a random key that belongs to this job alone.
+        time: the simulated time.
     """
 
     client: jax.Array
@@ -63,6 +83,12 @@ class Arrival(Record):
     size: jax.Array
     version: jax.Array
     key: jax.Array
+    time: Any = None
+
+    def __post_init__(self) -> None:
+        # A rule may make a blank one, or a stack of them, and later put real ones in its place.
+        if self.time is None and self.client is not None:
+            object.__setattr__(self, "time", jnp.zeros(np.shape(self.client)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +99,10 @@ class Aggregator(Record):
         init: `(params, population) -> state`.
         add: `(state, memory, update, arrival) -> (state, memory)`, at every arrival. `memory`
             is the arriving client's, or None without `init_memory`.
-        commit: `(state, params, key) -> (params, state)`, after every B arrivals.
+        commit: `(state, params, key) -> (params, state)`, at the end of each round.
         init_memory: `params -> memory`, which each client has until its first arrival.
         share: `state -> anything`, archived with each version for the jobs that start from it.
+        traffic: set by `transformed`, so that bytes can be counted.
 
     Example:
         The sign of the summed updates:
@@ -94,3 +121,4 @@ class Aggregator(Record):
     commit: Callable[[Tree, Tree, jax.Array], tuple[Tree, Tree]]
     init_memory: Callable[[Tree], Tree] | None = None
     share: Callable[[Tree], Tree] | None = None
+    traffic: Effect | None = dataclasses.field(default=None, compare=False)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
+from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, RoundSize, Update
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, conform
 
@@ -22,8 +22,8 @@ _NETWORK_LIMIT = 32  # the largest buffer that is sorted by an unrolled network
 def buffered(reduce: Callable[[Tree, Arrival], Tree], learning_rate: float = 1.0) -> Aggregator:
     """x += learning_rate * reduce(deltas, arrivals).
 
-    Each leaf of `deltas` and each field of `arrivals` has a leading axis of B, in order of
-    arrival. Skipped updates leave zero deltas of size 0 at the end.
+    Each leaf of `deltas` and each field of `arrivals` has a row for each of the round's updates,
+    in order of arrival. Skipped updates leave zero deltas of size 0 at the end.
 
     Example:
         >>> rule = buffered(lambda deltas, arrivals: jax.tree.map(lambda d: d.mean(0), deltas))
@@ -34,15 +34,18 @@ def buffered(reduce: Callable[[Tree, Arrival], Tree], learning_rate: float = 1.0
         zero = jnp.int32(0)
         blank = (params, Arrival(zero, zero, zero, zero, jax.random.key(0)))
         size = population.buffer_size
-        return 0, jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), blank)
+        rows = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), blank)
+        return (0, rows, RoundSize()) if population.rounds_vary else (0, rows)
 
     def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        count, rows = state
+        count, rows, *size = state
         rows = jax.tree.map(lambda rows, x: rows.at[count].set(x), rows, (update.delta, arrival))
-        return (count + 1, rows), memory
+        return (count + 1, rows, *size), memory
 
     def commit(state: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        (step,) = conform("The buffered function", (reduce(*state[1]),), params=params)
+        _, rows, *size = state
+        rows = jax.tree.map(lambda x: x[: size[0].count], rows) if size else rows
+        (step,) = conform("The buffered function", (reduce(*rows),), params=params)
         return optax.tree.add_scale(params, learning_rate, step), optax.tree.zeros_like(state)
 
     return Aggregator(init, add, commit)
@@ -50,16 +53,16 @@ def buffered(reduce: Callable[[Tree, Arrival], Tree], learning_rate: float = 1.0
 
 def median(learning_rate: float = 1.0) -> Aggregator:
     """Each coordinate's median over the buffer (Yin et al. 2018, arXiv 1803.01498)."""
-    return _middle(lambda size: (size - 1) // 2, learning_rate)
+    return _middle(lambda size, is_cap: (size - 1) // 2, learning_rate)
 
 
 def trimmed_mean(learning_rate: float = 1.0, trim: float = 0.3) -> Aggregator:
     """Each coordinate's mean without its floor(trim * B) largest and smallest (Yin et al. 2018)."""
     TRIM.check(trim=trim)
 
-    def count(size: int) -> int:
+    def count(size: int, is_cap: bool) -> int:
         cut = int(trim * size + 1e-9)
-        if trim and not cut:
+        if trim and not cut and is_cap:
             raise errors.InputError(
                 f"A trimmed mean with trim={trim} removes nothing from a buffer of {size}. Raise "
                 "algorithm.trim, or schedule.buffer_size (or sample_size)."
@@ -69,9 +72,9 @@ def trimmed_mean(learning_rate: float = 1.0, trim: float = 0.3) -> Aggregator:
     return _middle(count, learning_rate)
 
 
-def _middle(count: Callable[[int], int], learning_rate: float) -> Aggregator:
+def _middle(count: Callable[[int, bool], int], learning_rate: float) -> Aggregator:
     def leaf(deltas: jax.Array) -> jax.Array:
-        size, cut = len(deltas), count(len(deltas))
+        size, cut = len(deltas), count(len(deltas), False)
         if size > _NETWORK_LIMIT:
             return jnp.sort(deltas, axis=0)[cut : size - cut].mean(axis=0)
         # Odd-even transposition: XLA's sort takes one short column at a time, and is far slower.
@@ -88,34 +91,35 @@ def krum(learning_rate: float = 1.0, byzantine: int | None = None) -> Aggregator
     """The delta closest to its B - f - 2 nearest neighbours (Blanchard et al. 2017).
 
     Closeness is the sum of squared distances. f is `byzantine`, the number of bad updates to
-    withstand. It needs B >= 2f + 3, and is by default the largest that does.
+    withstand. It needs B >= 2f + 3, and is by default the largest that does. A shorter round has
+    the largest f up to that which its size allows, or else 0.
     """
     (errors.ROUNDS | errors.NONE).check(byzantine=byzantine)
 
-    def neighbours(size: int) -> int:
+    def neighbours(size: int, is_cap: bool) -> int:
         bad = max(1, (size - 3) // 2) if byzantine is None else byzantine
-        if size < 2 * bad + 3:
+        if size < 2 * bad + 3 and is_cap:
             raise errors.InputError(
                 f"Krum needs a buffer of 2f + 3 = {2 * bad + 3} to withstand f = {bad} bad "
                 f"updates, but schedule.buffer_size (or sample_size) is {size}."
             )
-        return size - bad - 2
+        return max(0, size - min(bad, max(0, (size - 3) // 2)) - 2)
 
     def select(deltas: Tree, arrivals: Arrival) -> Tree:
         size = len(arrivals.client)
         rows = jnp.concatenate([leaf.reshape(size, -1) for leaf in jax.tree.leaves(deltas)], 1)
         distances = jax.lax.map(lambda row: ((rows - row) ** 2).sum(axis=1), rows)
-        scores = jnp.sort(distances, axis=1)[:, 1 : neighbours(size) + 1].sum(axis=1)
+        scores = jnp.sort(distances, axis=1)[:, 1 : neighbours(size, False) + 1].sum(axis=1)
         return jax.tree.map(lambda leaf: leaf[scores.argmin()], deltas)
 
     return _checked(buffered(select, learning_rate), neighbours)
 
 
-def _checked(rule: Aggregator, check: Callable[[int], object]) -> Aggregator:
+def _checked(rule: Aggregator, check: Callable[[int, bool], object]) -> Aggregator:
     """Refuses a buffer that is too small at the start, not at the first round."""
 
     def init(params: Tree, population: Population) -> Tree:
-        check(population.buffer_size)
+        check(population.buffer_size, True)
         return rule.init(params, population)
 
     return rule.replace(init=init)

@@ -44,7 +44,8 @@ def mean(
     Args:
         optimizer: by default x += D. One that takes extra arguments gets `max_staleness`, the
             largest in the buffer.
-        divisor: `weights` (their sum), `buffer` (B), `clients` (N), or a number.
+        divisor: `weights` (their sum), `buffer` (the round's number of updates), `clients` (N), or
+            a number.
         weight: `arrival -> weight`. By default 1.
 
     Example:
@@ -56,17 +57,20 @@ def mean(
 
     def init(params: Tree, population: Population) -> MeanState:
         named = {"weights": 0, "buffer": population.buffer_size, "clients": population.num_clients}
-        fixed = jnp.asarray(named[divisor] if isinstance(divisor, str) else divisor, float)
         kind = _DividedBy(divisor if isinstance(divisor, str) else float(divisor))
+        if kind == "buffer" and population.rounds_vary:
+            kind = _DividedBy("count")
+        fixed = jnp.asarray(named.get(kind, 0) if isinstance(divisor, str) else divisor, float)
         zeros = optax.tree.zeros_like(params)
         return MeanState(zeros, fixed, jnp.int32(0), server.init(params), kind)
 
     def add(state: MeanState, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
         with traced(_WEIGHT):
             factor = jnp.asarray(weight(arrival) if weight else 1, float)
+        increase = factor if divisor == "weights" else state.divided_by == "count"
         return state._replace(
             total=optax.tree.add_scale(state.total, factor, update.delta),
-            divisor=state.divisor + factor * (divisor == "weights"),
+            divisor=state.divisor + increase,
             max_staleness=jnp.maximum(state.max_staleness, arrival.staleness),
         ), memory
 
@@ -75,7 +79,7 @@ def mean(
         updates, moments = server.update(
             gradient, state.optimizer, params, max_staleness=state.max_staleness
         )
-        fixed = state.divisor * (divisor != "weights")
+        fixed = state.divisor * (divisor != "weights" and state.divided_by != "count")
         zeros = optax.tree.zeros_like(params)
         cleared = MeanState(zeros, fixed, jnp.int32(0), moments, state.divided_by)
         return optax.apply_updates(params, updates), cleared

@@ -13,6 +13,7 @@ from afl_sim.aggregators.protocol import Aggregator, Arrival, Update
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, conform
 from afl_sim.base.tracing import traced
+from afl_sim.base.traffic import Traffic, effect_of, having, in_turn
 
 __all__ = ["chain", "clip", "flip_sign", "gaussian_noise", "quantize", "top_k"]
 
@@ -35,7 +36,7 @@ def transformed(aggregator: Aggregator, *transforms: Transform) -> Aggregator:
             (delta,) = conform("A transform", (changed,), delta=delta)
         return aggregator.add(state, memory, update.replace(delta=delta), arrival.replace(key=last))
 
-    return aggregator.replace(add=add)
+    return aggregator.replace(add=add, traffic=in_turn(effect_of(*transforms), aggregator.traffic))
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -47,19 +48,21 @@ def chain(*transforms: Transform) -> Transform:
             (delta,) = conform("A transform", (own(delta, arrival.replace(key=key)),), delta=delta)
         return delta
 
-    return transform
+    return having(effect_of(*transforms), transform)
 
 
 def clip(max_norm: float) -> Transform:
     """Scales a delta down to an L2 norm of `max_norm` over all parameters."""
     errors.POSITIVE.check(max_norm=max_norm)
-    return _flat(lambda x, arrival: x * (max_norm / jnp.maximum(jnp.linalg.norm(x), max_norm)))
+    scale = _flat(lambda x, arrival: x * (max_norm / jnp.maximum(jnp.linalg.norm(x), max_norm)))
+    return having(in_turn(), scale)
 
 
 def gaussian_noise(std: float) -> Transform:
     """Adds N(0, std^2) to each coordinate. No privacy budget is accounted."""
     errors.NON_NEGATIVE.check(std=std)
-    return _flat(lambda x, arrival: x + std * jax.random.normal(arrival.key, x.shape, x.dtype))
+    add = _flat(lambda x, arrival: x + std * jax.random.normal(arrival.key, x.shape, x.dtype))
+    return having(Traffic.dense, add)
 
 
 def top_k(fraction: float) -> Transform:
@@ -67,10 +70,18 @@ def top_k(fraction: float) -> Transform:
     errors.FRACTION.check(fraction=fraction)
 
     def keep(x: jax.Array, arrival: Arrival) -> jax.Array:
-        _, kept = jax.lax.top_k(jnp.abs(x), max(1, math.ceil(fraction * len(x) - 1e-9)))
+        _, kept = jax.lax.top_k(jnp.abs(x), _count_kept(fraction, len(x)))
         return jnp.zeros_like(x).at[kept].set(x[kept])
 
-    return _flat(keep)
+    def sparse(traffic: Traffic) -> Traffic:
+        kept = min(traffic.values, _count_kept(fraction, traffic.model_values))
+        return traffic.replace(values=kept, index_bytes=4)
+
+    return having(sparse, _flat(keep))
+
+
+def _count_kept(fraction: float, size: int) -> int:
+    return max(1, math.ceil(fraction * size - 1e-9))
 
 
 def quantize(bits: int) -> Transform:
@@ -86,15 +97,18 @@ def quantize(bits: int) -> Transform:
         level = jnp.floor(place + jax.random.uniform(arrival.key, x.shape, x.dtype))
         return jnp.where(x == 0, 0, low + gap * jnp.minimum(level, 2**bits - 1))
 
-    return _flat(round_off)
+    return having(lambda own: own.replace(value_bytes=bits / 8, header_bytes=8), _flat(round_off))
 
 
 def flip_sign(clients: Iterable[int], scale: float = 1.0) -> Transform:
     """An attack: those clients send -scale * delta."""
     errors.POSITIVE.check(scale=scale)
     attackers = np.fromiter(clients, np.int32)
-    return lambda delta, arrival: optax.tree.scale(
-        jnp.where((attackers == arrival.client).any(), -float(scale), 1.0), delta
+    return having(
+        in_turn(),
+        lambda delta, arrival: optax.tree.scale(
+            jnp.where((attackers == arrival.client).any(), -float(scale), 1.0), delta
+        ),
     )
 
 

@@ -29,6 +29,8 @@ class Stream(enum.IntEnum):
     TEST_CLIENTS = 15
     BEGIN = 16
     FINISH = 17
+    POLICY = 18
+    DEVICES = 19
 
     def rng(self, seed: int, *counters: int) -> np.random.Generator:
         errors.SEED.check(seed=seed)

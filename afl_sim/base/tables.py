@@ -103,6 +103,19 @@ def whole(name: str) -> str:
     return digits if digits.lstrip("-").isdecimal() and zeros in ("0", "00") else name
 
 
+def repeats(values: np.ndarray) -> np.ndarray:
+    """Whether each value has come before."""
+    repeated = np.ones(len(values), bool)
+    repeated[np.unique(values, return_index=True)[1]] = False
+    return repeated
+
+
+def require_all(path: Path, clients: np.ndarray, names: Sequence[str], hint: str = "") -> None:
+    missing = np.setdiff1d(np.arange(len(names)), clients)
+    if len(missing):
+        raise errors.InputError(f"{path}: no row for client {names[missing[0]]!r}.{hint}")
+
+
 def read(
     path: Path,
     required: Sequence[str],

@@ -10,6 +10,7 @@ import optax
 
 from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree
+from afl_sim.base.traffic import Effect
 from afl_sim.models.layer_order import Layer
 
 HOOKS = ("init_state", "begin", "update_state", "finish", "personal")
@@ -74,6 +75,7 @@ class Client(Record):
         keeps_stats: each client has its own BatchNorm statistics, and sends none.
         for_layers: `layers -> Client`, which replaces this one once the model is known. It gets
             the model's `Layer`s in the order of their use.
+        traffic: set by the bundled clients that send less, so that bytes can be counted.
     """
 
     steps: int = 10
@@ -92,6 +94,7 @@ class Client(Record):
     personal: Callable[[Tree, Tree], Tree] | None = None
     keeps_stats: bool = False
     for_layers: Callable[[list[Layer]], "Client"] | None = None
+    traffic: Effect | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         errors.COUNT.check(steps=self.steps, batch_size=self.batch_size)

@@ -1,6 +1,7 @@
 """Local training: the one definition of a job, whichever way jobs are executed."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ class JobIds(NamedTuple):
     earlier_jobs: Any  # of that client
     version: Any  # that the job starts from
     size: Any  # the client's number of examples
+    steps: Any  # that a policy chose, or 0
 
 
 class Kept(NamedTuple):
@@ -87,9 +89,12 @@ class Training:
         def words(number: int) -> np.ndarray:
             return Stream.BATCHES.words(number, ids.seed, ids.client, ids.earlier_jobs)
 
+        size = self.client.batch_size
         if self.client.epochs is None:
-            return draw_steps(examples, words, self.client.steps, self.client.batch_size)
-        return draw_epochs(examples, words, self.client.epochs, self.client.batch_size)
+            return draw_steps(examples, words, ids.steps or self.client.steps, size)
+        epochs = math.ceil(ids.steps / math.ceil(len(examples) / size)) or self.client.epochs
+        indices, counts = draw_epochs(examples, words, epochs, size)
+        return indices[: ids.steps or None], counts[: ids.steps or None]
 
     def initial_kept(self, params: Tree, stats: Tree) -> Kept | None:
         client = self.client

@@ -15,6 +15,7 @@ from afl_sim.core import asm
 from afl_sim.core.parts import Parts
 from afl_sim.core.state import Lazy, State, unread_aggregator
 from afl_sim.timing import Schedule
+from afl_sim.timing.events import UnansweredError
 
 
 def check_model(parts: Parts, state: State) -> None:
@@ -42,16 +43,24 @@ def check_state(parts: Parts, state: State) -> None:
         held.shapes if isinstance(held, Lazy) else held, shapes.aggregator
     ):
         raise _foreign("it holds what another aggregator keeps")
+    if schedule.traits.is_custom and state.losses is None:
+        raise _foreign("it has not kept the losses that a policy may ask for")
     if not follows(schedule, state):
         raise _foreign("its arrivals so far are not this schedule's")
 
 
 def follows(schedule: Schedule, state: State) -> bool:
     """Whether the state's last arrival is the schedule's, and it is ready for the next."""
-    if not state.arrivals:
-        return np.array_equal(state.asm.lookup, schedule.initial_lookup())
-    last, upcoming = schedule.event(state.arrivals - 1), schedule.event(state.arrivals)
+    schedule = schedule.given(state.answers)
+    try:
+        if not state.arrivals:
+            return np.array_equal(state.asm.lookup, schedule.initial_lookup())
+        last, upcoming = schedule.event(state.arrivals - 1), schedule.event(state.arrivals)
+    except UnansweredError:
+        return False
     if last is None or not math.isclose(last.time, state.time, rel_tol=1e-9):
+        return False
+    if last.start_version + last.staleness + last.committed != state.version:
         return False
     return not upcoming or asm.held_version(state.asm, upcoming.client) == upcoming.start_version
 

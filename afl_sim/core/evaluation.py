@@ -18,6 +18,7 @@ from afl_sim.data.dataset import Batch
 from afl_sim.models.task import example_metrics, example_weights
 
 Scores = dict[str, Any]  # each metric's values for some examples
+_PROBE = "probe"  # a pass over some clients' training examples
 _WEIGHTS = ""  # their name among the scores
 TEST, VALIDATION, CLIENT = "test", "validation", "client"  # the passes, and their columns' prefixes
 
@@ -28,6 +29,11 @@ class Portion(NamedTuple):
     name: str
     rows: np.ndarray
     kept: Kept | None
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is the same consecutive rows in every evaluation."""
+        return not self.kept and self.name != _PROBE
 
 
 class Evaluator:
@@ -61,8 +67,9 @@ class Evaluator:
         return [portion for name in names for portion in self._portions(name, state)]
 
     def batch(self, portion: Portion) -> Batch:
-        # The shared model's rows are consecutive, and a slice copies nothing.
-        rows: Any = portion.rows if portion.kept else slice(portion.rows[0], portion.rows[-1] + 1)
+        # A slice copies nothing.
+        rows: Any = portion.rows
+        rows = slice(rows[0], rows[-1] + 1) if portion.is_fixed else rows
         return {key: array[rows] for key, array in self._examples(portion.name).items()}
 
     def trace(self, snapshot: Snapshot, batch_size: int, kept: Kept | None = None) -> Any:
@@ -91,7 +98,22 @@ class Evaluator:
         examples = np.bincount(clients[clients >= 0], minlength=self._data.num_clients)
         return _by_group(clients, *found, len(examples))[0] | {"examples": examples}
 
+    def probe_portions(self, clients: list[int]) -> list[Portion]:
+        """Those clients' training examples in a row, with the last batch filled up."""
+        rows, size = np.concatenate(list(map(self._data.examples, clients))), self.batch_size
+        batches = np.resize(rows, (math.ceil(len(rows) / size), size))
+        return [Portion(_PROBE, batch, None) for batch in batches]
+
+    def combine_probe(self, clients: list[int], scores: list[Scores]) -> np.ndarray:
+        places = np.repeat(np.arange(len(clients)), self._data.sizes[clients])
+        scores = jax.device_get(scores)
+        values = {k: np.concatenate([s[k] for s in scores])[: len(places)] for k in scores[0]}
+        weights = values.get(_WEIGHTS, np.ones(len(places)))
+        return _by_group(places, weights, {"loss": values["loss"]})[0]["loss"]
+
     def _examples(self, name: str) -> Batch:
+        if name == _PROBE:
+            return self._data.train
         return (self._data.validation if name == VALIDATION else None) or self._data.test
 
     def _portions(self, name: str, state: State) -> Iterator[Portion]:

@@ -29,7 +29,9 @@ class Jobs:
         memory = state.memory(event.client) if self.training.client.reads_memory else None
         kept = state.kept.get(event.client, state.initial_kept)
         size = self.training.data.sizes.item(event.client)
-        ids = JobIds(self.seed, event.client, event.job, event.start_version, size)
+        ids = JobIds(
+            self.seed, event.client, event.job, event.start_version, size, event.steps or 0
+        )
         return Job(*start, memory, kept, np.array(ids, np.uint32))
 
     def example(self, shapes: Shapes) -> Job:

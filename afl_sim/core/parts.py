@@ -1,26 +1,34 @@
 """A simulation's four parts, made into the pieces that a step calls."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from afl_sim.aggregators import Aggregator, Population
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors, records
+from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree
 from afl_sim.base.seeding import Stream
 from afl_sim.clients.checks import check_training
+from afl_sim.clients.client import count_steps
 from afl_sim.clients.job import Training
 from afl_sim.core.evaluation import Evaluator
 from afl_sim.core.jobs import Jobs
 from afl_sim.core.reports import Reporter
 from afl_sim.core.server import Server, Shapes
 from afl_sim.core.state import State
+from afl_sim.core.transfers import count_job_bytes
 from afl_sim.data import Data
 from afl_sim.models.layer_order import find_layers
 from afl_sim.models.task import Task, initial_model, with_wide_copy
 from afl_sim.timing import Schedule
+from afl_sim.timing.events import IDLE
+from afl_sim.timing.schedule import for_workload
+from afl_sim.timing.workload import Workload
 
 
 class Parts:
@@ -44,7 +52,9 @@ class Parts:
         eval_per_client: bool,
         reporter: Reporter,
         skip_nonfinite: bool,
+        count_bytes: bool,
     ) -> None:
+        errors.BOOLEAN.check(count_bytes=count_bytes)
         errors.SEED.check(seed=seed)
         errors.EVERY.check(eval_every=eval_every)
         if not isinstance(algorithm.aggregator, Aggregator):
@@ -53,11 +63,11 @@ class Parts:
             raise errors.InputError(
                 f"The data has {data.num_clients} clients, but the schedule {schedule.num_clients}."
             )
-        population = Population(data.num_clients, schedule.buffer_size, len(data.clients))
-        self.schedule, self.eval_every, self.reporter = schedule, eval_every, reporter
+        sizes = data.num_clients, schedule.buffer_size, len(data.clients)
+        population, self.eval_every = Population(*sizes, schedule.traits.rounds_vary), eval_every
         with jax.default_device(records.host()):
             model = initial_model(task, records.key(jnp.uint32(seed), Stream.INIT))
-            task, self.initial_model = with_wide_copy(task, records.as_arrays(model))
+            task, self.initial_model = with_wide_copy(task, model := records.as_arrays(model))
         training = Training(task, data, algorithm.client)
         if choose := algorithm.client.for_layers:
             batch = jax.eval_shape(
@@ -71,6 +81,13 @@ class Parts:
         kept = jax.eval_shape(training.initial_kept, *self.initial_model)
         shapes = jax.eval_shape(self.server.initial_arrays, *self.initial_model)
         self.shapes: Shapes = shapes._replace(kept=kept)
+        counts = count_bytes or schedule.traits.has_transfers
+        job_bytes = (0, 0)
+        if counts:
+            chosen = algorithm.replace(client=training.client)
+            job_bytes = count_job_bytes(chosen, model[0], model[1], self.shapes.snapshot.shared)
+        self.reporter = dataclasses.replace(reporter, job_bytes=job_bytes if counts else None)
+        self.schedule = for_workload(schedule, _workload(training, job_bytes))
         evaluation = self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size)
         if self.evaluator.is_personal:
             self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size, kept)
@@ -79,12 +96,20 @@ class Parts:
             self.require_accuracy("eval_per_class")
 
     def initial_state(self, params: Tree, device: Any) -> State:
-        stats, lookup = self.initial_model[1], self.schedule.initial_lookup()
+        """Nobody has a job yet, as a policy may want to probe this state first."""
+        stats, lookup = self.initial_model[1], np.full(self.schedule.num_clients, IDLE, np.int32)
         state = self.server.initial_state(params, stats, lookup, device)
         with jax.default_device(device):
             kept = self.jobs.training.initial_kept(state.params, state.stats)
-        return state.replace(initial_kept=jax.device_put(kept, device))
+        losses = EMPTY if self.schedule.traits.is_custom else None
+        return state.replace(initial_kept=jax.device_put(kept, device), losses=losses)
 
     def require_accuracy(self, argument: str) -> None:
         if "accuracy" not in self._metric_names:
             raise errors.ArgumentError(argument, "needs a task with a metric named accuracy.")
+
+
+def _workload(training: Training, job_bytes: tuple[int, int]) -> Workload:
+    sizes, steps = training.data.sizes.view(), count_steps(training.client, training.data.sizes)
+    sizes.flags.writeable = steps.flags.writeable = False  # policies get them
+    return Workload(sizes, steps, *job_bytes)

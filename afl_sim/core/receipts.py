@@ -7,7 +7,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.core.asm import snapshots
-from afl_sim.core.state import Ledger, State
+from afl_sim.core.state import Ledger, State, count_buffered
 from afl_sim.timing import Event
 
 _ADVICE = "Lower a learning rate, or set skip_nonfinite to skip and count these."
@@ -24,13 +24,13 @@ class Receipt(NamedTuple):
 def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) -> State:
     """Completes `after`, which has its arrays but not its counts, from the settled state before."""
     old, number = before.ledger, before.version + 1
-    accepted, loss_sum = old.accepted, old.loss_sum
-    skipped_updates, skipped_rounds = before.skipped_updates, before.skipped_rounds
-    for event, loss in zip(receipt.events, np.asarray(receipt.losses).tolist(), strict=False):
+    accepted, loss_sum, skipped = old.accepted, old.loss_sum, before.skipped_updates
+    losses = np.asarray(receipt.losses).tolist()[: len(receipt.events)]
+    for event, loss in zip(receipt.events, losses, strict=True):
         if math.isfinite(loss):
             accepted, loss_sum = accepted + 1, loss_sum + loss
         elif skip_nonfinite:
-            skipped_updates += 1
+            skipped += 1
         else:
             raise errors.DivergenceError(
                 f"The update of client {event.client} in round {number} is not finite. {_ADVICE}"
@@ -44,29 +44,33 @@ def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) 
         staleness_sum=old.staleness_sum + sum(staleness),
         staleness_max=max(old.staleness_max, *staleness),
     )
-    if event.committed:
-        if not receipt.version_is_finite:
-            if not skip_nonfinite:
-                raise errors.DivergenceError(
-                    f"The model is not finite after round {number}, which client {event.client} "
-                    f"completed. Did the updates' weights sum to 0? {_ADVICE}"
-                )
-            skipped_rounds += 1
-        ledger = Ledger(
-            ledger.buffer_size, ledger.stats, _describe_round(after, ledger), ledger.totals
-        )
-    return after.replace(
-        ledger=ledger, skipped_updates=skipped_updates, skipped_rounds=skipped_rounds
+    state = after.replace(
+        ledger=ledger,
+        skipped_updates=skipped,
+        skipped_rounds=before.skipped_rounds,
+        losses=None if before.losses is None else before.losses.plus(losses),
     )
+    if not event.committed:
+        return state
+    return settle_round(state, event, receipt.version_is_finite, skip_nonfinite)
 
 
-def _describe_round(state: State, ledger: Ledger) -> dict[str, Any]:
-    size = state.arrivals - (ledger.last_round["arrivals"] if ledger.last_round else 0)
-    return {
+def settle_round(state: State, last: Event, is_finite: Any, skip_nonfinite: bool) -> State:
+    """For a state that has a new version, and still has the counts of its round."""
+    ledger, skipped = state.ledger, not is_finite
+    if skipped and not skip_nonfinite:
+        raise errors.DivergenceError(
+            f"The model is not finite after round {state.version}, which client {last.client} "
+            f"completed. Did the updates' weights sum to 0? {_ADVICE}"
+        )
+    row = {
         "arrivals": state.arrivals,
-        "time": state.time,
+        "time": last.commit_time,
         "train_loss": ledger.loss_sum / ledger.accepted if ledger.accepted else math.nan,
-        "staleness_mean": ledger.staleness_sum / size,
+        "staleness_mean": ledger.staleness_sum / count_buffered(state),
         "staleness_max": ledger.staleness_max,
         "live_versions": len(snapshots(state.asm)),
     }
+    totals = ledger.totals._replace(jobs_started=last.jobs_started)
+    cleared = Ledger(ledger.buffer_size, ledger.stats, row, totals)
+    return state.replace(ledger=cleared, skipped_rounds=state.skipped_rounds + skipped)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.core.state import Row, State
+from afl_sim.core.state import Row, State, count_buffered
 
 Report = Callable[[State], Mapping[str, Any]]
 
@@ -19,6 +19,7 @@ _OF_SUMMARY = "status reason checkpoint wall_seconds warnings skipped_updates sk
 class Reporter:
     totals: bool
     report: Report | None
+    job_bytes: tuple[int, int] | None = None  # up and down, if they are counted
 
     def __post_init__(self) -> None:
         errors.BOOLEAN.check(eval_totals=self.totals)
@@ -27,6 +28,10 @@ class Reporter:
     def columns(self, state: State, taken: Collection[str]) -> Row:
         """`taken` are the names of the evaluation's columns."""
         row = _totals(state) if self.totals else {}
+        if self.job_bytes:
+            arrivals = state.arrivals - count_buffered(state)  # a row describes the last round
+            row["bytes_up"] = self.job_bytes[0] * arrivals
+            row["bytes_down"] = self.job_bytes[1] * state.ledger.totals.jobs_started
         if not self.report:
             return row
         own, used = self.report(state), {*taken, *row, *ROUND_COLUMNS, *_OF_SUMMARY.split()}

@@ -1,6 +1,7 @@
 """The server's side of a step: the aggregator's functions, guarded against what is not finite."""
 
 import math
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from immutables import Map
 
-from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
+from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, RoundSize, Update
 from afl_sim.base import records
 from afl_sim.base.records import Tree, all_leaves, as_arrays, conform, stays_finite
 from afl_sim.base.seeding import Stream
@@ -38,6 +39,8 @@ class ArrivalIds(NamedTuple):
     version: Any
     staleness: Any
     size: Any
+    time_bits: Any  # of a float32, and of another for what that leaves out
+    time_rest_bits: Any
 
 
 class Entry(NamedTuple):
@@ -104,14 +107,18 @@ class Server:
         version, size_sum, entries = state.version, state.ledger.size_sum, []
         for update, event in zip(updates, events, strict=True):
             size_sum += (size := self._sizes.item(event.client))
-            ids = ArrivalIds(self._seed, event.client, event.job, version, event.staleness, size)
+            numbers = self._seed, event.client, event.job, version, event.staleness, size
+            ids = ArrivalIds._make((*numbers, *_as_bits(event.time)))
             sent = update.replace(kept=None) if update.kept else update
             entries.append(Entry(state.memory(event.client), sent, ids, size / size_sum))
         added, losses = adder(state, entries)
         changes: dict[str, Any] = {"arrivals": state.arrivals + len(events), "time": event.time}
+        changes["ledger"] = ledger = state.ledger._replace(
+            buffered=state.ledger.buffered + len(events)
+        )
         if added:
             changes["aggregator"] = added.aggregator
-            changes["ledger"] = state.ledger._replace(stats=added.stats, size_sum=size_sum)
+            changes["ledger"] = ledger._replace(stats=added.stats, size_sum=size_sum)
             if state.initial_memory is not None:
                 clients = (event.client for event in events)
                 changes["memories"] = state.memories.update(zip(clients, added.memory, strict=True))
@@ -124,13 +131,19 @@ class Server:
         """Archives the next version, and says whether it is finite. A skip keeps the model."""
         ledger, old = state.ledger, current(state)
         ids = np.array([self._seed, state.version], np.uint32)
+        held = state.aggregator
+        is_sized = self._population.rounds_vary and any(map(_is_size, _nodes(held)))
+        size = RoundSize(ledger.buffered) if is_sized else None
         params, shared, aggregator, zeros, finite = commit(
-            state.aggregator, old.params, ledger.stats, ids
+            held, old.params, ledger.stats, ids, size
         )
         snapshot = Snapshot(params, ledger.stats if ledger.size_sum else old.stats, shared)
         if self.skip_nonfinite and not finite:
             snapshot = old._replace(shared=shared)
-        versions, cleared = asm.archive(state.asm, snapshot), Ledger(ledger.buffer_size, zeros)
+        versions, cleared = (
+            asm.archive(state.asm, snapshot),
+            ledger._replace(stats=zeros, size_sum=0, buffered=0),
+        )
         return state.replace(asm=versions, aggregator=aggregator, ledger=cleared), finite
 
     def without_skipping(self) -> "Server":
@@ -141,15 +154,17 @@ class Server:
         (params, stats, shared), number = shapes.snapshot, jnp.zeros(())
         update = Update(params, params, shared, stats, number, jnp.int32(1), number, index=0)
         entry = Entry(shapes.memory, update, np.zeros(len(ArrivalIds._fields), np.uint32), 1.0)
+        size = RoundSize(self._population.buffer_size)
         return (
             self.add.trace(shapes.aggregator, stats, entry),
-            self.commit.trace(shapes.aggregator, params, stats, np.zeros(2, np.uint32)),
+            self.commit.trace(shapes.aggregator, params, stats, np.zeros(2, np.uint32), size),
         )
 
     def _add(self, aggregator: Tree, stats: Tree, entry: Entry) -> Added:
         ids, seed = ArrivalIds(*entry.packed_ids.astype(jnp.int32)), entry.packed_ids[0]
         key = records.key(seed, Stream.ARRIVAL, ids.client, ids.earlier_jobs)
-        arrival = Arrival(ids.client, ids.staleness, ids.size, ids.version, key)
+        time = jax.lax.bitcast_convert_type(entry.packed_ids[-2:], jnp.float32).astype(float).sum()
+        arrival = Arrival(ids.client, ids.staleness, ids.size, ids.version, key, time)
         with traced("algorithm.aggregator's add"):
             result = self._rule.add(aggregator, entry.memory, entry.update, arrival)
         after = conform("The aggregator's add", result, state=aggregator, memory=entry.memory)
@@ -168,10 +183,11 @@ class Server:
             finite = stays_finite((aggregator, entry.memory), after)
         return Added(after[0], jax.tree.map(average, stats, entry.update.stats), after[1], finite)
 
-    def _commit(self, state: Tree, params: Tree, stats: Tree, ids: Any) -> Tree:
-        seed, version = ids
+    def _commit(self, state: Tree, params: Tree, stats: Tree, ids: Any, size: Any) -> Tree:
+        key = records.key(ids[0], Stream.COMMIT, ids[1])
         with traced("algorithm.aggregator's commit"):
-            result = self._rule.commit(state, params, records.key(seed, Stream.COMMIT, version))
+            result = self._rule.commit(_with_size(state, size), params, key)
+        result = _with_size(result, size and RoundSize())
         params, after = conform("The aggregator's commit", result, params=params, state=state)
         # A rule may keep infinities in its state, as the start of a minimum, say.
         finite = all_leaves(jnp.isfinite, params) & all_leaves(lambda x: ~jnp.isnan(x), after)
@@ -184,6 +200,25 @@ class Server:
     def _share(self, aggregator: Tree) -> Tree:
         with traced("algorithm.aggregator's share"):
             return as_arrays(self._rule.share(aggregator)) if self._rule.share else None
+
+
+def _as_bits(time: float) -> tuple[int, ...]:
+    (coarse,) = struct.unpack("f", struct.pack("f", time := min(time, 3e38)))
+    return struct.unpack("2I", struct.pack("2f", coarse, time - coarse))
+
+
+def _is_size(node: Any) -> bool:
+    return isinstance(node, RoundSize)
+
+
+def _nodes(tree: Tree) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=_is_size)
+
+
+def _with_size(tree: Tree, size: RoundSize | None) -> Tree:
+    if size is None:
+        return tree
+    return jax.tree.map(lambda x: size if _is_size(x) else x, tree, is_leaf=_is_size)
 
 
 def add_one(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from immutables import Map
 
 from afl_sim.base import errors
+from afl_sim.base.logs import EMPTY, Log
 from afl_sim.base.records import Record, Tree
 from afl_sim.clients.job import Kept
 from afl_sim.core.asm import ASM, Snapshot, count_clients, snapshots
@@ -27,6 +28,7 @@ class Ledger(NamedTuple):
     loss_sum: float = 0.0
     staleness_sum: int = 0
     staleness_max: int = 0
+    buffered: int = 0  # arrivals
 
 
 class Lazy(abc.ABC):
@@ -63,7 +65,8 @@ class State(Record):
         aggregator: the rule's own state, with its buffer.
         memories: of the clients that have arrived so far, if the rule has any.
         initial_memory: that of all other clients.
-        ledger, kept, initial_kept: for afl_sim's own use. They may change in any release.
+        answers: what the policy has been told, for `schedule.given`.
+        ledger, kept, initial_kept, losses: for afl_sim's own use. They may change in any release.
         skipped_updates, skipped_rounds: how many were left out for not being finite.
     """
 
@@ -78,6 +81,8 @@ class State(Record):
     skipped_rounds: int = 0
     kept: Map[int, Kept] = Map()  # noqa: RUF009
     initial_kept: Kept | None = None
+    answers: Log = EMPTY
+    losses: Log | None = None  # of all arrivals, where a policy may ask for them
 
     @property
     def version(self) -> int:
@@ -123,6 +128,11 @@ def unread_aggregator(state: State) -> Tree | Lazy:
 
 def current(state: State) -> Snapshot:
     return snapshots(state.asm)[state.version]
+
+
+def count_buffered(state: State) -> int:
+    """The arrivals of the open round."""
+    return state.arrivals - (state.ledger.last_round or {}).get("arrivals", 0)
 
 
 def make_row(state: State, metrics: Row) -> Row:

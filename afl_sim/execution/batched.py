@@ -97,10 +97,11 @@ class Batched:
         for row, (own_indices, own_counts) in enumerate(plans):
             indices[row, : len(own_counts)] = own_indices
             counts[row, : len(own_counts)] = own_counts
-        jobs = loops.pad(jobs, width)
-        if self._at_home:
+        jobs, usual = loops.pad(jobs, width), not any(job.ids.steps for job in jobs)
+        if self._at_home and usual:
             return self._at_home(*loops.split_ids(jobs), self._examples, indices)
-        result = self.kernels.train(self._stack(jobs), indices, counts, self._gather, self._put)
+        plan = indices, counts, self._gather, self._put
+        result = self.kernels.train(self._stack(jobs), *plan, usual_steps=usual)
         local = jax.tree.map(lambda x: x.addressable_data(0), self._replicate(result))
         return _unstack(jax.device_put(local, self._home), width)
 
@@ -136,8 +137,8 @@ class Batched:
         return {key: self._put(x, self._whole) for key, x in examples.items()}
 
     def _length(self, job: Job) -> int:
-        if self._training.client.epochs is None:
-            return 0
+        if job.ids.steps or self._training.client.epochs is None:
+            return int(job.ids.steps).bit_length()
         return int(count_steps(self._training.client, np.array(job.ids.size))).bit_length()
 
 

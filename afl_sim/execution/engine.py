@@ -74,12 +74,18 @@ class Engine:
     def train(self, job: Job) -> Result:
         return self.worker.train([job])[0]
 
-    def evaluate(self, state: State) -> Row:
-        return self.combine(state, *self._score_now(state, self.parts.evaluator.portions(state)))
+    def evaluate(self, state: State, executor: Executor | None = None) -> Row:
+        portions = self.parts.evaluator.portions(state)
+        return self.combine(state, portions, self._score_now(state, portions, executor))
 
     def evaluate_clients(self, state: State) -> Scores:
         portions = self.parts.evaluator.portions(state, only_clients=True)
-        return self.parts.evaluator.combine_by_client(*self._score_now(state, portions))
+        return self.parts.evaluator.combine_by_client(portions, self._score_now(state, portions))
+
+    def probe(self, state: State, clients: list[int], executor: Executor | None = None) -> Any:
+        portions = self.parts.evaluator.probe_portions(clients)
+        scores = self._score_now(state, portions, executor or self._batched)
+        return self.parts.evaluator.combine_probe(clients, scores)
 
     def scoring_calls(self, state: State, portions: list[Portion]) -> list[Callable[[], Scores]]:
         """One for each batch, so that they can run side by side."""
@@ -109,12 +115,17 @@ class Engine:
             return f"batches of up to {jobs} jobs on {count} x {kind}, state on {place}"
         return f"{jobs} threads on {kind}" if jobs > 1 else f"one job at a time on {kind}"
 
-    def _score_now(self, state: State, portions: list[Portion]) -> tuple[Any, Any]:
-        return portions, [jax.device_get(call()) for call in self.scoring_calls(state, portions)]
+    def _score_now(
+        self, state: State, portions: list[Portion], executor: Executor | None = None
+    ) -> list[Scores]:
+        calls = self.scoring_calls(state, portions)
+        if executor:
+            return [future.result() for future in list(map(executor.evaluate, calls))]
+        return [jax.device_get(call()) for call in calls]
 
     def _batch(self, portion: Portion) -> Batch:
         """The shared model's batches are always the same, so a device that has room keeps them."""
-        if portion.kept or not self._batched:
+        if not portion.is_fixed or not self._batched:
             return self.parts.evaluator.batch(portion)
         if (key := (portion.name, portion.rows[0])) not in self._resident:
             self._resident[key] = jax.device_put(self.parts.evaluator.batch(portion), self.device)

@@ -1,5 +1,6 @@
 """How many jobs fit on a device at once, and whether the state fits beside them."""
 
+import contextlib
 import math
 
 from afl_sim.base import errors
@@ -7,6 +8,7 @@ from afl_sim.base.records import count_bytes
 from afl_sim.core.parts import Parts
 from afl_sim.execution import tuning
 from afl_sim.execution.kernels import Kernels
+from afl_sim.timing.events import UnansweredError
 
 _STATE_SHARE, _JOBS_SHARE = 0.4, 0.75  # of the free memory
 _ARRIVALS_FOR_EACH_CLIENT, _MAX_ARRIVALS = 50, 200_000  # that are played to count live versions
@@ -28,8 +30,9 @@ def count_state_bytes(parts: Parts, free: int) -> int:
     versions, rest = schedule.num_clients + 1, schedule.num_clients * sum(own) + aggregator
     if versions * version + rest > _STATE_SHARE * free:
         arrivals = min(_ARRIVALS_FOR_EACH_CLIENT * schedule.num_clients, _MAX_ARRIVALS)
-        peak = schedule.statistics(math.ceil(arrivals / schedule.buffer_size)).peak_versions
-        versions = min(versions, math.ceil(1.25 * peak))  # later peaks are a little higher
+        with contextlib.suppress(UnansweredError):
+            peak = schedule.statistics(math.ceil(arrivals / schedule.buffer_size)).peak_versions
+            versions = min(versions, math.ceil(1.25 * peak))  # later peaks are a little higher
     return versions * version + rest
 
 

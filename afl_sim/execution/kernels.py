@@ -69,9 +69,11 @@ class Kernels:
         counts: np.ndarray,
         gather: Callable[[np.ndarray], Batch],
         put: Callable[[np.ndarray], Any] = np.asarray,
+        *,
+        usual_steps: bool,
     ) -> Result:
         """Runs the plan (`indices`, `counts`), in which a count of 0 marks a step to leave out."""
-        if self.compiled_whole:
+        if self.compiled_whole and usual_steps:
             return self._whole(job, gather(indices))
         progress, steps = self._begin(job), counts.shape[-1]
         for first in range(0, steps, self._steps_in_a_call):
@@ -101,7 +103,7 @@ class Kernels:
 
         if self._steps_in_a_call > 1:
             return jax.lax.fori_loop(0, jnp.count_nonzero(counts), step, progress)
-        if self._many and self._masked:
+        if self._many:
             return optax.tree.where(counts[0] > 0, step(0, progress), progress)
         return step(0, progress)
 

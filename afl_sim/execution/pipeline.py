@@ -18,8 +18,10 @@ from afl_sim.execution.engine import Engine
 from afl_sim.execution.executor import Executor
 from afl_sim.execution.lookahead import Lookahead
 from afl_sim.timing import Event
+from afl_sim.timing.schedule import stretch
 
 ServerBlock = Callable[[State, list[Update], list[Event]], tuple[State, Receipt]]
+Answering = Callable[[State, Event, Executor], tuple[State, Event]]
 Steps = Iterator[tuple[State, Row | None]]
 
 
@@ -32,14 +34,42 @@ class _Unsettled(NamedTuple):
 
 @contextlib.contextmanager
 def run_ahead(
-    engine: Engine, serve: ServerBlock, state: State, events: Iterator[Event], every_arrival: bool
+    engine: Engine,
+    blocks: tuple[ServerBlock, Answering],
+    state: State,
+    rounds: int | None,
+    time: float | None,
+    every_arrival: bool,
 ) -> Iterator[Steps]:
-    """The states after those events, each with its row if one is due. Leaving stops all work."""
+    """The states up to those limits, each with its row if one is due. Leaving stops all work."""
+    serve, answer = blocks
+    limit = 1 if every_arrival else engine.adds_in_a_group or 1
+    last_version = None if rounds is None else state.version + rounds
+
+    def passes(executor: Executor, state: State) -> Steps:
+        """Each pass looks ahead as far as the policy's next question."""
+        asked = True
+        while asked:
+            left = None if last_version is None else last_version - state.version
+            events = stretch(engine.parts.schedule.given(state.answers), state.arrivals, left, time)
+            ahead, asked = Lookahead(executor, engine.parts.jobs, events, state.arrivals), False
+            served = _served(engine, executor, ahead, serve, state, limit)
+            for later, row, event in _settled(engine, executor, state, served):
+                state, asked = later, bool(event.question)
+                if asked:
+                    state, whole = answer(state, event, executor)
+                    if whole.passes(time):
+                        return
+                    if not event.committed and _is_due(engine, state, whole):
+                        row = make_row(state, engine.evaluate(state, executor))
+                yield state, row
+
     with engine.executor() as executor:
-        ahead = Lookahead(executor, engine.parts.jobs, events, state.arrivals)
-        limit = 1 if every_arrival else engine.adds_in_a_group or 1
-        served = _served(engine, executor, ahead, serve, state, limit)
-        yield _settled(engine, executor, state, served)
+        yield passes(executor, state)
+
+
+def _is_due(engine: Engine, state: State, last: Event) -> bool:
+    return last.committed and state.version % engine.parts.eval_every == 0
 
 
 def _served(
@@ -55,7 +85,7 @@ def _served(
         if not events:
             return
         state, receipt = serve(state, updates, events)
-        due = events[-1].committed and state.version % engine.parts.eval_every == 0
+        due = _is_due(engine, state, events[-1])
         portions = engine.parts.evaluator.portions(state) if due else []
         scores = list(map(executor.evaluate, engine.scoring_calls(state, portions))) if due else []
         yield _Unsettled(state, receipt, portions, scores)
@@ -63,16 +93,17 @@ def _served(
 
 def _settled(
     engine: Engine, executor: Executor, state: State, served: Iterator[_Unsettled]
-) -> Steps:
+) -> Iterator[tuple[State, Row | None, Event]]:
     queue: collections.deque[_Unsettled] = collections.deque()
     read_lag = executor.read_lag if engine.adds_in_a_group else 0  # single adds have read already
 
-    def release() -> tuple[State, Row | None]:
+    def release() -> tuple[State, Row | None, Event]:
         nonlocal state
         later, receipt, portions, futures = queue.popleft()
         state = settle(state, later, receipt, engine.parts.server.skip_nonfinite)
         scores = [future.result() for future in futures]
-        return state, make_row(state, engine.combine(state, portions, scores)) if scores else None
+        row = make_row(state, engine.combine(state, portions, scores)) if scores else None
+        return state, row, receipt.events[-1]
 
     for newest in served:
         queue.append(newest)

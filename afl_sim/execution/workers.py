@@ -34,9 +34,14 @@ class Worker:
         self.capacity = self._grouped.capacity if self._grouped else 1
 
     def train(self, jobs: list[Job], abandoned: Callable[[], bool] = bool) -> list[Result]:
-        if self._grouped:
-            return self._grouped.train(jobs)
-        (job,), away = jobs, self._device != self._home
+        if not self._grouped:
+            return [self._train_one(job, abandoned) for job in jobs]
+        usual = [job for job in jobs if not job.ids.steps]
+        results = iter(self._grouped.train(usual) if usual else ())
+        return [self._train_one(job, abandoned) if job.ids.steps else next(results) for job in jobs]
+
+    def _train_one(self, job: Job, abandoned: Callable[[], bool]) -> Result:
+        away, plan = self._device != self._home, self._training.plan(job)
 
         def gather(indices: np.ndarray) -> Batch:
             if abandoned():
@@ -44,10 +49,10 @@ class Worker:
             return {key: x.take(indices, axis=0) for key, x in self._training.data.train.items()}
 
         moved = jax.device_put(job, self._device) if away else job
-        result = self._kernels.train(moved, *self._training.plan(job), gather)
+        result = self._kernels.train(moved, *plan, gather, usual_steps=not job.ids.steps)
         result = jax.device_put(result, self._home) if away else result
         result.loss.block_until_ready()
-        return [result]
+        return result
 
 
 class Workers:

@@ -4,6 +4,7 @@ Each also takes `ax=`, to draw into your own figure. A picture with two panels t
 or draws only its first panel into one.
 """
 
+import collections
 import io
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,17 +13,33 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.data import Data
-from afl_sim.timing import Statistics
+from afl_sim.timing import Schedule, Statistics
+from afl_sim.timing.timeline import ARRIVED, COMMITTED, DISCARDED, LOST, RUNNING, spans
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["arrivals", "comparison", "label_split", "learning_curves", "shares", "staleness"]
+__all__ = [
+    "arrivals",
+    "comparison",
+    "label_split",
+    "learning_curves",
+    "shares",
+    "staleness",
+    "timeline",
+]
 
-AXIS = errors.one_of(["time", "arrivals", "round"])
+AXIS = errors.one_of(["time", "arrivals", "round", "bytes", "bytes_up", "bytes_down"])
 BAND = errors.one_of(["range", "deviation"])
 _FEW = 40  # clients that can each have a bar
-_LABELS = {"time": "simulated time"}
+_LABELS = {"time": "simulated time", "bytes": "bytes up and down"}
+_MAX_JOBS_DRAWN = 20_000
+_OUTCOMES = {
+    ARRIVED: ("taken", "C0"),
+    DISCARDED: ("discarded", "C1"),
+    LOST: ("lost", "C3"),
+    RUNNING: ("running", "0.75"),
+}
 _OVER_CLIENTS = {
     "mean": "mean client {}",
     "weighted": "weighted mean client {}",
@@ -38,7 +55,7 @@ def learning_curves(
     import pandas as pd
 
     AXIS.check(against=against)
-    frame = pd.DataFrame(metrics)
+    frame = with_axis(pd.DataFrame(metrics), against)
     (errors.one_of(frame.columns) | errors.NONE).check(metric=metric)
     kinds = [
         ["test_accuracy", "validation_accuracy"],
@@ -118,6 +135,38 @@ def arrivals(statistics: Statistics, *, ax: Any = None) -> "Figure":
     return figure
 
 
+def timeline(schedule: Schedule, rounds: int, *, ax: Any = None) -> "Figure":
+    """Each client's jobs in the first rounds as taken, discarded or lost, with the commits.
+
+    Of many clients, it shows the 40 with the most jobs. For a policy that asks for losses, pass
+    `sim.schedule.given(state.answers)`.
+    """
+    figure, (axis,) = _figure(1, ax, width=8, height=4.2)
+    found = list(spans(schedule, rounds))
+    commits, jobs = ([s for s in found if (s.outcome == COMMITTED) == own] for own in (True, False))
+    counts = collections.Counter(job.client for job in jobs)
+    shown = sorted(client for client, _ in counts.most_common(_FEW))
+    row = {client: place for place, client in enumerate(shown)}
+    if sum(counts[client] for client in shown) > _MAX_JOBS_DRAWN:
+        raise errors.ArgumentError("rounds", f"gives over {_MAX_JOBS_DRAWN:,} jobs to draw.")
+    style = {"linewidth": min(8, 130 / max(len(shown), 1))}
+    for outcome, (label, color) in _OUTCOMES.items():
+        own = [job for job in jobs if job.outcome == outcome and job.client in row]
+        if own:
+            bars = zip(*((row[j.client], j.start_time, j.end_time) for j in own), strict=True)
+            axis.hlines(*bars, color=color, label=label, **style)
+    ended = [job for job in jobs if job.client in row and job.outcome != RUNNING]
+    ends = [job.end_time for job in ended], [row[job.client] for job in ended]
+    axis.plot(*ends, "|", color="black", markersize=style["linewidth"] + 1, markeredgewidth=0.6)
+    times = [commit.time for commit in commits]
+    axis.vlines(times, -0.7, len(shown) - 0.3, "0.4", ":", "commit", linewidth=0.8, zorder=0)
+    names = [str(client) if schedule.names is None else schedule.names[client] for client in shown]
+    axis.set_yticks(range(len(shown)), names, parse_math=False, size=8 if len(shown) < 25 else 6)
+    axis.set(xlabel=words("time"), ylabel="client", ylim=(-0.7, max(len(shown), 1) - 0.3))
+    axis.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=5)
+    return figure
+
+
 def staleness(statistics: Statistics, *, ax: Any = None) -> "Figure":
     """The distribution of staleness, and the number of versions that it keeps alive."""
     figure, (left, *rest) = _figure(2, ax)
@@ -169,7 +218,7 @@ def comparison(
     figure, (axis,) = _figure(1, ax, width=8, height=4.2)
     lines, names, ends, lowest = [], [], [], np.inf
     for index, (name, runs) in enumerate(groups.items()):
-        frames = [frame for frame in map(pd.DataFrame, runs) if metric in frame]
+        frames = [with_axis(frame, against) for frame in map(pd.DataFrame, runs) if metric in frame]
         if not frames:
             continue
         first = max(frame[against].iloc[0] for frame in frames)
@@ -200,6 +249,13 @@ def comparison(
     for text in owner.legend(lines, names, frameon=False, loc=place).get_texts():
         text.set_parse_math(False)  # names are users' text
     return figure
+
+
+def with_axis(frame: Any, against: str) -> Any:
+    """Rows of metrics that have that column. `bytes` is the sum of both directions."""
+    if against.startswith("bytes") and "bytes_up" not in frame:
+        raise errors.ArgumentError("against", f"is {against}, which needs a run with count_bytes.")
+    return frame.assign(bytes=frame.bytes_up + frame.bytes_down) if against == "bytes" else frame
 
 
 def words(column: str) -> str:

@@ -11,6 +11,7 @@ from afl_sim.aggregators import Aggregator, Arrival, Population, Update
 from afl_sim.aggregators.transforms import Transform, chain
 from afl_sim.base import errors
 from afl_sim.base.records import Tree
+from afl_sim.base.traffic import effect_of, in_turn
 from afl_sim.clients.client import Client, LocalStep
 
 
@@ -55,7 +56,7 @@ def error_feedback(client: Client, *compressors: Transform) -> Client:
         )
     if personal := client.personal:
         hooks["personal"] = lambda params, state: personal(params, state["own"])
-    return client.replace(**hooks)
+    return client.replace(**hooks, traffic=in_turn(client.traffic, effect_of(*compressors)))
 
 
 def from_hidden_model(client: Client, compress: Transform) -> Client:
@@ -69,7 +70,9 @@ def from_hidden_model(client: Client, compress: Transform) -> Client:
             raise errors.InputError("qafel's client needs qafel's aggregator.")
         return local.shared
 
-    return client.replace(begin=begin, finish=finish)
+    # A job gets the hidden model in place of the server's, and not beside it.
+    traffic = in_turn(lambda own: own.replace(shared_bytes=0), effect_of(compress))
+    return client.replace(begin=begin, finish=finish, traffic=traffic)
 
 
 def with_hidden_model(inner: Aggregator, compress: Transform) -> Aggregator:
@@ -88,7 +91,7 @@ def with_hidden_model(inner: Aggregator, compress: Transform) -> Aggregator:
         sent = compress(optax.tree.sub(params, hidden), Arrival(zero - 1, zero, zero, zero, key))
         return params, (buffer, optax.tree.add(hidden, sent))
 
-    return Aggregator(init, add, commit, inner.init_memory, share=lambda state: state[1])
+    return Aggregator(init, add, commit, inner.init_memory, lambda state: state[1], inner.traffic)
 
 
 def _own(local: LocalStep) -> LocalStep:
@@ -96,7 +99,7 @@ def _own(local: LocalStep) -> LocalStep:
 
 
 def _compress(compress: Transform, delta: Tree, local: LocalStep) -> Tree:
-    """A client cannot know how stale its update will be, so that is given as 0."""
+    """A client cannot know when its update will arrive, so time and staleness are given as 0."""
     return compress(
         delta, Arrival(local.client, jnp.int32(0), local.size, local.version, local.key)
     )

@@ -51,6 +51,7 @@ def keeping(client: Client, names: Collection[str]) -> Client:
         begin=lambda params, state, local: merged(params, state),
         finish=finish,
         personal=merged,
+        traffic=lambda traffic: traffic.without(names),
     )
 
 

@@ -1,4 +1,4 @@
-"""A population's speeds and absences, and the passing of simulated time."""
+"""A population's speeds and absences, and how long its jobs take."""
 
 import dataclasses
 import heapq
@@ -12,6 +12,7 @@ from afl_sim.base import errors
 from afl_sim.base.seeding import Stream
 from afl_sim.timing.availability import Availability
 from afl_sim.timing.latency import Latency, exponential
+from afl_sim.timing.workload import Workload, known
 
 RATE_SIGMA = errors.number(0, 10)
 DROPOUT = errors.number(0, 0.99)
@@ -33,6 +34,8 @@ class Clocks:
         dropout: the probability that a job's update is lost.
         names: what CSV files call the clients. By default, their indices.
         seed: of all the above.
+        upload, download: bytes per unit of time, for all or for each client. A job's transfers add
+            to its latency.
     """
 
     num_clients: int
@@ -46,6 +49,8 @@ class Clocks:
     dropout: float = 0.0
     names: Sequence[str] | None = None
     seed: int = 0
+    upload: ArrayLike | None = None
+    download: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         errors.CLIENTS.check(num_clients=self.num_clients)
@@ -53,6 +58,11 @@ class Clocks:
         DROPOUT.check(dropout=self.dropout)
         if not (self.means() > 0).all():
             raise errors.ArgumentError("mean_latencies", "must all be above 0.")
+        _transfer_times(self, 1, 1)
+
+    @property
+    def has_transfers(self) -> bool:
+        return self.upload is not None or self.download is not None
 
     def means(self) -> np.ndarray:
         """Each client's mean latency."""
@@ -76,67 +86,19 @@ def per_client(name: str, values: ArrayLike, num_clients: int) -> np.ndarray:
     return array.astype(float)
 
 
-class World:
-    """One playing of the clocks: who is idle, offline or training at the present time."""
-
-    def __init__(self, clocks: Clocks, weights: np.ndarray | None = None) -> None:
-        n, seed = clocks.num_clients, clocks.seed
-        self.time = 0.0
-        self.running: list[tuple[float, int]] = []
-        self._idle: list[tuple[float, int]] = []
-        self._offline: list[tuple[float, int]] = []
-        self._dropout, self._job_end = clocks.dropout, _job_ends(clocks)
-        self._weights = [1.0] * n if weights is None else weights.tolist()
-        self._last_ticket = 0.0
-        self._sampling_rng = Stream.SAMPLING.rng(seed)
-        self._dropout_rng = Stream.DROPOUT.rng(seed)
-        availability = clocks.availability or (lambda rng, n: lambda client, time: time)
-        self._next_online = availability(Stream.AVAILABILITY.rng(seed), n)
-        for client in range(n):
-            if self._weights[client] > 0:
-                self.release(client)
-
-    def release(self, client: int) -> None:
-        """Lets the client be drawn again."""
-        # In a race of exponential tickets, each next winner is drawn in proportion to its weight.
-        wait = self._sampling_rng.standard_exponential() / self._weights[client]
-        heapq.heappush(self._idle, (self._last_ticket + wait, client))
-
-    def start_jobs(self, places: int) -> Iterator[int]:
-        """Starts idle, online clients until `places` jobs are running, and yields them."""
-        while self._offline and self._offline[0][0] <= self.time:
-            self.release(heapq.heappop(self._offline)[1])
-        while self._idle and len(self.running) < places:
-            self._last_ticket, client = heapq.heappop(self._idle)
-            online = self._next_online(client, self.time)
-            if online <= self.time:
-                heapq.heappush(self.running, (self._job_end(self.time, client), client))
-                yield client
-            elif online < math.inf:
-                heapq.heappush(self._offline, (online, client))
-
-    def alive(self) -> bool:
-        return bool(self.running or self._offline)
-
-    def advance(self, places: int) -> tuple[int, bool] | None:
-        """Moves time on. If a job ends there, gives its client and whether it was delivered."""
-        wakes = self._offline[0][0] if self._offline and len(self.running) < places else math.inf
-        if not self.running or wakes < self.running[0][0]:
-            self.time = wakes
-            return None
-        self.time, client = heapq.heappop(self.running)
-        online = self._next_online(client, self.time)
-        if self.time < online < math.inf:
-            heapq.heappush(self.running, (online, client))
-            return None
-        dropout = self._dropout
-        lost = online == math.inf or (dropout > 0 and self._dropout_rng.random() < dropout)
-        return client, not lost
+def draw_weights(weights: ArrayLike, num_clients: int) -> np.ndarray:
+    """Scaled so that the largest is 1."""
+    array = per_client("weights", weights, num_clients)
+    positive = array[array > 0]
+    if array.min() < 0 or not len(positive) or positive.max() / 1e9 > positive.min():
+        problem = "must be 0 or positive, not all 0, and within a factor of 1e9 of each other."
+        raise errors.ArgumentError("weights", problem)
+    return array / positive.max()
 
 
-def always_busy(clocks: Clocks) -> Iterator[tuple[float, int]]:
-    """The times and clients at which `World` ends jobs if nobody ever idles, found faster."""
-    n, job_end = clocks.num_clients, _job_ends(clocks)
+def always_busy(clocks: Clocks, workload: Workload | None) -> Iterator[tuple[float, int]]:
+    """The times and clients at which a `Server` ends jobs if nobody ever idles, found faster."""
+    n, job_end = clocks.num_clients, job_ends(clocks, workload)
     ends, rank = np.empty(n), min(n - 1, max(256, n // 64))
     order = Stream.SAMPLING.rng(clocks.seed).standard_exponential(n).argsort(kind="stable")
     ends[order] = [job_end(0.0, client) for client in order.tolist()]
@@ -153,14 +115,29 @@ def always_busy(clocks: Clocks) -> Iterator[tuple[float, int]]:
                 ends[ended[1]] = end
 
 
-def _job_ends(clocks: Clocks) -> Callable[[float, int], float]:
+def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
     latency, mean, rng = clocks.latency, clocks.means().item, Stream.LATENCY.rng(clocks.seed)
+    transfer = None
+    if clocks.has_transfers:
+        workload = known(workload, "The time of a transfer")
+        transfer = _transfer_times(clocks, workload.bytes_up, workload.bytes_down).item
 
-    def job_end(time: float, client: int) -> float:
-        duration = float(latency(rng, client, mean(client)))
+    def job_end(time: float, client: int, share_of_steps: float = 1.0) -> float:
+        duration = float(latency(rng, client, mean(client) * share_of_steps))
         if not (duration > 0 and time + duration < math.inf):
             problem = f"must be finite and above 0, but is {duration} for client {client}."
             raise errors.ArgumentError("latency", problem)
-        return time + duration
+        return time + duration + transfer(client) if transfer else time + duration
 
     return job_end
+
+
+def _transfer_times(clocks: Clocks, bytes_up: int, bytes_down: int) -> np.ndarray:
+    times = np.zeros(clocks.num_clients)
+    for name, size in (("upload", bytes_up), ("download", bytes_down)):
+        if (given := getattr(clocks, name)) is not None:
+            given = given if np.ndim(given) else np.full(len(times), given)
+            if not ((rates := per_client(name, given, len(times))) > 0).all():
+                raise errors.ArgumentError(name, "must be above 0 for every client.")
+            times += size / rates
+    return times

@@ -1,15 +1,19 @@
-"""Events by index, from a schedule that can only be played from its start."""
+"""Events by position, from a schedule that can only be played from its start."""
 
 import collections
-import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 
-from afl_sim.timing.events import Event
+from afl_sim.base.logs import EMPTY, Log
+from afl_sim.timing.events import Event, Question, UnansweredError
 
 _RECENT_EVENTS = 4096  # that a cursor keeps; earlier ones are played again, so memory stays flat
 _MAX_CURSORS = 32
 _MAX_CLIENTS = 500_000  # over all cursors, since each has the whole population; at least two fit
+
+# An event as far as it was known at each of its questions, with the count of answers by then.
+_Stages = list[tuple[int, Event]]
 
 
 class _Cursor:
@@ -17,18 +21,40 @@ class _Cursor:
 
     def __init__(self, events: Iterator[Event]) -> None:
         self._events, self._played = events, 0
-        self._recent: collections.deque[Event] = collections.deque(maxlen=_RECENT_EVENTS)
+        self._recent: collections.deque[_Stages] = collections.deque(maxlen=_RECENT_EVENTS)
+        self._answers, self._heard = EMPTY, 0
+        self._question: Question | None = None
 
-    def distance(self, index: int) -> float:
+    def distance(self, position: int, answers: Log) -> float:
         """How many more events it takes to know that one."""
-        forgotten = index < self._played - len(self._recent)
-        return float("inf") if forgotten else max(0, index + 1 - self._played)
+        if position < self._played - len(self._recent):
+            return math.inf
+        if self._heard and not answers.agrees_with(self._answers, min(self._heard, len(answers))):
+            return math.inf
+        return max(0, position + 1 - self._played)
 
-    def event(self, index: int) -> Event | None:
-        for event in itertools.islice(self._events, max(0, index + 1 - self._played)):
-            self._recent.append(event)
-            self._played += 1
-        return self._recent[index - self._played] if index < self._played else None
+    def event(self, position: int, answers: Log) -> Event | None:
+        """Raises `UnansweredError` without harm to the cursor."""
+        while self._played <= position or (
+            self._played == position + 1 and self._can_hear(answers)
+        ):
+            if self._question:
+                self._heard, self._answers = self._question.hear(answers, self._heard), answers
+            if (event := next(self._events, None)) is None:
+                return None
+            if not self._question:
+                self._recent.append([])
+                self._played += 1
+            self._recent[-1].append((self._heard, event))
+            self._question = event.question
+        for heard, event in reversed(self._recent[position - self._played]):
+            if heard <= len(answers):
+                return event
+        raise UnansweredError
+
+    def _can_hear(self, answers: Log) -> bool:
+        asked = self._question
+        return asked is not None and self._heard + len(asked.subjects) <= len(answers)
 
 
 class Cursors:
@@ -39,24 +65,24 @@ class Cursors:
         capacity = max(2, min(_MAX_CURSORS, _MAX_CLIENTS // num_clients))
         self._cursors: collections.deque[_Cursor] = collections.deque(maxlen=capacity)
 
-    @property
-    def have_played(self) -> bool:
-        return bool(self._cursors)
-
-    def event(self, index: int) -> Event | None:
+    def event(self, position: int, answers: Log) -> Event | None:
         with self._lock:
             # It is out of the list while it plays: an interrupted one would pass for finished.
-            cursor = self._take_nearest(index)
-            event = cursor.event(index)
+            cursor = self._take_nearest(position, answers)
+            try:
+                event = cursor.event(position, answers)
+            except UnansweredError:
+                self._cursors.append(cursor)
+                raise
             self._cursors.append(cursor)  # which drops the one that was unused for longest
             return event
 
-    def _take_nearest(self, index: int) -> _Cursor:
+    def _take_nearest(self, position: int, answers: Log) -> _Cursor:
         cursors = self._cursors
-        if cursors and cursors[-1].distance(index) <= 1:
+        if cursors and cursors[-1].distance(position, answers) <= 1:
             return cursors.pop()
-        nearest = min(cursors, key=lambda cursor: cursor.distance(index), default=None)
-        if nearest is None or nearest.distance(index) > index + 1:
+        nearest = min(cursors, key=lambda cursor: cursor.distance(position, answers), default=None)
+        if nearest is None or nearest.distance(position, answers) > position + 1:
             return _Cursor(self._play())
         cursors.remove(nearest)
         return nearest

@@ -1,15 +1,46 @@
-"""From what happens in a protocol to the events that a simulation steps through."""
+"""From what happens at a server to the events that a simulation steps through."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from afl_sim.base import errors
+from afl_sim.base.logs import Log
+
 IDLE = -1  # in place of a version: the client has no job
 
-START, ARRIVE, DISCARD, COMMIT, LOSE = range(5)
-Happening = tuple[int, float, int]  # kind, time, client
+START, ARRIVE, DISCARD, COMMIT, LOSE, ASK = range(6)
+# Kind, time, client, and a detail or None: the steps that a job is started with, the time at which
+# one that was held back had ended, or the question.
+Happening = tuple[int, float, int, Any]
 Assignment = tuple[int, int]  # client, version
+
+
+class UnansweredError(errors.InputError):
+    def __str__(self) -> str:
+        return (
+            "The policy asks for losses, so this part of its schedule is known only after "
+            "training. For the part that a state has passed, use sim.schedule.given(state.answers)."
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class Question:
+    """A policy waits for a loss for each subject: a client if it probes, or else an arrival."""
+
+    subjects: list[int]
+    probes: bool
+    answer: np.ndarray | None = None
+
+    def hear(self, answers: Log, heard: int) -> int:
+        """Takes its answer from those after the first `heard`. Gives the new number heard."""
+        end = heard + len(self.subjects)
+        if end > len(answers):
+            raise UnansweredError
+        self.answer = np.array([answers[index] for index in range(heard, end)])
+        return end
 
 
 class _Fields(NamedTuple):
@@ -28,19 +59,33 @@ class Event(_Fields):
     """One arrival, and what follows from it until the next.
 
     Attributes:
-        time: when the update reaches the server.
+        time: when the server takes the update.
         client: who sent it.
         job: how many jobs that client had before this one, discarded ones included.
         start_version: the version that the job started from.
         staleness: the server's version minus `start_version`.
-        committed: whether this arrival fills the buffer.
+        committed: whether this is the last arrival of its round.
         discarded: how many jobs were discarded or lost since the arrival before.
         before: changes to the ASM's lookup that precede the global update, if there is one.
         after: those that follow it.
         lost: how many of `discarded` dropped out.
+        steps: the job's local steps, if a policy chose them.
+        commit_time: of the global update, if any. A deadline can make it later than `time`.
+        jobs_started: how many jobs had been started by that update.
+        question: what the policy asks next. The event says what follows only up to there.
     """
 
-    lost = 0  # outside the tuple, which programs may unpack
+    # These lie outside the tuple, which programs may unpack.
+    lost = 0
+    steps: int | None = None
+    commit_time: float | None = None
+    jobs_started = 0
+    question: Question | None = None
+    lookup: np.ndarray | None = None  # of the opening, which precedes the first arrival
+
+    def passes(self, time: float | None) -> bool:
+        """Whether its arrival or its round lies after that time."""
+        return time is not None and (self.commit_time or self.time) > time
 
 
 class Totals(NamedTuple):
@@ -50,51 +95,71 @@ class Totals(NamedTuple):
     staleness_max: int = 0
     discarded: int = 0
     lost: int = 0
+    jobs_started: int = 0  # by the last commit
 
     def plus(self, events: Iterable[Event]) -> "Totals":
-        total, most, discarded, lost = self
+        total, most, discarded, lost, started = self
         for event in events:
             total, most = total + event.staleness, max(most, event.staleness)
             discarded, lost = discarded + event.discarded, lost + event.lost
-        return Totals(total, most, discarded, lost)
+        return Totals(total, most, discarded, lost, started)
 
 
-def fold(happenings: Iterable[Happening], buffer_size: int, initial: np.ndarray) -> Iterator[Event]:
+def fold(happenings: Iterable[Happening], num_clients: int) -> Iterator[Event]:
     """Groups happenings by arrival. An event is complete when the next arrival is seen.
 
-    By the first event, `initial` is filled with the lookup that precedes it.
+    The first is the opening, which has no arrival. At each question, the event so far comes too.
     """
-    held, jobs = [IDLE] * len(initial), [0] * len(initial)
-    version = arrivals = discarded = lost = 0
-    event: Event | None = None
+    held, jobs, steps = [IDLE] * num_clients, [0] * num_clients, dict[int, int]()
+    version = discarded = lost = started = 0
+    opening = event = Event(0.0, IDLE, 0, 0, 0, False, 0, [], [])
     changes: list[Assignment] = []
-    for kind, time, client in happenings:
+    for kind, time, client, detail in happenings:
         if kind == START:
-            held[client] = version
+            held[client], started = version, started + 1
+            if detail:
+                steps[client] = detail
             if changes and changes[-1] == (client, IDLE):
                 changes.pop()
-            if event is not None:
+            if event is not opening:
                 changes.append((client, version))
-            continue
-        if kind == COMMIT:
-            assert event is not None
+        elif kind == COMMIT:
+            event = _copy(event, True, commit_time=time, jobs_started=started)
             version, changes = version + 1, event.after
-            continue
-        if kind == ARRIVE:
-            if event is None:
-                initial[:] = held
-            else:
-                yield event
-            arrivals, start, changes = arrivals + 1, held[client], []
-            full = arrivals % buffer_size == 0
-            event = Event(
-                time, client, jobs[client], start, version - start, full, discarded, changes, []
-            )
-            if lost:
-                event.lost = lost
-        discarded, lost = (0, 0) if kind == ARRIVE else (discarded + 1, lost + (kind == LOSE))
-        jobs[client] += 1
-        held[client] = IDLE
-        changes.append((client, IDLE))
-    if event is not None:
-        yield event
+        elif kind == ASK:
+            yield _copy(event, event.committed, question=detail)
+        else:
+            own_steps = steps.pop(client, None)
+            if kind == ARRIVE:
+                yield _with_lookup(event, held) if event is opening else event
+                start, changes = held[client], []
+                event = Event(
+                    time,
+                    client,
+                    jobs[client],
+                    start,
+                    version - start,
+                    False,
+                    discarded,
+                    changes,
+                    [],
+                )
+                if lost or own_steps:
+                    event.lost, event.steps = lost, own_steps
+            discarded, lost = (0, 0) if kind == ARRIVE else (discarded + 1, lost + (kind == LOSE))
+            jobs[client] += 1
+            held[client] = IDLE
+            changes.append((client, IDLE))
+    yield _with_lookup(event, held) if event is opening else event
+
+
+def _copy(event: Event, committed: bool, **extras: Any) -> Event:
+    *arrival, _, discarded, before, after = event
+    twin = Event._make([*arrival, committed, discarded, list(before), list(after)])
+    vars(twin).update(vars(event), **extras)
+    return twin
+
+
+def _with_lookup(opening: Event, held: list[int]) -> Event:
+    opening.lookup = np.array(held, np.int32)
+    return opening

@@ -1,17 +1,52 @@
-"""The two modes: who is given a job, and which updates the server takes."""
+"""Schedules from policies: the two modes, and users' own."""
 
+import collections
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
-from afl_sim.timing.clocks import Clocks, World, always_busy, per_client
-from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, LOSE, START, Happening
-from afl_sim.timing.schedule import Schedule
+from afl_sim.timing.clocks import Clocks, always_busy, draw_weights
+from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Happening
+from afl_sim.timing.schedule import Play, Schedule, Traits
+from afl_sim.timing.server import Policy, Server, play
+from afl_sim.timing.workload import Workload
 
 REPLY = errors.one_of(["before", "after"])
+
+
+def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
+    """Who trains, and when the server commits, is up to `policy`.
+
+    Args:
+        clocks: the population.
+        policy: a generator function that drives an `afl.timing.Server`. It is run from its start
+            whenever the schedule is played, so it must keep its state in local variables.
+        buffer_size: the most updates that a round can hold.
+
+    Example:
+        Async mode, where each round has five updates:
+
+        >>> def policy(server):
+        ...     for client in range(server.num_clients):
+        ...         server.start(client)
+        ...     while True:
+        ...         job = yield server.wait()
+        ...         server.take(job)
+        ...         server.start(job.client)
+        ...         if server.buffered == 5:
+        ...             server.commit()
+        >>> schedule = custom(Clocks(20), policy, buffer_size=5)
+    """
+    errors.FUNCTION.check(policy=policy)
+    errors.BUFFER.check(buffer_size=buffer_size)
+    ending = "the policy has ended, or the clients that it waits for are offline for good"
+    playing = _playing(clocks, buffer_size, policy)
+    return _schedule(playing, clocks, buffer_size, ending, rounds_vary=True, is_custom=True)
 
 
 def asynchronous(
@@ -21,6 +56,9 @@ def asynchronous(
     concurrency: int | None = None,
     reply: str = "before",
     max_staleness: int | None = None,
+    deadline: float | None = None,
+    max_jobs: int | None = None,
+    min_separation: int | None = None,
 ) -> Schedule:
     """Clients work at their own pace, and every `buffer_size` arrivals make a round.
 
@@ -32,59 +70,72 @@ def asynchronous(
         reply: whether the job that follows a buffer's last arrival starts `before` or `after`
             the global update.
         max_staleness: staler updates are discarded on arrival.
+        deadline: a round also closes this long after it opened. Running jobs go on.
+        max_jobs: the most arrivals of one client.
+        min_separation: the least difference between the rounds of two arrivals of one client.
     """
     errors.BUFFER.check(buffer_size=buffer_size)
     (errors.whole(1, clocks.num_clients) | errors.NONE).check(concurrency=concurrency)
     (errors.ROUNDS | errors.NONE).check(max_staleness=max_staleness)
+    (errors.POSITIVE | errors.NONE).check(deadline=deadline)
+    (errors.EVERY | errors.NONE).check(max_jobs=max_jobs, min_separation=min_separation)
     REPLY.check(reply=reply)
     places = concurrency or clocks.num_clients
 
-    def play() -> Iterator[Happening]:
-        world, held = World(clocks), [0] * clocks.num_clients
-        version = buffered = 0
+    def policy(server: Server) -> Generator[Any, Any, None]:
+        closes, late = deadline or math.inf, False
+        limit = _limiting(server, max_jobs, min_separation or 0)
         while True:
-            if buffered < buffer_size or reply == "before":
-                for client in world.start_jobs(places):
-                    held[client] = version
-                    yield START, world.time, client
-            if buffered == buffer_size:
-                version, buffered = version + 1, 0
-                yield COMMIT, world.time, 0
-            elif not world.alive():
+            full = server.buffered == buffer_size
+            if not full or reply == "before":
+                for client in server.draw(places - len(server.running)):
+                    server.start(client)
+            if full or late:
+                server.commit()
+                closes, late = server.time + (deadline or math.inf), False
+                continue
+            running, until = len(server.running), closes if server.buffered else math.inf
+            if not running and not server.offline and until == math.inf:
                 return
-            elif ended := world.advance(places):
-                client, taken = ended
-                stale = max_staleness is not None and version - held[client] > max_staleness
-                buffered += taken and not stale
-                world.release(client)
-                yield LOSE if not taken else DISCARD if stale else ARRIVE, world.time, client
+            job = yield server.wait(until, online=running < places)
+            late = job is None and server.time >= until
+            if deadline and server.time > closes:  # rounds without an arrival have passed
+                closes += math.ceil((server.time - closes) / deadline) * deadline
+            if (
+                job
+                and max_staleness is not None
+                and server.version - job.start_version > max_staleness
+            ):
+                server.cancel(job)
+            elif job and server.take(job):
+                limit(job.client)
 
-    def play_busy() -> Iterator[Happening]:
-        jobs = zip(always_busy(clocks), itertools.repeat(True))
+    def play_busy(workload: Workload | None) -> Iterator[Happening]:
+        jobs = zip(always_busy(clocks, workload), itertools.repeat(True))
         return restarting(jobs, clocks.num_clients, buffer_size, reply)
 
-    busy = concurrency is max_staleness is clocks.availability is None and not clocks.dropout
-    ending = "every client is offline for good"
-    return Schedule(
-        play_busy if busy else play, clocks.num_clients, buffer_size, clocks.names, ending
-    )
+    options = concurrency, max_staleness, deadline, max_jobs, min_separation, clocks.availability
+    busy = all(option is None for option in options) and not clocks.dropout
+    playing = play_busy if busy else _playing(clocks, buffer_size, policy)
+    ending = _ending("every client is offline for good", max_jobs, min_separation)
+    return _schedule(playing, clocks, buffer_size, ending, rounds_vary=bool(deadline))
 
 
 def restarting(
     jobs: Iterable[tuple[tuple[float, int], bool]], num_clients: int, buffer_size: int, reply: str
 ) -> Iterator[Happening]:
     """Async mode if every client starts again at once. A job is ((time, client), taken)."""
-    yield from ((START, 0.0, client) for client in range(num_clients))
+    yield from ((START, 0.0, client, None) for client in range(num_clients))
     arrivals = 0
     for (time, client), taken in jobs:
         arrivals += taken
         full = taken and arrivals % buffer_size == 0
-        yield ARRIVE if taken else DISCARD, time, client
+        yield ARRIVE if taken else DISCARD, time, client, None
         if full and reply == "after":
-            yield COMMIT, time, 0
-        yield START, time, client
+            yield COMMIT, time, 0, None
+        yield START, time, client, None
         if full and reply == "before":
-            yield COMMIT, time, 0
+            yield COMMIT, time, 0, None
 
 
 def synchronous(
@@ -93,52 +144,100 @@ def synchronous(
     *,
     weights: ArrayLike | None = None,
     over_selection: int = 0,
+    deadline: float | None = None,
+    max_jobs: int | None = None,
+    min_separation: int | None = None,
 ) -> Schedule:
     """Each round draws online clients without replacement, and waits for `sample_size` of them.
 
-    A job that drops out is replaced by a new draw, so that every round has B arrivals.
+    A job that drops out is replaced by a new draw, so that without a deadline every round has B
+    arrivals.
 
     Args:
         clocks: the population.
         sample_size: B.
         weights: each draw is in proportion to these. By default it is uniform.
         over_selection: this many more clients are drawn, and the slowest are discarded.
+        deadline: a round also closes this long after its first job started, or when nothing runs.
+            Running jobs are discarded.
+        max_jobs, min_separation: as in `asynchronous`.
     """
     candidates = clocks.num_clients
     if weights is not None:
-        weights = per_client("weights", weights, clocks.num_clients)
-        positive = weights[weights > 0]
-        candidates = len(positive)
-        if weights.min() < 0 or not candidates or positive.max() / 1e9 > positive.min():
-            problem = "must be 0 or positive, not all 0, and within a factor of 1e9 of each other."
-            raise errors.ArgumentError("weights", problem)
-        weights = weights / positive.max()
+        candidates = int(np.count_nonzero(draw_weights(weights, clocks.num_clients)))
+        weights = np.array(weights)
     errors.BUFFER.check(sample_size=sample_size)
     if sample_size > candidates:
         problem = f"must be at most the {candidates:,} clients to draw from, not {sample_size:,}."
         raise errors.ArgumentError("sample_size", problem)
     errors.whole(0, candidates - sample_size).check(over_selection=over_selection)
+    (errors.POSITIVE | errors.NONE).check(deadline=deadline)
+    (errors.EVERY | errors.NONE).check(max_jobs=max_jobs, min_separation=min_separation)
 
-    def play() -> Iterator[Happening]:
-        world = World(clocks, None if weights is None else np.asarray(weights))
+    def policy(server: Server) -> Generator[Any, Any, None]:
+        if weights is not None:
+            server.set_weights(weights)
+        limit = _limiting(server, max_jobs, min_separation or 1)
         while True:
-            done: list[int] = []
-            while len(done) < sample_size:
-                places = sample_size + over_selection - len(done)
-                for client in world.start_jobs(places):
-                    yield START, world.time, client
-                if not world.alive():
-                    return
-                if ended := world.advance(places):
-                    client, taken = ended
-                    (done.append if taken else world.release)(client)
-                    yield ARRIVE if taken else LOSE, world.time, client
-            while world.running:
-                done.append(world.running.pop()[1])
-                yield DISCARD, world.time, done[-1]
-            for client in done:
-                world.release(client)
-            yield COMMIT, world.time, 0
+            closes = math.inf
+            while server.buffered < sample_size:
+                places = sample_size + over_selection - server.buffered
+                for client in server.draw(places - len(server.running)):
+                    server.start(client)
+                if not (running := len(server.running)):
+                    if deadline and server.buffered:
+                        break
+                    if not server.offline:
+                        return
+                elif deadline:
+                    closes = min(closes, server.time + deadline)
+                job = yield server.wait(closes, online=running < places)
+                if job is None and server.time >= closes:
+                    break
+                if job and server.take(job):
+                    limit(job.client)
+            server.cancel()
+            server.commit()
 
     ending = "too many clients are offline for good to fill a round"
-    return Schedule(play, clocks.num_clients, sample_size, clocks.names, ending)
+    options = weights, deadline, max_jobs, min_separation, clocks.availability
+    return _schedule(
+        _playing(clocks, sample_size, policy),
+        clocks,
+        sample_size,
+        _ending(ending, max_jobs, min_separation),
+        rounds_vary=bool(deadline),
+        is_uniform_sample=all(own is None for own in options)
+        and not (over_selection or clocks.dropout),
+    )
+
+
+def _limiting(server: Server, max_jobs: int | None, separation: int) -> Callable[[int], None]:
+    """What to call with each client that has arrived."""
+    arrivals: collections.Counter[int] = collections.Counter()
+
+    def limit(client: int) -> None:
+        arrivals[client] += 1
+        if arrivals[client] == max_jobs:
+            server.rest(client, math.inf)
+        elif separation:
+            server.rest(client, separation)
+
+    return limit
+
+
+def _ending(otherwise: str, max_jobs: int | None, min_separation: int | None) -> str:
+    given = {"max_jobs": max_jobs, "min_separation": min_separation}
+    limits = " and ".join(f"{name}={value}" for name, value in given.items() if value)
+    return (
+        f"too few clients may still train to fill a round, with {limits}" if limits else otherwise
+    )
+
+
+def _playing(clocks: Clocks, buffer_size: int, policy: Policy) -> Play:
+    return lambda workload: play(policy, Server(clocks, buffer_size, workload))
+
+
+def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, **traits: bool) -> Schedule:
+    own = Traits(has_transfers=clocks.has_transfers, **traits)
+    return Schedule(playing, clocks.num_clients, size, clocks.names, ending, own)

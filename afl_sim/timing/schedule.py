@@ -1,16 +1,22 @@
 """A lazily extended sequence of arrivals."""
 
 import array
+import copy
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from afl_sim.base import errors
+from afl_sim.base.logs import EMPTY, Log
 from afl_sim.timing.cursors import Cursors
-from afl_sim.timing.events import IDLE, Event, Happening, fold
+from afl_sim.timing.events import ASK, IDLE, Event, Happening, UnansweredError, fold
+from afl_sim.timing.workload import Workload
+
+Play = Callable[[Workload | None], Iterator[Happening]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +28,7 @@ class Statistics:
         share: each client's fraction of the arrivals.
         discarded: the number of jobs that dropped out or were turned away.
         peak_versions: the most versions that the ASM holds at once.
+        commit_time: one value for each round.
     """
 
     time: np.ndarray
@@ -31,63 +38,80 @@ class Statistics:
     share: np.ndarray
     discarded: int
     peak_versions: int
+    commit_time: np.ndarray
+
+
+class Traits(NamedTuple):
+    rounds_vary: bool = False  # in size, up to `buffer_size`
+    is_custom: bool = False  # so it may ask for losses, and choose steps
+    has_transfers: bool = False  # which take time
+    is_uniform_sample: bool = False  # each round is a fresh draw of B from all N
 
 
 class Schedule:
-    """All arrivals of a run, in order. Made by `asynchronous`, `synchronous` and `replay`.
+    """All arrivals of a run, in order, from `asynchronous`, `synchronous`, `custom` and `replay`.
 
     Iterating gives its `Event`s from the first, usually without end.
 
     Attributes:
         num_clients: N.
-        buffer_size: B, in either mode.
+        buffer_size: B, in either mode. Where rounds differ in size, it is their cap.
         names: what CSV files call the clients, or None for their indices.
         ending: why the arrivals stop, if they ever do.
+        traits: for afl_sim's own use. They may change in any release.
     """
 
     def __init__(
         self,
-        play: Callable[[], Iterator[Happening]],
+        play: Play,
         num_clients: int,
         buffer_size: int,
         names: Sequence[str] | None,
         ending: str,
+        traits: Traits = Traits(),  # noqa: B008
+        workload: Workload | None = None,
     ) -> None:
         self.num_clients, self.buffer_size = num_clients, buffer_size
-        self.names, self.ending = names, ending
-        self._play = play
-        self._initial = np.full(num_clients, IDLE, np.int32)  # filled by any playing
-        self._cursors = Cursors(self.__iter__, num_clients)
+        self.names, self.ending, self.traits = names, ending, traits
+        self._play, self._workload, self._answers = play, workload, EMPTY
+        self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
+        self._opening: Event | None = None  # kept if it depends on no answer
 
     def __iter__(self) -> Iterator[Event]:
-        return fold(self._play(), self.buffer_size, self._initial)
+        return itertools.islice(fold(happenings(self), self.num_clients), 1, None)
+
+    def given(self, answers: Log) -> "Schedule":
+        """The schedule of a policy that asks for losses, as far as `state.answers` decide it."""
+        if answers is self._answers:
+            return self
+        view = copy.copy(self)
+        view._answers = answers
+        return view
 
     def event(self, index: int) -> Event | None:
         """The arrival with that index, counted from 0, or None if the schedule ends before it."""
-        return self._cursors.event(index)
+        return self._cursors.event(index + 1, self._answers)
 
     def initial_lookup(self) -> np.ndarray:
         """The ASM's lookup before the first arrival: 0 for clients with a job, otherwise -1."""
-        if not self._cursors.have_played:
-            self.event(0)
-        return self._initial.copy()
+        if (lookup := event_before(self, 0).lookup) is None:
+            raise UnansweredError
+        return lookup.copy()
 
     def statistics(self, rounds: int, *, time: float | None = None) -> Statistics:
         """Describes the first `rounds` rounds, or fewer if `time` passes first. Trains nothing."""
         errors.ROUNDS.check(rounds=rounds)
-        events = itertools.islice(self, rounds * self.buffer_size)
-        first = list(itertools.islice(events, 1))
-        lookup = self._initial.tolist()
+        events = fold(happenings(self), self.num_clients)
+        lookup = np.asarray(next(events).lookup).tolist()
         # The server holds its own version, and IDLE never leaves.
         holders = {0: lookup.count(0) + 1, IDLE: lookup.count(IDLE) + 1}
-        times, counts = array.array("d"), array.array("i")
-        discarded, limit, server = 0, math.inf if time is None else time, len(lookup)
+        times, commits, counts = array.array("d"), array.array("d"), array.array("i")
+        discarded, server = 0, len(lookup)
         lookup.append(0)
-        for event in itertools.chain(first, events):
-            if event.time > limit:
-                break
+        while len(commits) < rounds and (event := next(events, None)) and not event.passes(time):
             changes = event.before
-            if event.committed:
+            if event.commit_time is not None:
+                commits.append(event.commit_time)
                 changes = [*changes, (server, lookup[server] + 1), *event.after]
             for holder, new in changes:
                 old, lookup[holder] = lookup[holder], new
@@ -101,16 +125,45 @@ class Schedule:
         clients, staleness, live = np.asarray(counts).reshape(-1, 3).T
         share = np.bincount(clients, minlength=self.num_clients) / max(len(clients), 1)
         peak = int(live.max(initial=1))
-        return Statistics(np.asarray(times), clients, staleness, live, share, discarded, peak)
+        return Statistics(
+            np.asarray(times), clients, staleness, live, share, discarded, peak, np.asarray(commits)
+        )
+
+
+def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
+    """The schedule as it goes in a simulation. That is the same one, if it depends on none."""
+    if not (schedule.traits.is_custom or schedule.traits.has_transfers):
+        return schedule
+    arguments = schedule.num_clients, schedule.buffer_size, schedule.names, schedule.ending
+    return Schedule(schedule._play, *arguments, schedule.traits, workload)
+
+
+def happenings(schedule: Schedule) -> Iterator[Happening]:
+    """A fresh playing, without its questions."""
+    playing, heard = schedule._play(schedule._workload), 0
+    for happening in playing:
+        if happening[0] == ASK:
+            heard = happening[3].hear(schedule._answers, heard)
+        else:
+            yield happening
+
+
+def event_before(schedule: Schedule, arrivals: int) -> Event:
+    """The last of that many arrivals or, for 0, the opening."""
+    event = (not arrivals and schedule._opening) or schedule.event(arrivals - 1)
+    assert event is not None
+    if not arrivals and not schedule._answers and not event.question:
+        schedule._opening = event
+    return event
 
 
 def stretch(
     schedule: Schedule, first: int, rounds: int | None, time: float | None
 ) -> Iterator[Event]:
-    """The arrivals from index `first` on, until that many more rounds are over or `time` passes."""
+    """The arrivals from index `first` on, until that many more rounds, `time` or a question."""
     indices, rounds_left = itertools.count(first), math.inf if rounds is None else rounds
-    while rounds_left and (event := schedule.event(next(indices))):
-        if time is not None and event.time > time:
-            return
+    while rounds_left and (event := schedule.event(next(indices))) and not event.passes(time):
         rounds_left -= event.committed
         yield event
+        if event.question:
+            return

@@ -7,41 +7,32 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from afl_sim.base import errors, tables
-from afl_sim.timing import availability
+from afl_sim.timing import timeline
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, IDLE, START, Happening
 from afl_sim.timing.protocols import REPLY, restarting
-from afl_sim.timing.schedule import Schedule
+from afl_sim.timing.schedule import Schedule, Traits
 
 MODE = errors.one_of(["async", "sync"])
 
-_OUTCOMES = ("arrived", "discarded", "running")
-_ARRIVED, _DISCARDED, _RUNNING = range(3)
+_OUTCOMES = ("arrived", "discarded", "running", "committed")
+_ARRIVED, _DISCARDED, _RUNNING, _COMMITTED = range(4)
 
 
 def export(schedule: Schedule, path: tables.Path, rounds: int) -> None:
     """Writes the first `rounds` rounds, a row for each job, as a CSV that replays to the same run.
 
-    The last rows are the jobs still running, which keep their start versions alive.
+    The last rows are the jobs still running, which keep their start versions alive. Where rounds
+    may differ in size, each commit has a row too.
     """
-    errors.ROUNDS.check(rounds=rounds)
-    names = client_names(schedule.num_clients, schedule.names)
-    held: dict[int, int] = {}
-    version, now = 0, 0.0
+    names, varies = client_names(schedule.num_clients, schedule.names), schedule.traits.rounds_vary
+    rows = [["time", "client", "start_version", "outcome", *["steps"] * varies]]
+    for span in timeline.spans(schedule, rounds):
+        if varies or span.outcome != timeline.COMMITTED:
+            outcome = timeline.DISCARDED if span.outcome == timeline.LOST else span.outcome
+            row = span.time, names[span.client], span.start_version, outcome
+            rows.append(list(map(str, [*row, *[span.steps or 0] * varies])))
     with open(path, "w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["time", "client", "start_version", "outcome"])
-        for kind, time, client in schedule._play():
-            if kind == ARRIVE and version == rounds:
-                break
-            now = time
-            if kind == START:
-                held[client] = version
-            elif kind == COMMIT:
-                version += 1
-            else:
-                outcome = _OUTCOMES[_ARRIVED if kind == ARRIVE else _DISCARDED]
-                writer.writerow([time, names[client], held.pop(client), outcome])
-        writer.writerows([now, names[c], held[c], _OUTCOMES[_RUNNING]] for c in sorted(held))
+        csv.writer(file).writerows(rows)
 
 
 def replay(
@@ -79,48 +70,63 @@ def replay(
         order, versions = np.lexsort((clients, times, rounds)).tolist(), None
     jobs = list(zip(order, *(a[order].tolist() for a in (times, clients, outcomes)), strict=True))
 
-    def play() -> Iterator[Happening]:
+    steps = np.zeros(len(times))
+    if "steps" in table.columns and versions is not None:
+        steps = table.numbers("steps")
+        wrong = (steps < 0) | (steps % 1 != 0) | (steps > 10**6)
+        table.refuse(wrong, "steps", "is not a number of steps, or 0 for the usual")
+    if versions is None:
+        table.refuse(outcomes == _COMMITTED, "outcome", "needs the column start_version")
+    traits = Traits(rounds_vary=bool((outcomes == _COMMITTED).any()))
+
+    def play(workload: object = None) -> Iterator[Happening]:
         if versions is None and mode == "async":
             ended = (
                 ((t, c), outcome == _ARRIVED) for _, t, c, outcome in jobs if outcome != _RUNNING
             )
             return restarting(ended, num_clients, buffer_size, reply)
-        return _play_versions(jobs, versions, buffer_size, mode, table)
+        return _play_versions(jobs, versions, steps, buffer_size, mode, table)
 
     collections.deque(play(), maxlen=0)  # finds a faulty row now, not hours into the run
-    return Schedule(play, num_clients, buffer_size, names, "the arrivals file has ended")
+    return Schedule(play, num_clients, buffer_size, names, "the arrivals file has ended", traits)
 
 
 _Jobs = list[tuple[int, float, int, int]]  # row, time, client, outcome
 
 
 def _play_versions(
-    jobs: _Jobs, versions: list[int] | None, buffer_size: int, mode: str, table: tables.Table
+    jobs: _Jobs,
+    versions: list[int] | None,
+    steps: np.ndarray,
+    buffer_size: int,
+    mode: str,
+    table: tables.Table,
 ) -> Iterator[Happening]:
     """Each job starts as soon as its version exists and its client is free."""
     if versions is None:
         arrived = np.array([outcome == _ARRIVED for *_, outcome in jobs])
         versions = ((np.cumsum(arrived) - arrived) // buffer_size).tolist()
     upcoming: dict[int, collections.deque] = collections.defaultdict(collections.deque)
-    for (row, _, client, _), start in zip(jobs, versions, strict=True):
-        upcoming[client].append((row, start))
+    for (row, _, client, outcome), start in zip(jobs, versions, strict=True):
+        if outcome != _COMMITTED:
+            upcoming[client].append((row, start))
     waiting: dict[int, list[int]] = collections.defaultdict(list)
     for client, queue in upcoming.items():
         waiting[queue[0][1]].append(client)
-    version, buffer = 0, []
-    yield from ((START, 0.0, client) for client in waiting.pop(0, []))
-    for row, time, client, outcome in jobs:
+    version, buffered = 0, 0
+    commits_by_count = all(outcome != _COMMITTED for *_, outcome in jobs)
+
+    def starts(time: float) -> Iterator[Happening]:
+        for client in waiting.pop(version, []):
+            yield START, time, client, int(steps[upcoming[client][0][0]]) or None
+
+    def end_job(row: int, client: int, outcome: int) -> None:
         _, start = upcoming[client].popleft()
         if start > version or (mode == "sync" and start < version and outcome == _ARRIVED):
             problem = f"cannot be right: in {mode} mode with B={buffer_size} the server is at"
             table.fail(row, "start_version", f"{problem} version {version}")
-        if outcome == _RUNNING:
-            if upcoming[client]:
-                table.fail(row, "outcome", "is only possible in a client's last row")
-            continue
-        yield ARRIVE if outcome == _ARRIVED else DISCARD, time, client
-        if outcome == _ARRIVED:
-            buffer.append(client)
+        if outcome == _RUNNING and upcoming[client]:
+            table.fail(row, "outcome", "is only possible in a client's last row")
         next_row, start = upcoming[client][0] if upcoming[client] else (row, IDLE)
         if mode == "sync" and start == version and outcome == _ARRIVED:
             table.fail(next_row, "client", f"comes twice in one sync round of {buffer_size}")
@@ -128,11 +134,20 @@ def _play_versions(
             problem = f"is older than version {version}, at which the client's last job ended"
             table.fail(next_row, "start_version", problem)
         waiting[start].append(client)
-        yield from ((START, time, client) for client in waiting.pop(version, []))
-        if len(buffer) == buffer_size:
-            version, buffer = version + 1, []
-            yield COMMIT, time, 0
-            yield from ((START, time, client) for client in waiting.pop(version, []))
+
+    yield from starts(0.0)
+    for row, time, client, outcome in jobs:
+        if outcome != _COMMITTED:
+            end_job(row, client, outcome)
+        if outcome in (_ARRIVED, _DISCARDED):
+            if (buffered := buffered + (outcome == _ARRIVED)) > buffer_size:
+                table.fail(row, "outcome", f"overfills the buffer, which holds {buffer_size}")
+            yield ARRIVE if outcome == _ARRIVED else DISCARD, time, client, None
+            yield from starts(time)
+        if buffered and (buffered == buffer_size if commits_by_count else outcome == _COMMITTED):
+            version, buffered = version + 1, 0
+            yield COMMIT, time, 0, None
+            yield from starts(time)
 
 
 def client_names(num_clients: int, names: Sequence[str] | None) -> Sequence[str]:
@@ -145,27 +160,6 @@ def read_values(path: tables.Path, column: str, names: Sequence[str], *, zero: b
     clients, values = table.clients(names), table.numbers(column)
     table.refuse(values < 0, column, "is negative")
     table.refuse((values == 0) & (not zero), column, "must be above 0")
-    repeated = np.ones(len(clients), bool)
-    repeated[np.unique(clients, return_index=True)[1]] = False
-    table.refuse(repeated, "client", "already has a row")
-    _require_all(path, clients, names, "")
+    table.refuse(tables.repeats(clients), "client", "already has a row")
+    tables.require_all(path, clients, names)
     return values[np.argsort(clients)]
-
-
-def read_windows(path: tables.Path, names: Sequence[str]) -> availability.Availability:
-    """Availability from the columns `client`, `start` and `end`."""
-    table = tables.read(path, ["client", "start", "end"])
-    clients, starts = table.clients(names), table.numbers("start")
-    ends = table.numbers("end", infinite=True)
-    table.refuse(ends < starts, "end", "is before the window's start")
-    _require_all(path, clients, names, " Write 0,inf for always online, or 0,0 for never.")
-    spans: list[list[tuple[float, float]]] = [[] for _ in names]
-    for client, start, end in zip(clients.tolist(), starts.tolist(), ends.tolist(), strict=True):
-        spans[client].append((start, end))
-    return availability.windows(spans)
-
-
-def _require_all(path: tables.Path, clients: np.ndarray, names: Sequence[str], hint: str) -> None:
-    missing = np.setdiff1d(np.arange(len(names)), clients)
-    if len(missing):
-        raise errors.InputError(f"{path}: no row for client {names[missing[0]]!r}.{hint}")

@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -128,6 +128,51 @@ def costs(folder: str, repeats: int) -> dict[str, float]:
     figures["evaluating 10,000 clients, over one pass (`mlp`)"] = ratio(
         lambda: each.evaluate(state), lambda: whole.evaluate(state), 5 * repeats
     )
+    return figures
+
+
+def ten_lines(server: afl.timing.Server) -> Generator:
+    for client in range(server.num_clients):
+        server.start(client)
+    while True:
+        own = yield server.wait()
+        server.take(own)
+        server.start(own.client)
+        if server.buffered == server.buffer_size:
+            server.commit()
+
+
+def policies(folder: str, repeats: int) -> dict[str, float]:
+    """What a policy costs, in the time of a run."""
+    figures = {}
+    for model, rounds in (("mlp", 40), ("logreg", 300)):
+        config, built_in = config_for(model, folder), rounds_of(config_for(model, folder), rounds)
+        config.schedule.policy = ten_lines
+        name = f"the ten-line policy, over async mode (`{model}`)"
+        figures[name] = ratio(rounds_of(config, rounds), built_in, repeats)
+    choosing = {"schedule.policy": "power_of_choice"}
+    serial = config_for("mlp", folder, **choosing, **{"execution.parallel_clients": "1"})
+    figures["`power_of_choice` one job at a time, over in parallel (`mlp`)"] = ratio(
+        rounds_of(serial, 10), rounds_of(config_for("mlp", folder, **choosing), 10), repeats
+    )
+    x = np.random.default_rng(0).standard_normal((200_000, 64), np.float32)
+    train = {"x": x, "y": x[:, :10].argmax(axis=1).astype(np.int32)}
+
+    def going_on(clients: int, arrivals: int) -> Work:
+        sim = afl.Simulation(
+            afl.flax_task(lambda rngs: afl.models.LogisticRegression((64,), 10, rngs)),
+            afl.Data(train, {k: v[:500] for k, v in train.items()}, afl.data.iid(len(x), clients)),
+            afl.timing.custom(afl.timing.Clocks(clients), ten_lines, 100),
+            afl.algorithms.plain(afl.Client(steps=1)),
+            eval_every=10**9,
+        )
+        states = [advance(sim, sim.init(), arrivals // 100)]
+        return lambda: states.append(advance(sim, states.pop(), 50))
+
+    small = going_on(100, 1000)
+    for name, sizes in (("100,000 clients", (100_000, 1000)), ("a million arrivals", (100, 10**6))):
+        title = f"an arrival of the ten-line policy at {name}, over that in a small run"
+        figures[title] = ratio(going_on(*sizes), small, repeats)
     return figures
 
 

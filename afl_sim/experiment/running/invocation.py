@@ -25,12 +25,18 @@ from afl_sim.experiment.storage.description import Description
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.packing import Best
 from afl_sim.experiment.storage.results import Run
-from afl_sim.timing.events import Totals
+from afl_sim.timing.events import Totals, UnansweredError
 
 _log = logging.getLogger(__name__)
 _PLOT_SECONDS = 5.0
 _AGREE_EVERY = 16  # arrivals between hosts' votes on stopping
 _GO_ON, _SAVE, _TIME_OUT, _INTERRUPT = range(4)  # such votes, of which the highest wins
+# A run finishes for no other known reason if only an answer showed that a round would be too late.
+_REASONS = {
+    "timeout": "the timeout is near",
+    "interrupted": "a signal came",
+    "finished": "stop.time is reached",
+}
 
 
 class Invocation:
@@ -100,9 +106,8 @@ class Invocation:
                     self._save()
                     self._close("interrupted", f"{type(error).__name__} was raised")
                 raise
-            reasons = {"timeout": "the timeout is near", "interrupted": "a signal came"}
             with together():
-                self._close(status, self._reason() or reasons[status])
+                self._close(status, self._reason() or _REASONS[status])
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         self._state, self._best = packing.unpack(*checkpoint[:2], like=self._state)
@@ -112,7 +117,8 @@ class Invocation:
         self._rows = checkpoint.metrics
         if self._rows:
             self._row = json.loads(self._rows.rstrip().rpartition(b"\n")[2])
-        self._arrivals.extend(self._state.arrivals)
+        with contextlib.suppress(UnansweredError):  # which the checks below then find
+            self._arrivals.extend(self._state.arrivals, self._state.answers)
         stored = checkpoint.record.get("schedule")  # format 1 has no such digest
         same = not stored or computations.same(stored, self._arrivals.as_json())
         if not same or not follows(self._sim.schedule, self._state):
@@ -169,7 +175,7 @@ class Invocation:
                     alone or state.arrivals // _AGREE_EVERY > self._state.arrivals // _AGREE_EVERY
                 )
                 self._state, self.stepped = state, True
-                self._arrivals.extend(state.arrivals)
+                self._arrivals.extend(state.arrivals, state.answers)
                 if state.version > self._round_start[0].version:
                     self._round_start = state, self._arrivals.as_json()
                 if row:
@@ -199,10 +205,10 @@ class Invocation:
             return "stop.accuracy is reached"
         if stop.rounds is not None and state.version >= stop.rounds:
             return "stop.rounds is reached"
-        event = self._sim.schedule.event(state.arrivals)
+        event = self._sim.schedule.given(state.answers).event(state.arrivals)
         if event is None:
             return self._sim.schedule.ending
-        return "stop.time is reached" if stop.time is not None and event.time > stop.time else None
+        return "stop.time is reached" if event.passes(stop.time) else None
 
     def _lacks_last_row(self) -> bool:
         return self._state.version > (self._row["round"] if self._row else 0)
@@ -237,7 +243,7 @@ class Invocation:
         drawn = self._config.plots and self._deadline.remaining() > _PLOT_SECONDS
         if status == "finished" and drawn and self._state.version:
             with self._folder.writing():
-                write_pictures(self._built, Run(self._folder.path), self._state.version)
+                write_pictures(self._built, Run(self._folder.path), self._state)
         summaries.log(self._summarise(status, reason), self._state)
 
     def _summarise(self, status: str, reason: str) -> dict[str, Any]:

@@ -1,22 +1,25 @@
 """What a run will do and the memory that it needs, found without training."""
 
+import contextlib
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from afl_sim.base import errors
+from afl_sim.base.logs import EMPTY, Log
 from afl_sim.execution.machines import host_memory_limit
 from afl_sim.execution.memory import peak_bytes
 from afl_sim.experiment.settings.build import Built
 from afl_sim.timing import Statistics
+from afl_sim.timing.events import UnansweredError
 
 MAX_ARRIVALS = 1_000_000  # that are looked at
 _NAMES_SHOWN = 40
 
 
-def statistics(built: Built, rounds: int | None) -> Statistics:
-    schedule = built.simulation.schedule
+def statistics(built: Built, rounds: int | None, answers: Log = EMPTY) -> Statistics:
+    schedule = built.simulation.schedule.given(answers)
     most = max(1, MAX_ARRIVALS // schedule.buffer_size)
     return schedule.statistics(
         most if rounds is None else min(most, rounds), time=built.config.stop.time
@@ -40,8 +43,9 @@ def _check_memory(built: Built) -> None:
         return
     versions, seen = 1, 0
     if peak_bytes(engine, versions, seen) <= limit:
-        stats = statistics(built, rounds)
-        versions, seen = stats.peak_versions, int(np.count_nonzero(stats.share))
+        with contextlib.suppress(UnansweredError):
+            stats = statistics(built, rounds)
+            versions, seen = stats.peak_versions, int(np.count_nonzero(stats.share))
     if (needed := peak_bytes(engine, versions, seen)) > limit:
         raise errors.InputError(
             f"This run needs about {needed / 1e9:,.1f} GB of memory ({versions:,} live versions, "
@@ -59,7 +63,9 @@ def outline(built: Built) -> list[str]:
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
     rule = config.algorithm.name + " with a custom aggregator" * bool(config.algorithm.aggregator)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.shapes.snapshot.params))
-    names = built.dataset.feature_names
+    names, job_bytes = built.dataset.feature_names, sim.parts.reporter.job_bytes
+    policy, size, traits = config.schedule.policy, sim.schedule.buffer_size, sim.schedule.traits
+    kind = "custom policy" if callable(policy) else policy or config.schedule.mode
     return [
         f"data       {config.data.path or config.data.name}: {len(data.clients):,} training "
         f"examples, {config.data.partition} over {data.num_clients:,} clients of "
@@ -68,7 +74,12 @@ def outline(built: Built) -> list[str]:
         *(f"note       {note}" for note in built.dataset.notes),
         f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters",
         f"algorithm  {rule}, {work} of batch {client.batch_size} in a job",
-        f"schedule   {config.schedule.mode}, {sim.schedule.buffer_size:,} arrivals in a round",
+        f"schedule   {kind}, {'up to ' * traits.rounds_vary}{size:,} arrivals in a round",
+        *(
+            [f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job"]
+            if job_bytes
+            else []
+        ),
         f"execution  {sim.engine}",
     ]
 
@@ -80,7 +91,10 @@ def _some(names: Sequence[str]) -> str:
 
 def forecast(built: Built) -> list[str]:
     """What `--dry_run` adds to the outline."""
-    stats = statistics(built, built.config.stop.rounds)
+    try:
+        stats = statistics(built, built.config.stop.rounds)
+    except UnansweredError:
+        return ["arrivals   are known only in training, since the policy asks for losses"]
     arrivals, seen = len(stats.time), int(np.count_nonzero(stats.share))
     needed = peak_bytes(built.simulation.engine, stats.peak_versions, seen)
     limit = host_memory_limit()
@@ -88,13 +102,14 @@ def forecast(built: Built) -> list[str]:
     if not arrivals:
         return ["arrivals   none before the run stops", memory]
     size, share = built.simulation.schedule.buffer_size, stats.share
-    first = "the first " * (arrivals > MAX_ARRIVALS - size)
+    rounds = len(stats.commit_time)
+    first = "the first " * (rounds >= MAX_ARRIVALS // size)
     shares = " ".join(f"{value:.1%}" for value in share)
     if len(share) > 20:
         shares = f"least {share.min():.3%}, median {np.median(share):.3%}, most {share.max():.3%}"
     return [
-        f"arrivals   {first}{arrivals:,} in {arrivals // size:,} rounds, until time "
-        f"{stats.time[-1]:.6g}; {stats.discarded:,} jobs discarded",
+        f"arrivals   {first}{arrivals:,} in {rounds:,} rounds, until time "
+        f"{stats.commit_time.max(initial=stats.time[-1]):.6g}; {stats.discarded:,} jobs discarded",
         f"staleness  mean {stats.staleness.mean():.2f}, largest {stats.staleness.max():,}",
         f"shares     {shares}; {len(share) - seen:,} clients never arrive",
         f"versions   at most {stats.peak_versions:,} live at once",

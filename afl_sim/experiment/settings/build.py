@@ -4,22 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import optax
 
-from afl_sim import aggregators, algorithms, timing
+from afl_sim import aggregators, algorithms
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
 from afl_sim.clients import Client
-from afl_sim.clients.client import HOOKS, count_steps
-from afl_sim.data import Data, Dataset
+from afl_sim.clients.client import HOOKS
+from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.execution.options import Execution
-from afl_sim.experiment.settings import datasets, imports, tasks
+from afl_sim.experiment.settings import datasets, imports, schedules, tasks
 from afl_sim.experiment.settings.config import (
     AlgorithmConfig,
     ClientConfig,
@@ -32,11 +30,10 @@ from afl_sim.experiment.settings.config import (
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.methods.compression import error_feedback
 from afl_sim.simulation import Simulation
-from afl_sim.timing import traces
 
 _log = logging.getLogger(__name__)
 
-_OF_EVERY_ALGORITHM = ("name", "aggregator", "transform", "error_feedback")
+_OF_EVERY_ALGORITHM = ("name", "aggregator", "transform", "error_feedback", "upload_bytes")
 # What a replayed file has already decided.
 _TIMING = (
     "mean_latencies latency latency_per_step latency_by_label dropout availability windows "
@@ -71,7 +68,7 @@ def assemble(config: Config, reuse: Reuse | None = None) -> Built:
         federated = datasets.deal_out(config, dataset, takes_ids, notes)
         dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     with _fields("schedule"):
-        schedule = _schedule(config, dataset, federated, algorithm.client)
+        schedule = schedules.make(config, dataset, federated, algorithm.client)
     with _fields("execution"):
         simulation = Simulation(
             task,
@@ -84,11 +81,14 @@ def assemble(config: Config, reuse: Reuse | None = None) -> Built:
             eval_per_class=config.eval_per_class,
             eval_per_client=config.eval_per_client,
             eval_totals=config.eval_totals,
+            count_bytes=config.count_bytes,
             report=config.report,
             skip_nonfinite=config.skip_nonfinite,
             execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
         )
     _warn_of_idle_settings(config)
+    if config.algorithm.upload_bytes is not None and not simulation.parts.reporter.job_bytes:
+        _log.warning("algorithm.upload_bytes has no effect without count_bytes or a bandwidth.")
     if simulation.parts.evaluator.is_personal and not config.eval_per_client:
         _log.warning(
             "The test columns score the shared model. For the personal ones, set eval_per_client."
@@ -102,7 +102,11 @@ def _warn_of_idle_settings(config: Config) -> None:
     """These are not refused, because one flag that switches the mode or source leaves them set."""
     schedule, values, defaults = config.schedule, settings(config), settings(Config())
     idle = {}
-    if schedule.buffer_size != schedule.sample_size:
+    if schedule.policy is not None:
+        idle["schedule.mode"] = "with a policy"
+        if schedule.buffer_size != schedule.sample_size:
+            idle["schedule.sample_size"] = "with a policy, which has schedule.buffer_size"
+    elif schedule.buffer_size != schedule.sample_size:
         other = "sample_size" if schedule.mode == "async" else "buffer_size"
         idle[f"schedule.{other}"] = f"in {schedule.mode} mode"
     if config.data.partition not in ("dirichlet", "skewed"):
@@ -166,56 +170,4 @@ def _algorithm(config: AlgorithmConfig, client: Client) -> Algorithm:
         algorithm = algorithm.replace(client=error_feedback(algorithm.client, config.transform))
     elif config.transform:
         rule = aggregators.transformed(rule, config.transform)
-    return algorithm.replace(aggregator=rule)
-
-
-def _schedule(config: Config, dataset: Dataset, federated: Data, client: Client) -> timing.Schedule:
-    own, count = config.schedule, config.num_clients
-    size = own.buffer_size if own.mode == "async" else own.sample_size
-    names = dataset.client_names if config.data.partition == "natural" else None
-    if own.arrivals is not None:
-        path = os.path.expanduser(own.arrivals)
-        return timing.replay(path, count, size, mode=own.mode, reply=own.reply, names=names)
-    latency, availability = own.latency, own.availability
-    if isinstance(latency, str):
-        shape = () if own.latency_shape is None else (own.latency_shape,)
-        latency = getattr(timing.latency, latency)(*shape)
-    if isinstance(availability, str):
-        availability = getattr(timing.availability, availability)(own.period, own.online_fraction)
-    if own.windows is not None:
-        path = os.path.expanduser(own.windows)
-        availability = traces.read_windows(path, traces.client_names(count, names))
-    slowness = None
-    if own.latency_by_label:
-        datasets.require_classes(dataset, "schedule.latency_by_label")
-        slowness = np.bincount(federated.clients, federated.train["y"]) / federated.sizes
-    clocks = timing.Clocks(
-        count,
-        rate_sigma=own.rate_sigma,
-        mean_latencies=_per_client(own.mean_latencies, "latency", count, names),
-        slowness=slowness,
-        work=count_steps(client, federated.sizes) if own.latency_per_step else None,
-        latency=latency,
-        availability=availability,
-        dropout=own.dropout,
-        names=names,
-        seed=config.seed if own.seed is None else own.seed,
-    )
-    if own.mode == "async":
-        return timing.asynchronous(
-            clocks,
-            size,
-            concurrency=own.concurrency,
-            reply=own.reply,
-            max_staleness=own.max_staleness,
-        )
-    weights = _per_client(own.weights, "weight", count, names)
-    weights = federated.sizes if own.sampling == "size" else weights
-    return timing.synchronous(clocks, size, weights=weights, over_selection=own.over_selection)
-
-
-def _per_client(value: Any, column: str, count: int, names: Sequence[str] | None) -> Any:
-    if not errors.PATH.test(value):
-        return None if value is None else np.array(value)
-    path, known = os.path.expanduser(value), traces.client_names(count, names)
-    return traces.read_values(path, column, known, zero=column == "weight")
+    return algorithm.replace(aggregator=rule, upload_bytes=config.upload_bytes)

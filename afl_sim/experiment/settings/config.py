@@ -32,7 +32,7 @@ from afl_sim.experiment.settings.extras import Extra
 from afl_sim.models.flax_tasks import IGNORED_LABEL
 from afl_sim.models.losses import LOSS
 from afl_sim.models.task import Task
-from afl_sim.timing import clocks, latency, protocols, traces
+from afl_sim.timing import clocks, latency, policies, protocols, traces
 
 # A field that takes values of several types. config_flags reads `object` as "any literal".
 if TYPE_CHECKING:
@@ -166,6 +166,19 @@ class ScheduleConfig(Section):
     sampling: str = _setting("uniform", one_of(["uniform", "size"]))
     weights: Mixed = _setting(None, _PER_CLIENT)
     over_selection: int = _setting(0, errors.whole(0, 10**7))
+    deadline: float | None = _setting(None, POSITIVE)
+    max_jobs: int | None = _setting(None, errors.EVERY)
+    min_separation: int | None = _setting(None, errors.EVERY)
+    upload: Mixed = _setting(None, POSITIVE | _PER_CLIENT)
+    download: Mixed = _setting(None, POSITIVE | _PER_CLIENT)
+    devices: str | None = _setting(None, PATH)
+    policy: Mixed = _setting(None, one_of(policies.__all__) | FUNCTION)
+    candidates: int | None = _setting(None, errors.CLIENTS)
+    exploration: float | None = _setting(None, errors.number(0, 1))
+    preferred_duration: float | None = _setting(None, POSITIVE)
+    min_steps: int | None = _setting(None, COUNT)
+    max_steps: int | None = _setting(None, COUNT)
+    restart_staleness: int | None = _setting(None, errors.EVERY)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -190,6 +203,7 @@ class AlgorithmConfig(Section):
     local_layers: str | None = _setting(None, algorithms.LAYERS)
     client_bits: int | None = _setting(None, algorithms.BITS)
     server_bits: int | None = _setting(None, algorithms.BITS)
+    upload_bytes: float | None = _setting(None, NON_NEGATIVE)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -233,6 +247,7 @@ class Config(Section):
     eval_per_class: bool = _setting(False, BOOLEAN)
     eval_per_client: bool = _setting(False, BOOLEAN)
     eval_totals: bool = _setting(False, BOOLEAN)
+    count_bytes: bool = _setting(False, BOOLEAN)
     report: Mixed = _setting(None, FUNCTION)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     execution: ExecutionConfig = dataclasses.field(default_factory=ExecutionConfig)
@@ -315,6 +330,18 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
     def within(names: str) -> str:
         return " ".join(f"schedule.{name}" for name in names.split())
 
+    for name in policies.__all__:
+        if schedule.policy != name:
+            options = " ".join(getattr(policies, name).__kwdefaults__)
+            yield f"unless schedule.policy is {name}", within(options)
+    if schedule.policy is not None:
+        of_modes = "concurrency reply max_staleness sampling weights over_selection deadline"
+        yield "with schedule.policy", within(f"arrivals {of_modes} max_jobs min_separation")
+    if schedule.arrivals is not None:
+        yield "with schedule.arrivals", within("deadline max_jobs min_separation upload download")
+        yield "with schedule.arrivals", within("devices")
+    if schedule.devices is not None:
+        yield "with schedule.devices", within("rate_sigma mean_latencies latency_by_label")
     if schedule.mode == "async":
         yield "in async mode", within("sampling weights over_selection")
     else:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from afl_sim.base.logs import EMPTY, Log
 from afl_sim.experiment.storage import jaxprs
 from afl_sim.simulation import Simulation
 from afl_sim.timing import Schedule
@@ -38,11 +39,15 @@ class ArrivalDigest:
     _time_sum: float = 0.0
     _hash: Any = dataclasses.field(default_factory=hashlib.sha256)
 
-    def extend(self, count: int) -> None:
+    def extend(self, count: int, answers: Log = EMPTY) -> None:
         """Takes in the arrivals up to that count, or to the schedule's end."""
-        while self.count < count and (event := self.schedule.event(self.count)):
+        schedule = self.schedule.given(answers)
+        while self.count < count and (event := schedule.event(self.count)):
             self._hash.update(struct.pack("<3q", event.client, event.job, event.start_version))
             self.count, self._time_sum = self.count + 1, self._time_sum + event.time
+            if schedule.traits.rounds_vary:
+                self._hash.update(struct.pack("<2q", event.steps or 0, event.committed))
+                self._time_sum += event.commit_time or 0
 
     def as_json(self) -> dict[str, Any]:
         digest = self._hash.hexdigest()[:32]

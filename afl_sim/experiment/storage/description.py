@@ -22,7 +22,8 @@ from afl_sim.experiment.storage import computations, jaxprs
 from afl_sim.experiment.storage.fingerprints import fingerprint
 from afl_sim.experiment.storage.formats import FORMAT_VERSION
 
-_TABLES = ("schedule.arrivals", "schedule.mean_latencies", "schedule.windows", "schedule.weights")
+_OF_SCHEDULE = ("arrivals", "mean_latencies", "windows", "weights", "devices", "upload", "download")
+_TABLES = tuple(f"schedule.{name}" for name in _OF_SCHEDULE)
 PATHS = ("data.path", "data.directory", *_TABLES)
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 

@@ -118,6 +118,8 @@ def _is_unset_addition(record: object, name: str) -> bool:
     """A record of ours that has gained an optional field keeps its fingerprint."""
     if not is_later_field(record, name):
         return False
+    if not getattr(getattr(record, "__dataclass_fields__", {}).get(name), "compare", True):
+        return True  # it only describes the other fields
     return getattr(record, name) is getattr(type(record), name, getattr(record, name))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from immutables import Map
 
 from afl_sim.base import errors
+from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree, is_key, to_host, widen
 from afl_sim.core import asm
 from afl_sim.core.asm import Snapshot
@@ -47,6 +48,7 @@ def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
         "best_stats": [stats for _, stats in kept],
     }
     arrays = {"lookup": state.asm.lookup, "clients": np.array(clients, np.int32)}
+    arrays |= {"answers": state.answers.to_array(), "losses": (state.losses or EMPTY).to_array()}
     for name, trees in groups.items():
         for index, leaves in enumerate(zip(*map(jax.tree.leaves, trees), strict=True)):
             arrays[f"{name}_{index}"] = stacked = np.stack([to_host(leaf) for leaf in leaves])
@@ -101,12 +103,15 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
             stats=trees("tally", like.stats, 1)[0],
             last_round=record["last_round"],
             totals=Totals(**record.get("totals", {})),
+            buffered=record["arrivals"] - (record["last_round"] or {}).get("arrivals", 0),
             **record["tally"],
         ),
         record["skipped_updates"],
         record["skipped_rounds"],
         Map(zip(clients, kept, strict=True) if initial_kept else ()),
         initial_kept,
+        EMPTY.plus(arrays.get("answers", ())),
+        None if like.losses is None else EMPTY.plus(arrays.get("losses", ())),
     )
     model = None
     if record["best_is_kept"]:

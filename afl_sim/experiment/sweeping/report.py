@@ -116,7 +116,7 @@ def _row(
     row[metric] = _spread(finals(group, metric, view.last))
     if target is not None:
         sign = choosing.direction(metric)
-        frames = curves(group, metric)
+        frames = [plots.with_axis(frame, view.against) for frame in curves(group, metric)]
         times = np.array([f[view.against][sign * f[metric] >= sign * target].min() for f in frames])
         row |= {"target": target, "reached": int(np.isfinite(times).sum())}
         row[f"{view.against}_to_target"] = _spread(times)

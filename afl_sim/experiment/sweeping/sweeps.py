@@ -48,7 +48,8 @@ def run_sweep(
         configs: a list, in which configs that differ only in seeds are averaged. Or such lists by
             name; where one differs in more than seeds, its best setting stands for the name.
         workdir: holds the run folders, the picture and the tables.
-        against: the picture's axis: `time`, `arrivals` or `round`.
+        against: the picture's axis: `time`, `arrivals`, `round`, `bytes`, `bytes_up` or
+            `bytes_down`.
         target: the value whose first reaching is tabled. By default, an accuracy that all reach.
         slurm: runs a job array, with these parameters of submitit's `SlurmExecutor`.
         metric: the column to compare. By default `test_accuracy`, or else `test_loss`.
@@ -86,6 +87,9 @@ def run_cells(
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise errors.InputError(f"The sweep has the cell {twice} more than once.")
+    if view.against.startswith("bytes") and not all(map(_counts_bytes, cells)):
+        problem = f"is {view.against}, which needs count_bytes or a bandwidth in every config."
+        raise errors.ArgumentError("against", problem)
     root, reuse = Folder(workdir), Reuse()
     if view.metric:
         _check_metric(view.metric, cells, reuse)
@@ -118,6 +122,12 @@ def run_cells(
             outcomes.append(Outcome(cell, path.name, status, reason, run))
         with root.writing():
             return report.write(outcomes, root.path, view)
+
+
+def _counts_bytes(cell: Cell) -> bool:
+    own = cell.config.schedule
+    rates = own.upload, own.download, own.devices
+    return cell.config.count_bytes or any(rate is not None for rate in rates)
 
 
 def _check_metric(metric: str, cells: Sequence[Cell], reuse: Reuse) -> None:

@@ -1,0 +1,86 @@
+"""How many bytes a job sends and receives. Each compressor and client says what it changes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import jax
+
+from afl_sim.base.records import Record, Tree, names_of
+
+Function = TypeVar("Function")
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic(Record):
+    """One job's download and upload.
+
+    Attributes:
+        leaves: the number of values in each parameter, and their bytes, by its path.
+        model_values: the number of values in the model, also those that a client keeps.
+        values, value_bytes: how many values the update holds, and the size of each.
+        index_bytes: what each needs besides in a sparse update, to say where it belongs.
+        header_bytes: what the update needs once.
+        shared_bytes: of what the aggregator shares with each job.
+        is_guess: whether a function of unknown effect has been taken to send every value.
+    """
+
+    leaves: dict[str, tuple[int, int]]
+    model_values: int
+    values: int
+    value_bytes: float
+    index_bytes: int = 0
+    header_bytes: int = 0
+    shared_bytes: int = 0
+    is_guess: bool = False
+
+    @property
+    def up(self) -> int:
+        sent = self.values * (self.value_bytes + self.index_bytes)
+        return math.ceil(sent - 1e-6) + self.header_bytes
+
+    @property
+    def down(self) -> int:
+        return sum(size for _, size in self.leaves.values()) + self.shared_bytes
+
+    def dense(self) -> "Traffic":
+        """With every value sent as it is."""
+        count, size = (sum(leaf[i] for leaf in self.leaves.values()) for i in (0, 1))
+        return self.replace(values=count, value_bytes=size / count, index_bytes=0, header_bytes=0)
+
+    def without(self, names: Collection[str]) -> "Traffic":
+        return self.replace(leaves={k: v for k, v in self.leaves.items() if k not in names}).dense()
+
+
+Effect = Callable[[Traffic], Traffic]
+
+
+def of_model(params: Tree, shared_bytes: int) -> Traffic:
+    sizes = [(leaf.size, leaf.size * leaf.dtype.itemsize) for leaf in jax.tree.leaves(params)]
+    leaves = dict(zip(names_of(params), sizes, strict=True))
+    return Traffic(
+        leaves, sum(count for count, _ in sizes), 0, 0, shared_bytes=shared_bytes
+    ).dense()
+
+
+def having(effect: Effect, transform: Function) -> Function:
+    """A transform stays a plain function, and carries its effect as an attribute."""
+    vars(transform)["effect_on_traffic"] = effect
+    return transform
+
+
+def effect_of(*transforms: Any) -> Effect:
+    def unknown(traffic: Traffic) -> Traffic:
+        return traffic.dense().replace(is_guess=True)
+
+    return in_turn(*(getattr(own, "effect_on_traffic", unknown) for own in transforms))
+
+
+def in_turn(*effects: Effect | None) -> Effect:
+    def effect(traffic: Traffic) -> Traffic:
+        for own in filter(None, effects):
+            traffic = own(traffic)
+        return traffic
+
+    return effect

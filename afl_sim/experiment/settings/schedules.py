@@ -1,0 +1,104 @@
+"""From a config to a schedule."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from afl_sim import timing
+from afl_sim.base import errors
+from afl_sim.clients import Client
+from afl_sim.clients.client import count_steps
+from afl_sim.data import Data, Dataset
+from afl_sim.experiment.settings import datasets
+from afl_sim.experiment.settings.config import Config, ScheduleConfig
+from afl_sim.timing import devices, policies, traces
+
+
+def make(config: Config, dataset: Dataset, federated: Data, client: Client) -> timing.Schedule:
+    own, count = config.schedule, config.num_clients
+    size = own.buffer_size if own.mode == "async" else own.sample_size
+    names = dataset.client_names if config.data.partition == "natural" else None
+    if own.arrivals is not None:
+        path = os.path.expanduser(own.arrivals)
+        return timing.replay(path, count, size, mode=own.mode, reply=own.reply, names=names)
+    clocks = _clocks(config, dataset, federated, client, names)
+    if own.policy is not None:
+        return _of_policy(own, clocks)
+    limits: dict[str, Any] = {
+        k: getattr(own, k) for k in ("deadline", "max_jobs", "min_separation")
+    }
+    if own.mode == "async":
+        return timing.asynchronous(
+            clocks,
+            size,
+            concurrency=own.concurrency,
+            reply=own.reply,
+            max_staleness=own.max_staleness,
+            **limits,
+        )
+    weights = _per_client(own.weights, "weight", traces.client_names(count, names))
+    weights = federated.sizes if own.sampling == "size" else weights
+    return timing.synchronous(
+        clocks, size, weights=weights, over_selection=own.over_selection, **limits
+    )
+
+
+def _of_policy(own: ScheduleConfig, clocks: timing.Clocks) -> timing.Schedule:
+    policy, cap = own.policy, own.buffer_size
+    if isinstance(policy, str):
+        policy = getattr(policies, policy)
+        given = {k: v for k in policy.__kwdefaults__ if (v := getattr(own, k)) is not None}
+        policy = functools.partial(policy, **given)
+    # A group may be everyone. A buffer of 1 stays, as for FedAsync.
+    if own.policy == "fedcompass" and cap > 1:
+        cap = max(cap, clocks.num_clients)
+    return timing.custom(clocks, policy, cap)
+
+
+def _clocks(
+    config: Config, dataset: Dataset, federated: Data, client: Client, names: Sequence[str] | None
+) -> timing.Clocks:
+    own, known = config.schedule, traces.client_names(config.num_clients, names)
+    seed = config.seed if own.seed is None else own.seed
+    latency, availability, slowness = own.latency, own.availability, None
+    if isinstance(latency, str):
+        shape = () if own.latency_shape is None else (own.latency_shape,)
+        latency = getattr(timing.latency, latency)(*shape)
+    if isinstance(availability, str):
+        availability = getattr(timing.availability, availability)(own.period, own.online_fraction)
+    if own.windows is not None:
+        availability = devices.read_windows(os.path.expanduser(own.windows), known, seed)
+    if own.latency_by_label:
+        datasets.require_classes(dataset, "schedule.latency_by_label")
+        slowness = np.bincount(federated.clients, federated.train["y"]) / federated.sizes
+    means, per_step = _per_client(own.mean_latencies, "latency", known), own.latency_per_step
+    rates = {name: _per_client(getattr(own, name), name, known) for name in ("upload", "download")}
+    if own.devices is not None:
+        table = devices.read_devices(os.path.expanduser(own.devices), known, seed)
+        means, per_step = table.example_time * client.batch_size, True
+        for name in (name for name in rates if getattr(table, name) is not None):
+            if rates[name] is not None:
+                raise errors.ArgumentError(name, "is given by schedule.devices too.")
+            rates[name] = getattr(table, name)
+    return timing.Clocks(
+        config.num_clients,
+        rate_sigma=own.rate_sigma,
+        mean_latencies=means,
+        slowness=slowness,
+        work=count_steps(client, federated.sizes) if per_step else None,
+        latency=latency,
+        availability=availability,
+        dropout=own.dropout,
+        names=names,
+        seed=seed,
+        **rates,
+    )
+
+
+def _per_client(value: Any, column: str, names: Sequence[str]) -> Any:
+    if not errors.PATH.test(value):
+        return None if value is None else np.array(value)
+    return traces.read_values(os.path.expanduser(value), column, names, zero=column == "weight")

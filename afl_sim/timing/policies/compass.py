@@ -1,0 +1,96 @@
+"""FedCompass, which gives clients as many steps as make them arrive in groups."""
+
+import dataclasses
+import math
+from collections.abc import Generator
+from typing import Any
+
+from afl_sim.base import errors
+from afl_sim.timing.jobs import Job
+from afl_sim.timing.server import Server
+
+_NEWEST_WEIGHT, _PATIENCE = 0.9, 1.5  # in the estimate of a speed; times the expected duration
+
+
+@dataclasses.dataclass(eq=False)
+class _Group:
+    expected: float
+    latest: float
+    fastest: float = math.inf  # the least time for a step among its clients
+    awaited: int = 0
+    arrived: list[int] = dataclasses.field(default_factory=list)
+
+
+def fedcompass(
+    server: Server, *, min_steps: int | None = None, max_steps: int | None = None
+) -> Generator[Any, Any, None]:
+    """Groups arrive together, by taking from Qmin to Qmax steps (Li et al., arXiv 2309.14675).
+
+    A group commits when it is complete, or at 1.5 times its expected duration. A client's first
+    update is a round of its own, and a late one waits in the buffer for the next group. Qmax is
+    `max_steps`, by default the most steps that a client is set to, and Qmin is a fifth of it.
+    A full buffer is committed at once.
+    """
+    (errors.COUNT | errors.NONE).check(max_steps=max_steps)
+    most = max_steps or int(server.steps.max())
+    (errors.whole(1, most) | errors.NONE).check(min_steps=min_steps)
+    compass = _Compass(server, min_steps or max(1, round(most / 5)), most)
+    for client in range(server.num_clients):
+        server.start(client, most)
+    while True:
+        due = min(compass.groups, key=lambda group: group.latest, default=None)
+        if job := (yield server.wait(until=due.latest if due else None)):
+            compass.receive(job)
+        elif due:
+            compass.close(due)
+
+
+class _Compass:
+    def __init__(self, server: Server, least: int, most: int) -> None:
+        self._server, self._least, self._most = server, least, most
+        self.groups: list[_Group] = []  # those that have not committed
+        self._group_of: dict[int, _Group] = {}
+        self._step_time: dict[int, float] = {}
+
+    def receive(self, job: Job) -> None:
+        server, client = self._server, job.client
+        newest = max(server.time - job.start_time, 1e-12) / (job.steps or 1)
+        earlier = self._step_time.get(client, newest)
+        self._step_time[client] = (1 - _NEWEST_WEIGHT) * earlier + _NEWEST_WEIGHT * newest
+        server.take(job)
+        group = self._group_of.get(client)
+        if group is None or server.buffered == server.buffer_size:
+            server.commit()
+        if group is None or group not in self.groups:
+            return self._assign(client)
+        group.arrived.append(client)
+        if len(group.arrived) == group.awaited:
+            self.close(group)
+
+    def close(self, group: _Group) -> None:
+        self.groups.remove(group)
+        if group.arrived:
+            self._server.commit()
+        for client in sorted(group.arrived, key=self._step_time.__getitem__):
+            self._assign(client)
+
+    def _assign(self, client: int) -> None:
+        """Joins the group that allows it the most steps, or else founds one."""
+        now, step_time = self._server.time, self._step_time[client]
+
+        def steps_until(time: float) -> int:
+            return math.floor((time - now) / step_time + 1e-9)
+
+        steps, group = 0, None
+        for other in self.groups:
+            if max(steps, self._least) <= (own := steps_until(other.expected)) <= self._most:
+                steps, group = own, other
+        if group is None:
+            # It ends when the fastest client of another group could next arrive, and so join.
+            aims = (steps_until(g.latest + g.fastest * self._most) for g in self.groups)
+            steps = max(self._least, max((n for n in aims if n <= self._most), default=self._most))
+            group = _Group(now + steps * step_time, now + steps * step_time * _PATIENCE)
+            self.groups.append(group)
+        group.awaited, group.fastest = group.awaited + 1, min(group.fastest, step_time)
+        self._group_of[client] = group
+        self._server.start(client, steps)

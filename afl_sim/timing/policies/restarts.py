@@ -1,0 +1,32 @@
+"""Async mode that gives up jobs which have become too stale."""
+
+import collections
+import math
+from collections.abc import Generator
+from typing import Any
+
+from afl_sim.base import errors
+from afl_sim.timing.server import Server
+
+
+def ringmaster(
+    server: Server, *, restart_staleness: int | None = None
+) -> Generator[Any, Any, None]:
+    """Async, but a running job is restarted once its staleness reaches R (arXiv 2501.16168).
+
+    R is `restart_staleness`, by default N / B rounded up, which is async mode's mean staleness.
+    The client that fills the buffer gets the new version. The paper has B = 1 and one step.
+    """
+    (errors.EVERY | errors.NONE).check(restart_staleness=restart_staleness)
+    limit = restart_staleness or math.ceil(server.num_clients / server.buffer_size)
+    oldest_first = collections.deque(map(server.start, range(server.num_clients)))
+    while True:
+        job = yield server.wait()
+        server.take(job)
+        if server.buffered == server.buffer_size:
+            server.commit()
+        oldest_first.append(server.start(job.client))
+        while oldest_first[0].end_time or server.version - oldest_first[0].start_version >= limit:
+            if not (stale := oldest_first.popleft()).end_time:
+                server.cancel(stale)
+                oldest_first.append(server.start(stale.client))

@@ -1,0 +1,81 @@
+"""Sync rounds whose clients are chosen by their losses."""
+
+import itertools
+import math
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import numpy as np
+
+from afl_sim.base import errors
+from afl_sim.timing.jobs import Job
+from afl_sim.timing.server import Server
+
+EXPLORATION = errors.number(0, 1)
+_EXPLORATION_DECAY, _LEAST_EXPLORATION = 0.98, 0.3
+
+
+def power_of_choice(server: Server, *, candidates: int | None = None) -> Generator[Any, Any, None]:
+    """Of d clients drawn by their size, the B with the highest loss train (Cho et al. 2020).
+
+    d is `candidates`, by default 2B. The loss is the current model's, on all of a client's training
+    examples. Probing takes no simulated time, and its bytes are not counted.
+    """
+    size = server.buffer_size
+    (errors.whole(size, 10**7) | errors.NONE).check(candidates=candidates)
+    server.set_weights(server.sizes)
+    while (drawn := server.draw(candidates or 2 * size)) or server.offline:
+        losses = yield server.probe(drawn)
+        yield from _round(server, [drawn[i] for i in np.argsort(-losses, kind="stable")[:size]])
+
+
+def oort(
+    server: Server, *, exploration: float = 0.9, preferred_duration: float | None = None
+) -> Generator[Any, Any, None]:
+    """Trains the clients of the highest utility, and explores unseen ones (Lai et al. 2021).
+
+    In round r, a client that last trained in round q has the utility
+    (u + sqrt(0.1 log(r) / q)) * min(1, T / its last duration)^2. u is n_i times its last training
+    loss, scaled to [0, 1] over the clients seen. T is `preferred_duration`, by default the median.
+    The share `exploration` of the places goes to unseen clients, drawn in proportion to n_i. It
+    falls by 2% in each round, to 0.3. The authors' code also adapts T, clips u, keeps a blacklist,
+    and draws among the best where we take them.
+    """
+    EXPLORATION.check(exploration=exploration)
+    (errors.POSITIVE | errors.NONE).check(preferred_duration=preferred_duration)
+    reward, last_round, duration = np.zeros((3, server.num_clients))
+    seen, size, least = np.zeros(0, int), server.buffer_size, min(exploration, _LEAST_EXPLORATION)
+    server.set_weights(server.sizes)
+    while True:
+        exploration = max(least, exploration * _EXPLORATION_DECAY)
+        ranked = seen
+        if len(seen):
+            scaled = (reward[seen] - reward[seen].min()) / (np.ptp(reward[seen]) or 1)
+            bonus = np.sqrt(0.1 * math.log(server.version + 1) / last_round[seen])
+            speed = (preferred_duration or np.median(duration[seen])) / duration[seen]
+            ranked = seen[np.argsort(-(scaled + bonus) * np.minimum(1, speed) ** 2, kind="stable")]
+        known = list(itertools.islice(filter(server.is_online, ranked), size))
+        unseen = server.draw(size - min(len(known), int(size * (1 - exploration))))
+        if not (known or unseen or server.offline or len(seen)):
+            return
+        chosen = [*unseen, *known[: size - len(unseen)]]
+        # With nobody online, the best that are known begin when they return.
+        jobs = yield from _round(server, chosen or ([] if server.offline else ranked[:size]))
+        for job, loss in zip(jobs, (yield server.losses(jobs)), strict=True):
+            reward[job.client] = server.sizes[job.client] * np.nan_to_num(loss)
+            duration[job.client] = max(job.end_time - job.start_time, 1e-12)  # type: ignore[operator]
+            if not last_round[job.client]:
+                seen = np.append(seen, job.client)
+                server.rest(job.client, math.inf)  # so that `draw` gives only unseen clients
+            last_round[job.client] = server.version
+
+
+def _round(server: Server, clients: Iterable[int]) -> Generator[Any, Any, list[Job]]:
+    """Gives the jobs that were not lost. Without clients, it waits for one to come online."""
+    jobs = [server.start(client) for client in clients]
+    if not jobs:
+        yield server.wait(online=True)
+    while server.running:
+        server.take((yield server.wait()))
+    server.commit()
+    return [job for job in jobs if not job.lost]

@@ -1,0 +1,336 @@
+"""The server that a policy drives, and the passing of simulated time."""
+
+import functools
+import heapq
+import math
+import numbers
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from immutables import Map
+from numpy.typing import ArrayLike
+
+from afl_sim.base import errors
+from afl_sim.base.seeding import Stream
+from afl_sim.timing.clocks import Clocks, draw_weights, job_ends
+from afl_sim.timing.events import ARRIVE, ASK, COMMIT, DISCARD, LOSE, START, Happening, Question
+from afl_sim.timing.jobs import Job, PolicyError, Request, Running
+from afl_sim.timing.pool import Pool
+from afl_sim.timing.workload import Workload, known
+
+Policy = Callable[["Server"], Generator[Any, Any, None]]
+
+# Calls between two arrivals, after which a policy is taken to go round in circles.
+_MAX_CALLS, _MAX_CALLS_FOR_A_CLIENT = 100_000, 100
+
+
+class _NobodyReturnsError(Exception):
+    """The policy waits for jobs whose clients are offline for good."""
+
+
+class Server:
+    """What a policy drives. The policy yields the results of `wait`, `losses` and `probe`.
+
+    Attributes:
+        time, version: the present ones.
+        num_clients, buffer_size: N, and the most updates that a round can hold.
+        buffered: the number of updates in the open round.
+        rng: a NumPy generator, which has to be the policy's only source of randomness.
+    """
+
+    def __init__(self, clocks: Clocks, buffer_size: int, workload: Workload | None) -> None:
+        count, seed = clocks.num_clients, clocks.seed
+        self.time, self.version, self.buffered = 0.0, 0, 0
+        self.num_clients, self.buffer_size = count, buffer_size
+        self.rng = Stream.POLICY.rng(seed)
+        self._workload, self._job_end = workload, job_ends(clocks, workload)
+        self._dropout, self._dropout_rng = clocks.dropout, Stream.DROPOUT.rng(seed)
+        self._sampling_rng, self._weights = Stream.SAMPLING.rng(seed), np.ones(count)
+        availability = clocks.availability or (lambda rng, n: lambda client, time: time)
+        self._next_online = availability(Stream.AVAILABILITY.rng(seed), count)
+        self._open: dict[int, tuple[int, Job]] = {}  # running or still to be taken, with a number
+        self._running: Map[int, Job] = Map()  # by that number
+        self._untimed: list[tuple[int, Job, float]] = []  # with their steps over the usual
+        self._ends: list[tuple[float, int, int]] = []  # a heap of time, client and number
+        self._to_put_back: dict[int, float | None] = {}  # with the time at which it was drawn
+        self._resting: dict[int, float] = {}  # until that version
+        self._rests_ending: dict[float, list[int]] = {}
+        self._happenings: list[Happening] = []
+        self._request: Request | None = None
+        self._started = self._started_by_last_take = self._arrivals = self._calls = 0
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each client's number of training examples."""
+        return known(self._workload, "server.sizes").sizes
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The local steps of each client's job, unless `start` is given others."""
+        return known(self._workload, "A job's number of steps").steps
+
+    @property
+    def running(self) -> Running:
+        """The jobs that have been started and have not ended."""
+        return Running(self._running)
+
+    @property
+    def offline(self) -> int:
+        """How many clients `draw` has found offline that have yet to come back."""
+        return len(self._pool.offline)
+
+    def is_online(self, client: int) -> bool:
+        return self._next_online(self._checked(client), self.time) <= self.time
+
+    def draw(self, count: int) -> list[int]:
+        """Up to that many idle, online clients, drawn uniformly. It starts none of them."""
+        self._count_call()
+        if not isinstance(count, numbers.Integral) or count < 0:
+            self._refuse(f"draws {count!r:.40} clients, which is no whole number from 0 on")
+        for client in filter(self._is_free, self._to_put_back):
+            self._pool.put_back(client)
+        drawn = self._pool.draw(count, self.time, self._is_free)
+        self._to_put_back = dict.fromkeys(drawn, self.time)
+        return drawn
+
+    def set_weights(self, weights: ArrayLike) -> None:
+        """From now on, `draw` takes each next client in proportion to these."""
+        self._weights = draw_weights(weights, self.num_clients)
+        vars(self).pop("_pool", None)
+
+    def rest(self, client: int, rounds: float = 1) -> None:
+        """`draw` passes over the client until that many more commits, or for `math.inf` always."""
+        if rounds != math.inf:
+            errors.EVERY.check(rounds=rounds)
+        self._resting[client := self._checked(client)] = self.version + rounds
+        self._rests_ending.setdefault(self.version + rounds, []).append(client)
+
+    def start(self, client: int, steps: int | None = None) -> Job:
+        """A job from the current version. It takes time in proportion to its steps.
+
+        An offline client gets the version now, and begins when it returns.
+        """
+        self._count_call()
+        client, share = self._checked(client), 1.0
+        if client in self._open:
+            if self._open[client][1].end_time is None:
+                self._refuse(f"starts client {client}, which is busy with another job")
+            self.cancel(self._open[client][1])
+        if steps is not None:
+            if not errors.COUNT.test(steps):
+                self._refuse(f"asks for {steps!r:.40} steps, which is not {errors.COUNT.words}")
+            share = (steps := int(steps)) / self.steps.item(client)
+        usual = self._workload.steps.item(client) if self._workload else None
+        just_drawn = self._to_put_back.pop(client, None) == self.time
+        begins = self.time if just_drawn else self._next_online(client, self.time)
+        job = Job(client, steps or usual, begins, self.version)
+        number = self._started = self._started + 1
+        self._open[client], self._running = (number, job), self._running.set(number, job)
+        self._untimed.append((number, job, share))
+        self._happenings.append((START, self.time, client, None if share == 1 else steps))
+        return job
+
+    def wait(self, until: float | None = None, *, online: bool = False) -> Any:
+        """To be yielded. It advances to the next job's end, and gives that job.
+
+        It gives None at the time `until`, or at once if nothing runs and there is no `until`. With
+        `online`, it also gives None when one of the `offline` clients comes back.
+        """
+        if until is not None and not (isinstance(until, numbers.Real) and until == until):
+            self._refuse(f"waits until {until!r:.40}, which is no time")
+        limit = math.inf if until is None else float(until)
+        return self._ask("wait", functools.partial(self._advance, limit, online))
+
+    def take(self, job: Job) -> bool:
+        """Puts an ended job's update into the buffer. For a lost job it only gives False."""
+        self._check_job(job, "takes")
+        if job.lost:
+            return False
+        if job.arrival is not None:
+            self._refuse(f"takes a job of client {job.client} twice")
+        if not self._is_open(job):
+            self._refuse(
+                f"takes a job that was cancelled, or whose client {job.client} started again"
+            )
+        if job.end_time is None:
+            self._refuse(f"takes a job of client {job.client} that has not ended: wait for it")
+        if self.buffered == self.buffer_size:
+            self._refuse(
+                f"overfills the buffer, which holds {self.buffer_size:,}: commit first, or raise "
+                "schedule.buffer_size"
+            )
+        job.arrival, self._arrivals, self._calls = self._arrivals, self._arrivals + 1, 0
+        self.buffered, self._started_by_last_take = self.buffered + 1, self._started
+        self._close(job, ARRIVE)
+        return True
+
+    def cancel(self, job: Job | None = None) -> None:
+        """Discards that job, running or ended, unless it is gone. By default, all that run."""
+        self._count_call()
+        if job is not None:
+            self._check_job(job, "cancels")
+            jobs = [job] * self._is_open(job)
+        else:
+            timed = [self._running.get(number) for *_, number in reversed(self._ends)]
+            jobs, self._ends = list(filter(None, dict.fromkeys([*timed, *self.running]))), []
+        for own in jobs:
+            self._close(own, DISCARD)
+
+    def commit(self) -> None:
+        """Makes the next version from the buffer. With an empty buffer it does nothing."""
+        self._count_call()
+        if not self.buffered:
+            return
+        self.version, self.buffered = self.version + 1, 0
+        self._happenings.append((COMMIT, self.time, 0, None))
+        ending = dict.fromkeys(self._rests_ending.pop(self.version, ()))
+        rested = [client for client in ending if self._resting.get(client) == self.version]
+        for client in rested:
+            del self._resting[client]
+        if rested:
+            self._to_put_back = dict.fromkeys(rested) | self._to_put_back
+
+    def losses(self, jobs: Iterable[Job]) -> Any:
+        """To be yielded. It gives an array of those taken jobs' training losses."""
+        arrivals = []
+        for job in self._listed(jobs, "losses", "jobs"):
+            self._check_job(job, "asks for the loss of")
+            if job.arrival is None:
+                cause = "was lost" if job.lost else "it has not taken"
+                self._refuse(f"asks for the loss of a job of client {job.client} that {cause}")
+            arrivals.append(job.arrival)
+        return self._ask("losses", lambda: Question(arrivals, probes=False))
+
+    def probe(self, clients: Iterable[int]) -> Any:
+        """To be yielded. It gives the current version's loss on each one's training examples."""
+        subjects = list(map(self._checked, self._listed(clients, "probe", "clients")))
+        return self._ask("probe", lambda: Question(subjects, probes=True))
+
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        return Pool(self._weights, self._sampling_rng, self._next_online)
+
+    def _advance(self, until: float, online: bool) -> Job | None:
+        self._time_new_jobs()
+        ends, pool = self._ends, self._pool
+        while True:
+            while ends and ends[0][2] not in self._running:
+                heapq.heappop(ends)
+            stop = min(until, pool.offline[0][0]) if online and pool.offline else until
+            if not ends or stop < ends[0][0]:
+                if stop < math.inf:
+                    self.time = max(self.time, stop)
+                    pool.wake(self.time)
+                elif self._running:
+                    raise _NobodyReturnsError
+                return None
+            self.time, client, number = heapq.heappop(ends)
+            returns = self._next_online(client, self.time)
+            if not self.time < returns < math.inf:
+                return self._end(number, delivered=returns < math.inf)
+            heapq.heappush(ends, (returns, client, number))
+            if pool.wake(self.time) and online:
+                return None
+
+    def _time_new_jobs(self) -> None:
+        """In the order of the clients' tickets, so that the order of starting changes nothing."""
+        tickets = self._pool.tickets
+        for number, job, share in sorted(self._untimed, key=lambda own: tickets[own[1].client]):
+            if number in self._running and job.start_time < math.inf:
+                end = self._job_end(job.start_time, job.client, share)
+                heapq.heappush(self._ends, (end, job.client, number))
+        self._untimed.clear()
+
+    def _end(self, number: int, delivered: bool) -> Job:
+        job, self._running = self._running[number], self._running.delete(number)
+        job.end_time, self._to_put_back[job.client] = self.time, None
+        job.lost = not delivered or (
+            self._dropout > 0 and self._dropout_rng.random() < self._dropout
+        )
+        if job.lost:
+            self._close(job, LOSE)
+        return job
+
+    def _close(self, job: Job, kind: int) -> None:
+        number, _ = self._open.pop(job.client)
+        if job.end_time is None:
+            self._running, self._to_put_back[job.client] = self._running.delete(number), None
+        self._happenings.append((kind, self.time, job.client, job.end_time))
+
+    def _is_open(self, job: Job) -> bool:
+        return job.client in self._open and self._open[job.client][1] is job
+
+    def _is_free(self, client: int) -> bool:
+        busy = client in self._open and self._open[client][1].end_time is None
+        return not busy and client not in self._resting
+
+    def _ask(self, name: str, result: Callable[[], Any]) -> Request:
+        self._count_call()
+        self._request = Request(name, result)
+        return self._request
+
+    def _count_call(self) -> None:
+        if self._request is not None:
+            self._request.complain()
+        self._calls += 1
+        if self._calls > _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * self.num_clients:
+            if not self._running and self._started == self._started_by_last_take:
+                self._refuse("waits for ever with nothing running")
+            raise PolicyError(
+                f"No update has been taken in {self._calls:,} calls of the server, at time "
+                f"{self.time:g}. Does the policy never take one, or is a deadline too short?"
+            )
+
+    def _check_job(self, job: Any, verb: str) -> None:
+        self._count_call()
+        if job is None:
+            self._refuse(f"{verb} None, which wait gives at `until` or with nothing running")
+        if not isinstance(job, Job):
+            self._refuse(f"{verb} {job!r:.40}, which is not a job from start or wait")
+
+    def _checked(self, client: Any) -> int:
+        whole = type(client) is int or isinstance(client, np.integer)
+        if not (whole and 0 <= client < self.num_clients):
+            self._count_call()
+            self._refuse(
+                f"names the client {client!r:.40}, but they are 0 to {self.num_clients - 1}"
+            )
+        return int(client)
+
+    def _listed(self, items: Any, name: str, what: str) -> list[Any]:
+        if not isinstance(items, Iterable):
+            self._refuse(f"gives {name} {items!r:.40}, and not a list of {what}")
+        return list(items)
+
+    def _refuse(self, mistake: str) -> NoReturn:
+        raise PolicyError(f"At time {self.time:g}, the policy {mistake}.")
+
+
+def play(policy: Policy, server: Server) -> Iterator[Happening]:
+    """Runs the policy. Whoever gets a question has to answer it before reading on."""
+    steps, result = policy(server), None
+    if not isinstance(steps, Generator):
+        raise PolicyError("The policy has no yield. It must be a generator: `yield server.wait()`.")
+    while True:
+        try:
+            request = steps.send(result)
+        except StopIteration:
+            break
+        if server._request is None or request is not server._request:
+            server._count_call()
+            server._refuse(f"yields {request!r:.40}, and not its call of wait, losses or probe")
+        server._request = None
+        try:
+            result = request.result()
+        except _NobodyReturnsError:
+            break
+        happenings, server._happenings = server._happenings, []
+        yield from happenings
+        if isinstance(question := result, Question):
+            if question.subjects:
+                yield ASK, server.time, 0, question
+            result = question.answer if question.subjects else np.zeros(0)
+    if server._request is not None:
+        server._request.complain()
+    yield from server._happenings
