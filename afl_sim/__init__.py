@@ -7,7 +7,7 @@ import sys
 if sys.platform == "win32":
     raise ImportError("afl_sim needs POSIX signals and file locks. On Windows, use it in WSL.")
 
-from afl_sim import aggregators, algorithms, data, models, testing, timing
+from afl_sim import aggregators, algorithms, data, models, privacy, testing, timing
 from afl_sim.algorithms import Algorithm
 from afl_sim.base.errors import DivergenceError, InputError
 from afl_sim.clients import Client, LocalStep
@@ -26,6 +26,7 @@ from afl_sim.methods.compression import error_feedback
 from afl_sim.models.flax_tasks import flax_task
 from afl_sim.models.layer_order import Layer
 from afl_sim.models.task import Task
+from afl_sim.privacy import Privacy
 from afl_sim.simulation import Simulation
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "KernelCache",
     "Layer",
     "LocalStep",
+    "Privacy",
     "Run",
     "Simulation",
     "State",
@@ -53,6 +55,7 @@ __all__ = [
     "load_run",
     "models",
     "plots",
+    "privacy",
     "run_experiment",
     "run_sweep",
     "testing",

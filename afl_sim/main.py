@@ -22,6 +22,7 @@ from afl_sim import timing
 from afl_sim.base import errors
 from afl_sim.experiment import cli
 from afl_sim.experiment.running import plan, runner
+from afl_sim.experiment.settings.build import ends_by_itself
 from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.config_files import load_with_flags
 from afl_sim.experiment.storage.description import stored_config
@@ -64,7 +65,7 @@ def _dry_run(config: Config, folder: Folder, export: str | None) -> int:
     plan.check(built)
     sim = built.simulation
     if export:
-        if config.stop.rounds is config.stop.time is config.schedule.arrivals is None:
+        if config.stop.rounds is config.stop.time is None and not ends_by_itself(config):
             raise errors.InputError("--export needs stop.rounds or stop.time.")
         rounds = config.stop.rounds
         if rounds is None or config.stop.time is not None:

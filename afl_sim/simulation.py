@@ -25,6 +25,7 @@ from afl_sim.execution.executor import Executor
 from afl_sim.execution.options import Execution
 from afl_sim.execution.pipeline import run_ahead
 from afl_sim.models.task import Task
+from afl_sim.privacy import Privacy
 from afl_sim.timing import Event, Schedule
 from afl_sim.timing.schedule import event_before
 
@@ -44,9 +45,11 @@ class Simulation:
         report: `state -> {name: number}`, for columns of your own.
         skip_nonfinite: skips and counts updates and rounds that are not finite, where otherwise
             `DivergenceError` is raised.
+        privacy: clips updates, adds noise, and reports `epsilon` and `clipped_share`.
         execution: how `run` and `stream` train jobs. By default it is chosen from the hardware.
 
     Attributes:
+        privacy: as given, with the noise multiplier that was found for its `epsilon`.
         parts, engine: for afl_sim's own use. They may change in any release.
     """
 
@@ -67,6 +70,7 @@ class Simulation:
         eval_totals: bool = False,
         report: Report | None = None,
         count_bytes: bool = False,
+        privacy: Privacy | None = None,
     ) -> None:
         evaluation = eval_every, eval_batch_size, eval_per_class, eval_per_client
         reporter = Reporter(eval_totals, report)
@@ -80,9 +84,11 @@ class Simulation:
             reporter,
             skip_nonfinite,
             count_bytes,
+            privacy,
         )
         self.task, self.data, self.algorithm = task, data, algorithm
         self.schedule = self.parts.schedule
+        self.privacy = self.parts.accountant and self.parts.accountant.privacy
         self.engine = Engine(self.parts, execution or Execution())
         if report:
             self._try_report()
@@ -120,9 +126,7 @@ class Simulation:
         conform("The update", (update.kept,), kept=before[1])
         loss = checked_loss(update.delta, before, (update.stats, update.kept), update.loss)
         later, receipt = self._server_block(state, [update.replace(loss=loss)], [event])
-        return self._answer(settle(state, later, receipt, self.parts.server.skip_nonfinite), event)[
-            0
-        ]
+        return self._answer(settle(state, later, receipt, self.parts), event)[0]
 
     def _server_block(
         self, state: State, updates: list[Update], events: list[Event]
@@ -157,7 +161,7 @@ class Simulation:
                 continue
             state, finite = self._follow(state, event)
             if event.committed:
-                state = settle_round(state, event, finite, self.parts.server.skip_nonfinite)
+                state = settle_round(state, event, finite, self.parts)
         return state, event
 
     def _last_event(self, state: State) -> Event:
@@ -183,6 +187,13 @@ class Simulation:
         """
         check_model(self.parts, state)
         return self.engine.evaluate_clients(state)
+
+    def client_epsilons(self, state: State) -> np.ndarray:
+        """Each client's epsilon for the versions so far. A row's `epsilon` is the largest."""
+        check_model(self.parts, state)
+        if not (self.parts.accountant and state.ledger.account):
+            raise errors.InputError("client_epsilons needs a simulation with privacy.")
+        return self.parts.accountant.of_clients(state.ledger.account)
 
     def _try_report(self) -> None:
         """Finds a bad name or value before any training."""

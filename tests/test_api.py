@@ -22,7 +22,7 @@ LAYERS = [
     "models",
     "clients",
     "aggregators",
-    "methods algorithms",
+    "methods algorithms privacy",
     "core",
     "execution",
     "simulation",

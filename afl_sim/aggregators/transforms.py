@@ -36,7 +36,16 @@ def transformed(aggregator: Aggregator, *transforms: Transform) -> Aggregator:
             (delta,) = conform("A transform", (changed,), delta=delta)
         return aggregator.add(state, memory, update.replace(delta=delta), arrival.replace(key=last))
 
+    vars(add)["made_of"] = aggregator.add, transforms
     return aggregator.replace(add=add, traffic=in_turn(effect_of(*transforms), aggregator.traffic))
+
+
+def split_transforms(rule: Aggregator) -> tuple[Aggregator, list[tuple[Transform, ...]]]:
+    """Undoes each `transformed` around a rule, and gives their transforms, outermost first."""
+    if not (found := getattr(rule.add, "made_of", None)) or hasattr(rule.add, "__wrapped__"):
+        return rule, []
+    inner, rest = split_transforms(rule.replace(add=found[0]))
+    return inner, [found[1], *rest]
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -59,7 +68,7 @@ def clip(max_norm: float) -> Transform:
 
 
 def gaussian_noise(std: float) -> Transform:
-    """Adds N(0, std^2) to each coordinate. No privacy budget is accounted."""
+    """Adds N(0, std^2) to each coordinate. For accounted noise, see `afl.Privacy`."""
     errors.NON_NEGATIVE.check(std=std)
     add = _flat(lambda x, arrival: x + std * jax.random.normal(arrival.key, x.shape, x.dtype))
     return having(Traffic.dense, add)

@@ -18,6 +18,7 @@ from afl_sim.clients.client import count_steps
 from afl_sim.clients.job import Training
 from afl_sim.core.evaluation import Evaluator
 from afl_sim.core.jobs import Jobs
+from afl_sim.core.private import check_parts
 from afl_sim.core.reports import Reporter
 from afl_sim.core.server import Server, Shapes
 from afl_sim.core.state import State
@@ -25,6 +26,8 @@ from afl_sim.core.transfers import count_job_bytes
 from afl_sim.data import Data
 from afl_sim.models.layer_order import find_layers
 from afl_sim.models.task import Task, initial_model, with_wide_copy
+from afl_sim.privacy import Privacy
+from afl_sim.privacy.accountant import Accountant
 from afl_sim.timing import Schedule
 from afl_sim.timing.events import IDLE
 from afl_sim.timing.schedule import for_workload
@@ -53,6 +56,7 @@ class Parts:
         reporter: Reporter,
         skip_nonfinite: bool,
         count_bytes: bool,
+        privacy: Privacy | None,
     ) -> None:
         errors.BOOLEAN.check(count_bytes=count_bytes)
         errors.SEED.check(seed=seed)
@@ -78,16 +82,26 @@ class Parts:
         self.server = Server(algorithm.aggregator, population, data.sizes, seed, skip_nonfinite)
         self.evaluator = Evaluator(training, eval_batch_size, eval_per_class, eval_per_client)
         check_training(self.jobs.training, self.initial_model)
-        kept = jax.eval_shape(training.initial_kept, *self.initial_model)
         shapes = jax.eval_shape(self.server.initial_arrays, *self.initial_model)
-        self.shapes: Shapes = shapes._replace(kept=kept)
-        counts = count_bytes or schedule.traits.has_transfers
-        job_bytes = (0, 0)
-        if counts:
+        job_bytes = None
+        if count_bytes or schedule.traits.has_transfers:
             chosen = algorithm.replace(client=training.client)
-            job_bytes = count_job_bytes(chosen, model[0], model[1], self.shapes.snapshot.shared)
-        self.reporter = dataclasses.replace(reporter, job_bytes=job_bytes if counts else None)
-        self.schedule = for_workload(schedule, _workload(training, job_bytes))
+            job_bytes = count_job_bytes(chosen, model[0], model[1], shapes.snapshot.shared)
+        workload = _workload(training, job_bytes or (0, 0), is_private=privacy is not None)
+        self.schedule, self.accountant = for_workload(schedule, workload), None
+        if privacy is not None:
+            if not isinstance(privacy, Privacy):
+                raise errors.ArgumentError("privacy", "must be an afl.Privacy.")
+            check_parts(training, self.initial_model, self.schedule, skip_nonfinite)
+            setting = self.initial_model, population, self.schedule, workload, self.jobs.chained
+            self.accountant = Accountant(privacy, algorithm.aggregator, *setting)
+            self.server = Server(self.accountant.rule, population, data.sizes, seed, False)
+            shapes = jax.eval_shape(self.server.initial_arrays, *self.initial_model)
+        self.reporter = dataclasses.replace(
+            reporter, job_bytes=job_bytes, accountant=self.accountant
+        )
+        kept = jax.eval_shape(training.initial_kept, *self.initial_model)
+        self.shapes: Shapes = shapes._replace(kept=kept)
         evaluation = self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size)
         if self.evaluator.is_personal:
             self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size, kept)
@@ -102,14 +116,19 @@ class Parts:
         with jax.default_device(device):
             kept = self.jobs.training.initial_kept(state.params, state.stats)
         losses = EMPTY if self.schedule.traits.is_custom else None
-        return state.replace(initial_kept=jax.device_put(kept, device), losses=losses)
+        ledger = state.ledger._replace(
+            account=self.accountant.open_account() if self.accountant else None
+        )
+        return state.replace(
+            initial_kept=jax.device_put(kept, device), losses=losses, ledger=ledger
+        )
 
     def require_accuracy(self, argument: str) -> None:
         if "accuracy" not in self._metric_names:
             raise errors.ArgumentError(argument, "needs a task with a metric named accuracy.")
 
 
-def _workload(training: Training, job_bytes: tuple[int, int]) -> Workload:
+def _workload(training: Training, job_bytes: tuple[int, int], is_private: bool) -> Workload:
     sizes, steps = training.data.sizes.view(), count_steps(training.client, training.data.sizes)
     sizes.flags.writeable = steps.flags.writeable = False  # policies get them
-    return Workload(sizes, steps, *job_bytes)
+    return Workload(sizes, steps, *job_bytes, is_private)

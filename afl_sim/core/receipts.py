@@ -7,6 +7,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.core.asm import snapshots
+from afl_sim.core.parts import Parts
 from afl_sim.core.state import Ledger, State, count_buffered
 from afl_sim.timing import Event
 
@@ -21,7 +22,7 @@ class Receipt(NamedTuple):
     version_is_finite: Any  # None unless the last event made a version
 
 
-def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) -> State:
+def settle(before: State, after: State, receipt: Receipt, parts: Parts) -> State:
     """Completes `after`, which has its arrays but not its counts, from the settled state before."""
     old, number = before.ledger, before.version + 1
     accepted, loss_sum, skipped = old.accepted, old.loss_sum, before.skipped_updates
@@ -29,7 +30,7 @@ def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) 
     for event, loss in zip(receipt.events, losses, strict=True):
         if math.isfinite(loss):
             accepted, loss_sum = accepted + 1, loss_sum + loss
-        elif skip_nonfinite:
+        elif parts.server.skip_nonfinite:
             skipped += 1
         else:
             raise errors.DivergenceError(
@@ -38,6 +39,7 @@ def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) 
     staleness = [event.staleness for event in receipt.events]
     ledger = after.ledger._replace(
         last_round=old.last_round,
+        account=old.account,
         totals=old.totals.plus(receipt.events),
         accepted=accepted,
         loss_sum=loss_sum,
@@ -52,13 +54,13 @@ def settle(before: State, after: State, receipt: Receipt, skip_nonfinite: bool) 
     )
     if not event.committed:
         return state
-    return settle_round(state, event, receipt.version_is_finite, skip_nonfinite)
+    return settle_round(state, event, receipt.version_is_finite, parts)
 
 
-def settle_round(state: State, last: Event, is_finite: Any, skip_nonfinite: bool) -> State:
+def settle_round(state: State, last: Event, is_finite: Any, parts: Parts) -> State:
     """For a state that has a new version, and still has the counts of its round."""
     ledger, skipped = state.ledger, not is_finite
-    if skipped and not skip_nonfinite:
+    if skipped and not parts.server.skip_nonfinite:
         raise errors.DivergenceError(
             f"The model is not finite after round {state.version}, which client {last.client} "
             f"completed. Did the updates' weights sum to 0? {_ADVICE}"
@@ -73,4 +75,7 @@ def settle_round(state: State, last: Event, is_finite: Any, skip_nonfinite: bool
     }
     totals = ledger.totals._replace(jobs_started=last.jobs_started)
     cleared = Ledger(ledger.buffer_size, ledger.stats, row, totals)
+    if parts.accountant and ledger.account:
+        account = parts.accountant.after_round(ledger.account, state.aggregator)
+        cleared = cleared._replace(account=account)
     return state.replace(ledger=cleared, skipped_rounds=state.skipped_rounds + skipped)

@@ -8,6 +8,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.core.state import Row, State, count_buffered
+from afl_sim.privacy.accountant import Accountant
 
 Report = Callable[[State], Mapping[str, Any]]
 
@@ -20,6 +21,7 @@ class Reporter:
     totals: bool
     report: Report | None
     job_bytes: tuple[int, int] | None = None  # up and down, if they are counted
+    accountant: Accountant | None = None
 
     def __post_init__(self) -> None:
         errors.BOOLEAN.check(eval_totals=self.totals)
@@ -32,6 +34,8 @@ class Reporter:
             arrivals = state.arrivals - count_buffered(state)  # a row describes the last round
             row["bytes_up"] = self.job_bytes[0] * arrivals
             row["bytes_down"] = self.job_bytes[1] * state.ledger.totals.jobs_started
+        if self.accountant and state.ledger.account:
+            row |= self.accountant.columns(state.ledger.account)
         if not self.report:
             return row
         own, used = self.report(state), {*taken, *row, *ROUND_COLUMNS, *_OF_SUMMARY.split()}

@@ -11,6 +11,7 @@ from afl_sim.base.logs import EMPTY, Log
 from afl_sim.base.records import Record, Tree
 from afl_sim.clients.job import Kept
 from afl_sim.core.asm import ASM, Snapshot, count_clients, snapshots
+from afl_sim.privacy.accountant import Account
 from afl_sim.timing.events import Totals
 
 Row = dict[str, Any]  # one round's metrics
@@ -29,6 +30,7 @@ class Ledger(NamedTuple):
     staleness_sum: int = 0
     staleness_max: int = 0
     buffered: int = 0  # arrivals
+    account: Account | None = None  # of privacy, up to the last round
 
 
 class Lazy(abc.ABC):

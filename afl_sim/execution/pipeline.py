@@ -100,7 +100,7 @@ def _settled(
     def release() -> tuple[State, Row | None, Event]:
         nonlocal state
         later, receipt, portions, futures = queue.popleft()
-        state = settle(state, later, receipt, engine.parts.server.skip_nonfinite)
+        state = settle(state, later, receipt, engine.parts)
         scores = [future.result() for future in futures]
         row = make_row(state, engine.combine(state, portions, scores)) if scores else None
         return state, row, receipt.events[-1]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "arrivals",
     "comparison",
+    "epsilons",
     "label_split",
     "learning_curves",
     "shares",
@@ -195,6 +196,16 @@ def shares(statistics: Statistics, data: Data, *, ax: Any = None) -> "Figure":
             axis.plot(np.append(0, values[order].cumsum()), label=name)
         axis.set(xlabel="clients, busiest first", ylabel="cumulative share")
     axis.legend(frameon=False)
+    return figure
+
+
+def epsilons(values: np.ndarray, statistics: Statistics, *, ax: Any = None) -> "Figure":
+    """Each client's epsilon, from `Simulation.client_epsilons`, against its rate of arrivals."""
+    figure, (axis,) = _figure(1, ax, width=6)
+    rates = statistics.share * len(statistics.time) / statistics.time.max(initial=1e-300)
+    axis.plot(rates, values, ".", alpha=0.6, rasterized=len(rates) > 5000, clip_on=False)
+    axis.set(xlabel="a client's arrivals per unit of time", ylabel="its epsilon")
+    axis.set(xlim=(0, None), ylim=(0, None))
     return figure
 
 

@@ -12,6 +12,7 @@ class Workload(NamedTuple):
     steps: np.ndarray  # in each client's job, unless a policy chooses
     bytes_up: int
     bytes_down: int
+    losses_are_private: bool = False
 
 
 def known(workload: Workload | None, need: str) -> Workload:

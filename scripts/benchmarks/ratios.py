@@ -1,6 +1,7 @@
 """Pairs of afl_sim's own runs, for scripts/benchmark.py. Each pair takes turns in one process."""
 
 import contextlib
+import functools
 import multiprocessing
 import pathlib
 import statistics
@@ -142,6 +143,36 @@ def ten_lines(server: afl.timing.Server) -> Generator:
             server.commit()
 
 
+def going_on(clients: int, arrivals: int, policy: object = None, **options: object) -> Work:
+    """Each call trains 5,000 more arrivals of a tiny job, so that all other costs show."""
+    x = np.random.default_rng(0).standard_normal((200_000, 64), np.float32)
+    train, clocks = {"x": x, "y": x[:, :10].argmax(axis=1)}, afl.timing.Clocks(clients)
+    sim = afl.Simulation(
+        afl.flax_task(lambda rngs: afl.models.LogisticRegression((64,), 10, rngs)),
+        afl.Data(train, {k: v[:500] for k, v in train.items()}, afl.data.iid(len(x), clients)),
+        afl.timing.custom(clocks, policy, 100) if policy else afl.timing.asynchronous(clocks, 100),
+        afl.algorithms.plain(afl.Client(steps=1)),
+        eval_every=10**9,
+        **options,
+    )
+    states = [advance(sim, sim.init(), arrivals // 100)]
+    return lambda: states.append(advance(sim, states.pop(), 50))
+
+
+def privacy(folder: str, repeats: int) -> dict[str, float]:
+    """What an arrival costs with correlated noise, whose accounting is the dearer."""
+    private = functools.partial(
+        going_on, privacy=afl.Privacy(clip=1, noise_multiplier=1, noise="blt")
+    )
+    small = private(100, 1000)
+    return {
+        "with `blt`, over without privacy": ratio(small, going_on(100, 1000), repeats),
+        "100,000 clients after 300,000 arrivals, over 100 clients at the start": ratio(
+            private(100_000, 300_000), small, repeats
+        ),
+    }
+
+
 def policies(folder: str, repeats: int) -> dict[str, float]:
     """What a policy costs, in the time of a run."""
     figures = {}
@@ -155,24 +186,10 @@ def policies(folder: str, repeats: int) -> dict[str, float]:
     figures["`power_of_choice` one job at a time, over in parallel (`mlp`)"] = ratio(
         rounds_of(serial, 10), rounds_of(config_for("mlp", folder, **choosing), 10), repeats
     )
-    x = np.random.default_rng(0).standard_normal((200_000, 64), np.float32)
-    train = {"x": x, "y": x[:, :10].argmax(axis=1).astype(np.int32)}
-
-    def going_on(clients: int, arrivals: int) -> Work:
-        sim = afl.Simulation(
-            afl.flax_task(lambda rngs: afl.models.LogisticRegression((64,), 10, rngs)),
-            afl.Data(train, {k: v[:500] for k, v in train.items()}, afl.data.iid(len(x), clients)),
-            afl.timing.custom(afl.timing.Clocks(clients), ten_lines, 100),
-            afl.algorithms.plain(afl.Client(steps=1)),
-            eval_every=10**9,
-        )
-        states = [advance(sim, sim.init(), arrivals // 100)]
-        return lambda: states.append(advance(sim, states.pop(), 50))
-
-    small = going_on(100, 1000)
+    small = going_on(100, 1000, ten_lines)
     for name, sizes in (("100,000 clients", (100_000, 1000)), ("a million arrivals", (100, 10**6))):
         title = f"an arrival of the ten-line policy at {name}, over that in a small run"
-        figures[title] = ratio(going_on(*sizes), small, repeats)
+        figures[title] = ratio(going_on(*sizes, ten_lines), small, repeats)
     return figures
 
 

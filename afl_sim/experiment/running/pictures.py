@@ -39,6 +39,8 @@ def write_pictures(built: Built, run: Run, state: State) -> None:
     }
     if built.dataset.class_names:
         figures["label_split"] = plots.label_split(data)
+    if built.simulation.privacy:
+        figures["epsilons"] = plots.epsilons(built.simulation.client_epsilons(state), statistics)
     (run.path / "plots").mkdir(exist_ok=True)
     for name, figure in figures.items():
         figure.savefig(run.path / "plots" / f"{name}.png")

@@ -80,7 +80,21 @@ def outline(built: Built) -> list[str]:
             if job_bytes
             else []
         ),
+        *_privacy(built),
         f"execution  {sim.engine}",
+    ]
+
+
+def _privacy(built: Built) -> list[str]:
+    if not (accountant := built.simulation.parts.accountant):
+        return []
+    own = accountant.privacy
+    budget = f", for an epsilon of {own.epsilon:g}" if own.epsilon else ""
+    line = f"clip {own.clip:g}, {own.noise} noise with the multiplier {own.noise_multiplier:g}"
+    secret = "note       where epsilon_is_amplified, epsilon holds only if the draws stay secret"
+    return [
+        f"privacy    {line}{budget}, at delta {own.delta:g}",
+        *[secret] * accountant.may_amplify,
     ]
 
 
@@ -113,5 +127,16 @@ def forecast(built: Built) -> list[str]:
         f"staleness  mean {stats.staleness.mean():.2f}, largest {stats.staleness.max():,}",
         f"shares     {shares}; {len(share) - seen:,} clients never arrive",
         f"versions   at most {stats.peak_versions:,} live at once",
+        *_epsilon(built, rounds),
         memory,
+    ]
+
+
+def _epsilon(built: Built, rounds: int) -> list[str]:
+    if not (accountant := built.simulation.parts.accountant):
+        return []
+    account = accountant.open_account()._replace(spent=accountant.forecast(rounds, None))
+    each = accountant.of_clients(account)
+    return [
+        f"epsilon    {each.max():.6g} for the worst client, {np.median(each):.6g} for the median"
     ]

@@ -13,7 +13,7 @@ from afl_sim.core.state import Row
 from afl_sim.experiment.running import plan
 from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together
-from afl_sim.experiment.settings.build import Built, assemble
+from afl_sim.experiment.settings.build import Built, assemble, ends_by_itself
 from afl_sim.experiment.settings.config import Config, clone, validate
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import changes
@@ -49,7 +49,7 @@ def execute(
 ) -> Run:
     validate(config)
     limits = (config.stop.rounds, config.stop.time, config.stop.accuracy, config.timeout)
-    if all(limit is None for limit in limits) and config.schedule.arrivals is None:
+    if all(limit is None for limit in limits) and not ends_by_itself(config):
         raise errors.InputError("Nothing would end this run: set stop.rounds or stop.time.")
     writes, existed = jax.process_index() == 0, folder.path.exists()
     with contextlib.ExitStack() as stack:
@@ -92,13 +92,13 @@ def prepare(
 
 
 def build_like(config: Config, stored: Description | None, reuse: Reuse | None = None) -> Prepared:
-    """A stored run goes on with the reading of its data that it began with."""
+    """A stored run goes on with the reading of its data and the noise that it began with."""
     validate(config)
     before_use = as_json(config)
     if stored and config.data.reader_version is None:
         config = clone(config)
         config.data.reader_version = stored_settings(stored)["data.reader_version"]
-    built = assemble(config, reuse)
+    built = assemble(config, reuse, (stored or {}).get("noise_multiplier"))
     return Prepared(built, describe(built, before_use, stored))
 
 

@@ -46,7 +46,7 @@ def results(state: State, last: Row, best: Row, code_changes: list[Any]) -> dict
 
 def log(summary: dict[str, Any], state: State) -> None:
     facts = [f"round {state.version:,}", f"time {state.time:.6g}"]
-    for name in ("test_accuracy", "test_loss"):
+    for name in ("test_accuracy", "test_loss", "epsilon"):
         if summary.get(name) is not None:
             facts.append(f"{name} {summary[name]:.4f}")
     status, reason = summary["status"].capitalize(), summary["reason"].rstrip(".")

@@ -29,6 +29,7 @@ from afl_sim.experiment.settings.config import (
 )
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.methods.compression import error_feedback
+from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.simulation import Simulation
 
 _log = logging.getLogger(__name__)
@@ -55,8 +56,10 @@ def build(config: Config) -> Simulation:
     return assemble(config).simulation
 
 
-def assemble(config: Config, reuse: Reuse | None = None) -> Built:
+def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = None) -> Built:
+    """`noise` is the multiplier that an earlier part of the run found for `privacy.epsilon`."""
     validate(config)
+    privacy = _privacy(config, noise)
     config, notes, reuse = clone(config), Notes(), reuse or Reuse()
     if file := config_file(config):
         imports.make_neighbours_importable(file)  # for imports inside functions
@@ -69,7 +72,7 @@ def assemble(config: Config, reuse: Reuse | None = None) -> Built:
         dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     with _fields("schedule"):
         schedule = schedules.make(config, dataset, federated, algorithm.client)
-    with _fields("execution"):
+    with _fields("execution"), _fields("schedule"), _naming_the_rule(config):
         simulation = Simulation(
             task,
             federated,
@@ -82,6 +85,7 @@ def assemble(config: Config, reuse: Reuse | None = None) -> Built:
             eval_per_client=config.eval_per_client,
             eval_totals=config.eval_totals,
             count_bytes=config.count_bytes,
+            privacy=privacy,
             report=config.report,
             skip_nonfinite=config.skip_nonfinite,
             execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
@@ -128,6 +132,35 @@ def _fields(section: str) -> Iterator[None]:
         if path not in settings(Config()):
             raise
         raise errors.ArgumentError(path, error.problem) from None
+
+
+@contextlib.contextmanager
+def _naming_the_rule(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except NotPrivateError as error:
+        if error.subject != RULE:
+            raise
+        own = config.algorithm
+        name = "algorithm.aggregator" if own.aggregator else f"algorithm.name={own.name}"
+        raise NotPrivateError(name, error.reason) from None
+
+
+def _privacy(config: Config, noise: float | None) -> Privacy | None:
+    own, stop = config.privacy, config.stop
+    if own.clip is None:
+        return None
+    if config.schedule.latency_by_label:
+        reason = "who arrives when counts as public, and would depend on the clients' labels"
+        raise NotPrivateError("schedule.latency_by_label", reason)
+    if own.epsilon is not None and stop.rounds is stop.time is None and not ends_by_itself(config):
+        raise errors.ArgumentError("privacy.epsilon", "needs stop.rounds or stop.time.")
+    privacy = Privacy(**dataclasses.asdict(own), rounds=stop.rounds, time=stop.time)
+    return privacy if own.epsilon is None else privacy.replace(noise_multiplier=noise)
+
+
+def ends_by_itself(config: Config) -> bool:
+    return config.schedule.arrivals is not None or config.schedule.max_jobs is not None
 
 
 def _client(config: ClientConfig) -> Client:

@@ -32,6 +32,7 @@ from afl_sim.experiment.settings.extras import Extra
 from afl_sim.models.flax_tasks import IGNORED_LABEL
 from afl_sim.models.losses import LOSS
 from afl_sim.models.task import Task
+from afl_sim.privacy.settings import DELTA, EPSILON, NOISE
 from afl_sim.timing import clocks, latency, policies, protocols, traces
 
 # A field that takes values of several types. config_flags reads `object` as "any literal".
@@ -207,6 +208,15 @@ class AlgorithmConfig(Section):
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
+class PrivacyConfig(Section):
+    clip: float | None = _setting(None, POSITIVE)
+    noise_multiplier: float | None = _setting(None, NON_NEGATIVE)
+    epsilon: float | None = _setting(None, EPSILON)
+    delta: float = _setting(1e-5, DELTA)
+    noise: str = _setting("independent", NOISE)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
 class StopConfig(Section):
     rounds: int | None = _setting(100, errors.ROUNDS, optional=True)
     time: float | None = _setting(None, NON_NEGATIVE)
@@ -239,6 +249,7 @@ class Config(Section):
     client: ClientConfig = dataclasses.field(default_factory=ClientConfig)
     schedule: ScheduleConfig = dataclasses.field(default_factory=ScheduleConfig)
     algorithm: AlgorithmConfig = dataclasses.field(default_factory=AlgorithmConfig)
+    privacy: PrivacyConfig = dataclasses.field(default_factory=PrivacyConfig)
     skip_nonfinite: bool = _setting(False, BOOLEAN)
     stop: StopConfig = dataclasses.field(default_factory=StopConfig)
     timeout: float | None = _setting(None, POSITIVE)
@@ -356,6 +367,11 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "by this schedule.latency", within("latency_shape")
     if config.client.optimizer not in ("sgd", "rmsprop", optax.sgd, optax.rmsprop):
         yield "by this client.optimizer", "client.momentum"
+    if config.privacy.clip is None:
+        yield "without privacy.clip", "privacy.noise_multiplier privacy.epsilon"
+        yield "without privacy.clip", "privacy.delta privacy.noise"
+    if config.privacy.epsilon is not None:
+        yield "with privacy.epsilon", "privacy.noise_multiplier"
     if config.client.rule is None:
         yield "without client.rule", "client.reads_memory"
     if config.algorithm.transform is None:

@@ -98,7 +98,9 @@ def _may_change(path: str, before: Any, after: Any) -> bool:
     moved = path in PATHS and isinstance(before, str) and isinstance(after, str)
     # A run that did not skip has had nothing to skip, so it may start to.
     skips = path == "skip_nonfinite" and after
-    return path.startswith(_MAY_CHANGE) or path == "data.directory" or code or moved or skips
+    budget = path == "privacy.epsilon" and None not in (before, after)  # the noise stays
+    free = path.startswith(_MAY_CHANGE) or path == "data.directory"
+    return free or code or moved or skips or budget
 
 
 def _changed_contents(stored: Description, wanted: Description) -> list[str]:

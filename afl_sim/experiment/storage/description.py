@@ -74,6 +74,7 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
         "class_names": built.dataset.class_names,
         "feature_names": built.dataset.feature_names,
         "data_notes": list(built.dataset.notes),
+        "noise_multiplier": built.simulation.privacy and built.simulation.privacy.noise_multiplier,
         "contents": contents,
         "computations": computations.digest_all(built.simulation, objects, earlier),
         "code_changes": [],

@@ -49,6 +49,8 @@ def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
     }
     arrays = {"lookup": state.asm.lookup, "clients": np.array(clients, np.int32)}
     arrays |= {"answers": state.answers.to_array(), "losses": (state.losses or EMPTY).to_array()}
+    if account := state.ledger.account:
+        arrays |= {"spent": account.spent.table(), "contenders": account.spent.contenders}
     for name, trees in groups.items():
         for index, leaves in enumerate(zip(*map(jax.tree.leaves, trees), strict=True)):
             arrays[f"{name}_{index}"] = stacked = np.stack([to_host(leaf) for leaf in leaves])
@@ -61,6 +63,7 @@ def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
         "tally": {name: getattr(state.ledger, name) for name in _COUNTS},
         "totals": state.ledger.totals._asdict(),
         "last_round": state.ledger.last_round,
+        "clipped_share": account.clipped_share if account and state.version else None,
         "skipped_updates": state.skipped_updates,
         "skipped_rounds": state.skipped_rounds,
         "best": best and best.row,
@@ -92,6 +95,9 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
     snapshots = dict(zip(versions, map(Snapshot, *parts), strict=True))
     initial_memory, *memories = trees("memories", like.initial_memory, 1 + len(clients))
     initial_kept, *kept = trees("kept", like.initial_kept, 1 + len(clients))
+    if (account := like.ledger.account) and versions[-1]:
+        spent = account.spent.restored(versions[-1], arrays["spent"], arrays["contenders"])
+        account = account._replace(spent=spent, clipped_share=record["clipped_share"])
     state = State(
         record["arrivals"],
         record["time"],
@@ -104,6 +110,7 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
             last_round=record["last_round"],
             totals=Totals(**record.get("totals", {})),
             buffered=record["arrivals"] - (record["last_round"] or {}).get("arrivals", 0),
+            account=account,
             **record["tally"],
         ),
         record["skipped_updates"],

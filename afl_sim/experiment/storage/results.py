@@ -21,6 +21,7 @@ class Run:
         path: the folder.
         config: an `afl.Config`, with a dict of fingerprints in place of each Python object.
         summary: the content of `summary.json`.
+        noise_multiplier: that of a private run, also where it was found for a budget.
     """
 
     def __init__(self, path: tables.Path) -> None:
@@ -30,6 +31,7 @@ class Run:
             raise errors.InputError(f"{path} holds no run.")
         self.path = self._folder.path
         self.config = stored_config(description, to_resume=False)
+        self.noise_multiplier: float | None = description.get("noise_multiplier")
         self.summary: dict[str, Any] = self._folder.summary() or {"status": "interrupted"}
 
     @functools.cached_property

@@ -1,0 +1,75 @@
+"""Clipping and noise around a rule that sums."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from afl_sim.aggregators import Aggregator, Arrival, Population, Update
+from afl_sim.base.records import Tree
+from afl_sim.privacy.settings import CORRELATIONS, Privacy
+from afl_sim.privacy.sums import Sum, replace_leaves, sums, weight_of
+
+
+class Round(NamedTuple):
+    """What the accountant is told. After a commit, it describes that round."""
+
+    arrivals: jax.Array
+    clipped: jax.Array
+    clients: jax.Array  # a row for each place in the buffer
+    weights: jax.Array
+
+
+class PrivateState(NamedTuple):
+    inner: Tree
+    noise: list[jax.Array]  # for each leaf of the sum, the buffers that correlate its noise
+    round: Round
+    is_open: jax.Array
+
+
+def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
+    """Noise is z * clip * y, with y = g - sum(w S) and then S = theta S + y, for a normal g."""
+    decays, scales = CORRELATIONS[privacy.noise]
+    deviation = (privacy.noise_multiplier or 0.0) * privacy.clip
+
+    def init(params: Tree, population: Population) -> PrivateState:
+        inner, size = rule.init(params, population), population.buffer_size
+        buffers = [
+            jnp.zeros((len(decays), *jnp.shape(x)), x.dtype)
+            for x in map(jnp.asarray, sums(found, inner))
+        ]
+        blank = Round(jnp.int32(0), jnp.int32(0), jnp.zeros(size, jnp.int32), jnp.zeros(size))
+        return PrivateState(inner, buffers, blank, jnp.bool_(False))
+
+    def add(state: PrivateState, memory: Tree, update: Update, arrival: Arrival) -> Tree:
+        norm, own = optax.tree.norm(update.delta), state.round
+        delta = optax.tree.scale(privacy.clip / jnp.maximum(norm, privacy.clip), update.delta)
+        count, weight = (
+            own.arrivals * state.is_open,
+            weight_of(rule, found, state.inner, update, arrival),
+        )
+        own = Round(
+            count + 1,
+            own.clipped * state.is_open + (norm > privacy.clip),
+            own.clients.at[count].set(arrival.client),
+            own.weights.at[count].set(weight),
+        )
+        inner, _ = rule.add(state.inner, None, update.replace(delta=delta), arrival)
+        return PrivateState(inner, state.noise, own, jnp.bool_(True)), memory
+
+    def commit(state: PrivateState, params: Tree, key: jax.Array) -> tuple[Tree, PrivateState]:
+        key, *keys = jax.random.split(key, 1 + len(found.places))
+        noisy, buffers = [], []
+        for total, past, own_key in zip(sums(found, state.inner), state.noise, keys, strict=True):
+            w, theta = (
+                jnp.asarray(x, total.dtype).reshape(-1, *[1] * total.ndim) for x in (scales, decays)
+            )
+            noise = jax.random.normal(own_key, total.shape, total.dtype) - (w * past).sum(axis=0)
+            noisy.append(total + deviation * noise)
+            buffers.append(theta * past + noise)
+        params, inner = rule.commit(replace_leaves(state.inner, found.places, noisy), params, key)
+        return params, PrivateState(inner, buffers, state.round, jnp.bool_(False))
+
+    share = rule.share
+    return Aggregator(init, add, commit, share=share and (lambda state: share(state.inner)))

@@ -1,0 +1,182 @@
+"""Proves from its trace that a rule's `add` is sum += weight * delta, with a public weight.
+
+Noise on that sum then hides every update, whatever the rule's `commit` goes on to do with it.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from afl_sim.aggregators import Aggregator, Arrival, Update
+from afl_sim.base.records import Tree
+from afl_sim.base.tracing import propagate, traced
+from afl_sim.privacy.settings import RULE, NotPrivateError
+
+_PRIVATE = frozenset({"update.delta", "update.loss", "sum"})
+_KNOWN_AHEAD = {f"arrival.{name}" for name in ("client", "staleness", "size", "version", "time")}
+_KNOWN_AHEAD |= {"update.steps"}
+_LINEAR = {"add", "add_any", "sub", "select_n", "mul", "div", "neg"}
+_LINEAR |= {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy"}
+_ADVICE = "Write it as total + weight * delta, as afl.aggregators.mean(weight=...) does"
+_NOT_LINEAR = f"it does not add its updates up, as with a median or a buffer of them. {_ADVICE}"
+_OF_DATA = "a weight or a divisor depends on the clients' updates or losses"
+
+
+class Sum(NamedTuple):
+    """What is known of a rule that sums.
+
+    Attributes:
+        places: of the sum's leaves among those of the state.
+        weight_reads, state_reads: the fields that the weight and all of the state depend on.
+    """
+
+    places: tuple[int, ...]
+    weight_reads: frozenset[str]
+    state_reads: frozenset[str]
+
+
+class _Fact(NamedTuple):
+    reads: frozenset[str] = frozenset()  # inputs, where "3" is that leaf of the state
+    deltas: tuple[int, ...] = ()  # it is a multiple of these leaves in a row, plus other terms
+    weight_reads: frozenset[str] | None = None  # None if that multiple is 1
+    earlier: int | None = None  # one of those terms is this leaf of the sum so far
+    is_uniform: bool = False  # all of its elements are the same
+    fault: str | None = None
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.reads & _PRIVATE)
+
+
+def find_sum(rule: Aggregator, state: Tree, update: Update, arrival: Arrival) -> Sum:
+    """The arguments may be shapes. Any other kind of rule is refused."""
+    if rule.init_memory:
+        raise NotPrivateError(
+            RULE, "it keeps a memory of each client at the server, which no noise hides"
+        )
+    with traced("algorithm.aggregator's add"):
+        added = jax.make_jaxpr(lambda *own: rule.add(own[0], None, *own[1:])[0])
+        jaxpr = added(state, update, arrival).jaxpr
+    leaves = [_Fact(frozenset({str(place)})) for place in range(len(jax.tree.leaves(state)))]
+    others = [*_fields("update", update), *_fields("arrival", arrival)]
+    first = propagate(jaxpr, leaves + others, _apply, _Fact())
+    places = tuple(place for place, fact in enumerate(first) if "update.delta" in fact.reads)
+    for place in places:
+        leaves[place] = _Fact(frozenset({"sum"}), earlier=place)
+    results = propagate(jaxpr, leaves + others, _apply, _Fact())
+    for place, fact in enumerate(results):
+        if place in places and (fact.fault or fact.earlier not in (None, place)):
+            is_scalar = not jax.tree.leaves(state)[place].shape and fact.fault
+            raise NotPrivateError(RULE, _OF_DATA if is_scalar else fact.fault or _NOT_LINEAR)
+        if place not in places and fact.is_private:
+            raise NotPrivateError(RULE, _OF_DATA)
+    summed = [leaf for place in places for leaf in results[place].deltas]
+    if len(set(summed)) < len(summed) or not places:
+        raise NotPrivateError(
+            RULE, f"it keeps {'more than one' if places else 'no'} sum of the updates"
+        )
+    weight_reads = frozenset[str]().union(*(results[p].weight_reads or () for p in places))
+    with traced("algorithm.aggregator's commit"):
+        committed = jax.make_jaxpr(lambda *own: rule.commit(*own)[1])(
+            state, update.start, arrival.key
+        )
+    rest = [_Fact()] * (len(committed.jaxpr.invars) - len(leaves))
+    kept = propagate(committed.jaxpr, leaves + rest, _apply, _Fact())
+    constants = {str(i) for i, leaf in enumerate(leaves) if results[i] is leaf and kept[i] is leaf}
+    if unknown := weight_reads - _KNOWN_AHEAD - constants:
+        source = "a part of its state that changes" if min(unknown).isdecimal() else min(unknown)
+        raise NotPrivateError(
+            RULE, f"its weight depends on {source}, which the schedule does not fix"
+        )
+    return Sum(places, weight_reads, frozenset[str]().union(*(fact.reads for fact in results)))
+
+
+def weight_of(rule: Aggregator, found: Sum, state: Tree, update: Update, arrival: Arrival) -> Any:
+    """What an update of ones would add. Where layers have different weights, it is the largest."""
+
+    def added(value: int) -> jax.Array:
+        blank = replace_leaves(state, found.places, [jnp.zeros_like(x) for x in sums(found, state)])
+        start, shared = jax.tree.map(jnp.zeros_like, (update.start, update.shared))
+        delta = jax.tree.map(lambda x: jnp.full_like(x, value), update.delta)
+        own = update.replace(start=start, shared=shared, delta=delta)
+        after = sums(found, rule.add(blank, None, own, arrival)[0])
+        return jnp.stack([x[(0,) * x.ndim] for x in after if x.size])
+
+    return jnp.abs(added(1) - added(0)).max()
+
+
+def sums(found: Sum, state: Tree) -> list[jax.Array]:
+    leaves = jax.tree.leaves(state)
+    return [leaves[place] for place in found.places]
+
+
+def replace_leaves(state: Tree, places: tuple[int, ...], new: list[jax.Array]) -> Tree:
+    (leaves, structure), by_place = jax.tree.flatten(state), dict(zip(places, new, strict=True))
+    return jax.tree.unflatten(structure, [by_place.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
+def _fields(record: str, value: Any) -> Iterator[_Fact]:
+    for place, (path, _) in enumerate(jax.tree.leaves_with_path(value)):
+        is_delta = (name := f"{record}.{path[0].name}") == "update.delta"
+        yield _Fact(frozenset({name}), deltas=(place,) * is_delta)
+
+
+def _apply(equation: Any, facts: list[_Fact]) -> _Fact:
+    """The fact of an operation's result. Whatever is not known to be linear is a fault."""
+    name, reads = equation.primitive.name, frozenset[str]().union(*(fact.reads for fact in facts))
+    sizes = [math.prod(getattr(atom.aval, "shape", ())) for atom in equation.invars]
+    uniform = [fact.is_uniform or size == 1 for fact, size in zip(facts, sizes, strict=True)]
+    if not reads & _PRIVATE:
+        return _Fact(
+            reads, is_uniform=name in ("broadcast_in_dim", "convert_element_type") and all(uniform)
+        )
+    faulty = _Fact(reads, fault=_NOT_LINEAR)
+    private = [place for place, fact in enumerate(facts) if fact.is_private]
+    if "update.loss" in reads or (name in ("mul", "div") and len(private) == 2 and any(uniform)):
+        return faulty._replace(fault=_OF_DATA)
+    if fault := next((fact.fault for fact in facts if fact.fault), None):
+        return faulty._replace(fault=fault)
+    if name not in {*_LINEAR, "concatenate"}:
+        return faulty
+    result, own = equation.outvars[0].aval, facts[private[0]]
+    if name == "concatenate" and result.ndim == 1:
+        is_plain = all(
+            fact.reads == {"update.delta"} and fact.weight_reads is None for fact in facts
+        )
+        return _Fact(reads, sum((fact.deltas for fact in facts), ())) if is_plain else faulty
+    if name not in _LINEAR or any(sizes[place] != result.size for place in private):
+        return faulty
+    if name in ("add", "add_any", "sub", "select_n"):
+        return _combined(name, facts, reads, uniform[0]) or faulty
+    if name in ("mul", "div", "neg"):
+        factors = [place for place in range(len(facts)) if place not in private]
+        is_scaling = private == [0] or (private == [1] and name == "mul")
+        if not is_scaling or own.earlier is not None or not all(uniform[i] for i in factors):
+            return faulty
+        weight_reads = (own.weight_reads or frozenset()).union(*(facts[i].reads for i in factors))
+        return own._replace(reads=reads, weight_reads=weight_reads)
+    transposes = name == "reshape" and equation.params["dimensions"]
+    is_exact = result.dtype in (jnp.float32, jnp.float64) and not transposes
+    return own._replace(reads=reads) if is_exact else faulty
+
+
+def _combined(
+    name: str, facts: list[_Fact], reads: frozenset[str], is_first_uniform: bool
+) -> _Fact | None:
+    """For a sum of terms, or a choice between them."""
+    deltas = {fact.deltas for fact in facts if fact.deltas}
+    earlier = [fact.earlier for fact in facts if fact.earlier is not None]
+    weights = [fact.weight_reads for fact in facts if fact.weight_reads is not None]
+    if name == "select_n":
+        if facts[0].is_private or not is_first_uniform:
+            return None
+        earlier, weights = list(set(earlier)), [*weights, facts[0].reads]
+    elif name == "sub" or sum(bool(fact.deltas) for fact in facts) > 1:
+        weights.append(frozenset())
+    if len(deltas) > 1 or len(earlier) > 1:
+        return None
+    weight_reads = frozenset[str]().union(*weights) if weights else None
+    return _Fact(reads, min(deltas, default=()), weight_reads, min(earlier, default=None))
