@@ -6,13 +6,12 @@ usage: python -m afl_sim.main [--config=FILE] [--config.a.b=VALUE ...] [--workdi
   python -m afl_sim.main --workdir=runs/mine --config.stop.rounds=500
 
 docs/config.md lists the settings.
+`run FILE.yaml` and `resume DIR` take the flags of the PyTorch AFL-Sim.
 """
 
 import logging
 import os
 import pathlib
-import secrets
-import time
 from collections.abc import Sequence
 
 import jax
@@ -20,8 +19,9 @@ from absl import flags
 
 from afl_sim import timing
 from afl_sim.base import errors
-from afl_sim.experiment import cli
+from afl_sim.experiment import cli, imitation
 from afl_sim.experiment.running import plan, runner
+from afl_sim.experiment.settings import yaml_files
 from afl_sim.experiment.settings.build import ends_by_itself
 from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.config_files import load_with_flags
@@ -29,7 +29,7 @@ from afl_sim.experiment.storage.description import stored_config
 from afl_sim.experiment.storage.folder import Folder
 
 _FLAGS = (
-    (flags.DEFINE_string, "config", None, "a Python file with get_config()"),
+    (flags.DEFINE_string, "config", None, "a Python file with get_config(), or AFL-Sim's YAML"),
     (flags.DEFINE_string, "workdir", None, "the run folder; by default a new one under runs/"),
     (flags.DEFINE_bool, "dry_run", False, "validate and print the plan, without training"),
     (flags.DEFINE_string, "export", None, "with --dry_run: write the schedule to this CSV"),
@@ -40,17 +40,19 @@ _FLAGS = (
 
 
 def _command(argv: Sequence[str], started: float) -> int:
+    argv, learning_rate = imitation.translate(argv)
     values, overrides = cli.parse(_FLAGS, argv, __doc__)
     if values.export and not values.dry_run:
         raise errors.InputError("--export needs --dry_run.")
     if values.workdir == "":
         raise errors.InputError("--workdir is empty.")
     _join_hosts(values)
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    folder = Folder(values.workdir or pathlib.Path("runs", name))
+    folder = Folder(values.workdir or pathlib.Path("runs", imitation.new_folder_name()))
     stored = folder.description()
     if stored and values.config is None:
         config = cli.apply(stored_config(stored, to_resume=True), overrides)
+    elif learning_rate is not None:
+        config = cli.apply(yaml_files.load(values.config, learning_rate), overrides)
     else:
         config = load_with_flags(values.config, overrides)
     if values.dry_run:

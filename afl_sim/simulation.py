@@ -24,7 +24,9 @@ from afl_sim.execution.engine import Engine
 from afl_sim.execution.executor import Executor
 from afl_sim.execution.options import Execution
 from afl_sim.execution.pipeline import run_ahead
-from afl_sim.models.task import Task
+from afl_sim.models import weights
+from afl_sim.models.predictor import Predictor
+from afl_sim.models.task import Task, frozen_argument
 from afl_sim.privacy import Privacy
 from afl_sim.timing import Event, Schedule
 from afl_sim.timing.schedule import event_before
@@ -187,6 +189,20 @@ class Simulation:
         """
         check_model(self.parts, state)
         return self.engine.evaluate_clients(state)
+
+    def predictor(self, trained: Any) -> Predictor:
+        """The model of a state or a `Run` as a Flax module, with preprocessing and class names."""
+        task, data = self.parts.jobs.training.task, self.data
+        if task.module is None:
+            raise errors.InputError("A predictor needs a Flax model, or a task with `module`.")
+        arrays = weights.by_name(trained.params, trained.stats)
+        if missing := weights.by_name(*self.parts.initial_model).keys() - arrays.keys():
+            raise errors.InputError(
+                f"The trained model lacks {min(missing)!r}, which this one has."
+            )
+        model = weights.filled(self.parts.initial_model, arrays, "The trained model")
+        module = task.module(*model, *frozen_argument(task))
+        return Predictor(module, data.preprocess, data.test, data.class_names)
 
     def client_epsilons(self, state: State) -> np.ndarray:
         """Each client's epsilon for the versions so far. A row's `epsilon` is the largest."""

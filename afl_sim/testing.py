@@ -17,7 +17,7 @@ from afl_sim.base.records import Tree, as_arrays, to_host
 from afl_sim.clients import Client
 from afl_sim.core.state import State
 from afl_sim.data import Data
-from afl_sim.experiment.storage import checkpoints, packing
+from afl_sim.experiment.checkpointing import checkpoints, packing
 from afl_sim.models.task import Task
 from afl_sim.simulation import Simulation
 

@@ -34,6 +34,9 @@ def private_folders(tmp_path_factory):
         JAX_COMPILATION_CACHE_DIR=str(cache / "jax"),
         JAX_PLATFORMS="cpu",
         TFDS_DATA_DIR=str(cache / "tfds"),
+        XDG_CACHE_HOME=str(cache),
+        HF_HOME=str(cache / "huggingface"),
+        HF_HUB_OFFLINE="1",
         NO_PROXY="127.0.0.1",
         NO_GCE_CHECK="true",
     )

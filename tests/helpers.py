@@ -18,7 +18,7 @@ import pytest
 import afl_sim as afl
 from afl_sim import main
 from afl_sim.experiment import cli
-from afl_sim.experiment.storage import checkpoints, packing
+from afl_sim.experiment.checkpointing import checkpoints, packing
 
 ROOT = pathlib.Path(__file__).parents[1]
 FASHION_MNIST = pathlib.Path("/usr/share/datasets/fashion-mnist")

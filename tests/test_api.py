@@ -26,10 +26,11 @@ LAYERS = [
     "core",
     "execution",
     "simulation",
+    "experiment.checkpointing",
     "experiment.settings experiment.plots experiment.__init__",
     "experiment.storage",
     "experiment.running",
-    "experiment.sweeping experiment.cli",
+    "experiment.sweeping experiment.cli experiment.imitation",
     "testing main sweep __init__",
 ]
 INTERNAL = {"ledger", "kept", "initial_kept", "losses"}

@@ -37,14 +37,14 @@ AWAY = [(math.inf, math.inf)] * 5 + [(0, 2.5), (3, 8), (10, 12)]
 SHARED = afl.Execution(cache=afl.KernelCache())
 
 
-def ten_lines(server):
+def ten_lines(server, size=None):
     for client in range(server.num_clients):
         server.start(client)
     while True:
         job = yield server.wait()
         server.take(job)
         server.start(job.client)
-        if server.buffered == server.buffer_size:
+        if server.buffered == (size or server.buffer_size):
             server.commit()
 
 
@@ -90,7 +90,7 @@ def at_random(server):
         while ended and rng.random() < 0.7 and server.buffered < server.buffer_size:
             taken += [job := ended.pop(rng.integers(len(ended)))] * server.take(job)
         if server.running and rng.random() < 0.2:
-            server.cancel(server.running[0] if rng.random() < 0.7 else None)
+            server.cancel(*[server.running[0]] * (rng.random() < 0.7))
         for _ in range(2):
             losses = [rng.random()]
             if taken and rng.random() < 0.3:
@@ -217,10 +217,7 @@ def test_a_buffered_function_sees_exactly_the_round_with_its_times():
 
 @pytest.mark.parametrize("name", ["median", "trimmed_mean", "krum", "ca2fl", "fedavg", "fadas"])
 def test_a_short_round_is_that_of_a_smaller_buffer(name):
-    def in_threes(server):
-        server.buffer_size = 3
-        yield from ten_lines(server)
-
+    in_threes = functools.partial(ten_lines, size=3)
     clocks, make = afl.timing.Clocks(8), getattr(afl.algorithms, name)
     smaller = {"trimmed_mean": {"trim": 0}, "krum": {"byzantine": 0}}.get(name, {})
     short = PROBLEM.simulation(afl.timing.custom(clocks, in_threes, 7), make(CLIENT))
@@ -336,6 +333,11 @@ MISTAKES = {
     "server.take((yield server.wait()))": "with nothing running",
     "while True: server.start(0); yield server.wait()": "No update has been taken",
     "yield server.losses([server.start(0)])": "it has not taken",
+    "server.start(0); server.cancel((yield server.wait(until=0)))": "cancels None",
+    "server.time += 2": "assigns to the server",
+    "server.buffer_size = 9": "assigns to the server",
+    "server.probe([0]) > 1": "forgets a yield",
+    "server.start(0)\n    while server.buffered < 2: pass": "never wait or take",
     "yield server.probe(3)": "not a list of clients",
 }
 

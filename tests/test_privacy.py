@@ -223,17 +223,17 @@ def test_the_weights_of_a_users_own_rule_are_found_and_planned_for(rule, weight)
 @pytest.mark.parametrize(
     ("rule", "reason"),
     [
-        (streaming(lambda s, u, a: s[0] + jnp.sign(u.delta)), "does not add its updates up"),
-        (streaming(lambda s, u, a: jnp.maximum(s[0], u.delta)), "does not add"),
-        (streaming(lambda s, u, a: 2 * s[0] + u.delta), "does not add"),
-        (streaming(lambda s, u, a: s[0] + s[0] + u.delta), "does not add"),
-        (streaming(lambda s, u, a: s[0] + u.delta * jnp.arange(3.0)), "does not add"),
-        (streaming(lambda s, u, a: s[0] + u.delta + u.delta[::-1]), "does not add"),
+        (streaming(lambda s, u, a: s[0] + jnp.sign(u.delta)), "not plainly a sum"),
+        (streaming(lambda s, u, a: jnp.maximum(s[0], u.delta)), "not plainly a sum"),
+        (streaming(lambda s, u, a: 2 * s[0] + u.delta), "not plainly a sum"),
+        (streaming(lambda s, u, a: s[0] + s[0] + u.delta), "not plainly a sum"),
+        (streaming(lambda s, u, a: s[0] + u.delta * jnp.arange(3.0)), "not plainly a sum"),
+        (streaming(lambda s, u, a: s[0] + u.delta + u.delta[::-1]), "not plainly a sum"),
         (streaming(lambda s, u, a: s[0] + u.delta * u.loss), "depends on the clients' updates"),
         (streaming(lambda s, u, a: s[0] + u.delta / optax.tree.norm(u.delta)), "depends on the cl"),
         (streaming(lambda s, u, a: s[0] + u.delta * s[2]), "part of its state that changes"),
         (streaming(lambda s, u, a: s[0] + u.delta * u.start[0]), "depends on update.start"),
-        (buffered(lambda deltas, arrivals: deltas.max(axis=0)), "does not add"),
+        (buffered(lambda deltas, arrivals: deltas.max(axis=0)), "not plainly a sum"),
         (
             Aggregator(
                 lambda params, _: (params, 0.0),
@@ -255,7 +255,7 @@ def normalised(shape, outputs, rngs):
 
 REFUSED = {"feddyn": "more than one sum"}
 REFUSED |= dict.fromkeys(["area", "mifa", "ca2fl", "fedvarp", "scaffold"], "memory of each client")
-REFUSED |= dict.fromkeys(["median", "trimmed_mean", "krum"], "does not add its updates up")
+REFUSED |= dict.fromkeys(["median", "trimmed_mean", "krum"], "not plainly a sum")
 
 
 @pytest.mark.parametrize(
@@ -332,7 +332,17 @@ def test_a_run_ends_when_nobody_may_train_and_a_budget_needs_no_other_stop(tmp_p
     assert 1.999 < summary["epsilon"] <= 2
 
 
-def test_a_state_cannot_go_on_with_other_noise():
-    first, second = (simulation(asynchronous(), noise_multiplier=z) for z in (1, 2))
-    with pytest.raises(afl.InputError, match="other noise"):
+@pytest.mark.parametrize(
+    "other",
+    [{"noise_multiplier": 2}, {"clip": 0.1}, {"rule": mean(divisor=1, weight=lambda arrival: 10)}],
+)
+def test_a_state_cannot_go_on_where_its_account_would_be_false(other):
+    schedule = afl.timing.synchronous(afl.timing.Clocks(12), 3)
+    first, second = (simulation(schedule, **{"noise_multiplier": 1} | own) for own in ({}, other))
+    with pytest.raises(afl.InputError, match="other noise, clipping or sampling"):
         second.step(first.init())
+
+
+def test_a_budget_without_an_end_is_refused():
+    with pytest.raises(afl.InputError, match="needs the rounds or the time"):
+        simulation(asynchronous(), epsilon=1)

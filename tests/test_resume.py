@@ -37,8 +37,8 @@ from test_command import write_config
 
 import afl_sim as afl
 from afl_sim.base.seeding import Stream
+from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.running import stopping
-from afl_sim.experiment.storage import checkpoints
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from helpers import (
 )
 
 import afl_sim as afl
-from afl_sim.experiment.storage import packing
+from afl_sim.experiment.checkpointing import packing
 
 CLIENT = afl.Client(steps=2, batch_size=2, learning_rate=0.1, weight_decay=0.01)
 

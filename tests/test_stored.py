@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, assert_close, assert_same_run, refused, rows, succeeds
 
 import afl_sim as afl
-from afl_sim.experiment.storage import checkpoints
+from afl_sim.experiment.checkpointing import checkpoints
 
 BUNDLED = ["scaffold", "mifa", "fedadam", "median"]
 OWN = "buffered aggregator client_rule nnx_model linen_model task scaffold csv npz"

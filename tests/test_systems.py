@@ -160,6 +160,7 @@ def test_clients_draw_spare_devices_with_the_seed_unless_they_have_names(tmp_pat
         "%Y/%m/%d %H:%M",
         "%d %b %Y %H:%M",
         "%m/%d/%Y %I:%M %p",
+        "%-m/%-d/%Y %-I:%M:%S %p",
     ],
 )
 @pytest.mark.parametrize("order", [1, -1])
@@ -179,6 +180,10 @@ def test_date_times_are_seconds_since_the_first(spelling, order, tmp_path):
     [
         ("0,01/02/2020 08:00,03/02/2020 08:00", "day or its month first"),
         ("0,2020-01-31 08:00,noon", "row 2, column 'end': 'noon' is no number, or date-time"),
+        ("0,2020-01-31 08:00,3600", "'3600' is no number, or date-time"),
+        ("0,20-01-31 08:15,20-02-01 08:15", "year of four digits"),
+        ("0,2020-01-31 08:00 GMT+1,inf", "with any zone as"),
+        ("0,31/01/2020 08:00,02/13/2020 08:00", "month first, and another date its day"),
         ("0,2020-01-31 08:00,2020-01-30 08:00", "before the window's start"),
     ],
 )
@@ -186,6 +191,17 @@ def test_doubtful_date_times_are_refused(lines, message, tmp_path):
     (path := tmp_path / "w.csv").write_text(f"client,start,end\n{lines}\n")
     with pytest.raises(afl.InputError, match=message):
         devices.read_windows(path, "0")
+
+
+def test_date_times_may_have_zones_and_no_end(tmp_path):
+    lines = [
+        "0,0,inf",
+        "1,2020-01-31 08:00+01:00,9999-12-31 23:59:59",
+        "2,2020-01-31 08:00+02:00,inf",
+    ]
+    (path := tmp_path / "w.csv").write_text("\n".join(["client,start,end", *lines]))
+    online = devices.read_windows(path, "012")(None, 3)
+    assert [online(client, 0) for client in range(3)] == [0, 3600, 0] and online(1, 1e9) == 1e9
 
 
 def test_the_timeline_shows_each_job_and_commit():

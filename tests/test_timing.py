@@ -11,7 +11,7 @@ from scipy import stats
 
 import afl_sim as afl
 from afl_sim import timing
-from afl_sim.experiment.storage import packing
+from afl_sim.experiment.checkpointing import packing
 from afl_sim.timing import Clocks, asynchronous, availability, latency, synchronous
 
 

@@ -47,6 +47,7 @@ class Job(NamedTuple):
     shared: Tree
     memory: Tree
     kept: Kept | None
+    frozen: Tree  # filled in by a kernel; None stands for the task's own
     packed_ids: Any  # `JobIds` as one array of uint32, since each argument of a kernel costs time
 
     @property
@@ -127,7 +128,9 @@ class Training:
         weights = example_weights(self.task, batch)
 
         def loss(params: Tree) -> tuple[jax.Array, Tree]:
-            losses, stats = example_losses(self.task, params, progress.stats, batch, loss_key)
+            losses, stats = example_losses(
+                self.task, params, progress.stats, batch, loss_key, job.frozen
+            )
             counted = None if count is None else jnp.arange(len(losses)) < count
             if weights is None:
                 return losses.mean(where=counted), stats

@@ -26,12 +26,10 @@ def check_model(parts: Parts, state: State) -> None:
         raise _foreign("its parameters have other names or shapes than this model's")
     if not _alike(state.initial_kept, parts.shapes.kept):
         raise _foreign("its clients keep another kind of state")
-    own, found = parts.accountant and parts.accountant.privacy, state.ledger.account
-    if own and (
-        not found
-        or (found.noise_multiplier, found.spent.noise) != (own.noise_multiplier, own.noise)
-    ):
-        raise _foreign("it was made with other noise, or none")
+    account = state.ledger.account
+    if parts.accountant and (not account or account.terms != parts.accountant.terms):
+        cause = "it was made with other noise, clipping or sampling, and a new state's epsilon is 0"
+        raise _foreign(cause)
 
 
 def check_state(parts: Parts, state: State) -> None:

@@ -49,7 +49,9 @@ class Evaluator:
         self._passes = [TEST, *[VALIDATION] * bool(data.validation)]
         self._passes += [CLIENT] * (per_client and self.is_personal)
 
-        def score(params: Tree, stats: Tree, batch: Batch, kept: Kept | None = None) -> Scores:
+        def score(
+            params: Tree, stats: Tree, batch: Batch, kept: Kept | None, frozen: Tree
+        ) -> Scores:
             if kept and client.personal:
                 with traced("client.personal"):
                     own = client.personal(params, kept.state)
@@ -58,9 +60,9 @@ class Evaluator:
             with traced("The data's preprocess"):
                 batch = data.preprocess(batch)
             weights = {_WEIGHTS: example_weights(task, batch)} if task.weights else {}
-            return example_metrics(task, params, stats, batch) | weights
+            return example_metrics(task, params, stats, batch, frozen) | weights
 
-        self.score = jax.jit(score)
+        self.score, self._frozen = jax.jit(score), task.frozen
 
     def portions(self, state: State, only_clients: bool = False) -> list[Portion]:
         names = [CLIENT if self.is_personal else TEST] if only_clients else self._passes
@@ -73,8 +75,13 @@ class Evaluator:
         return {key: array[rows] for key, array in self._examples(portion.name).items()}
 
     def trace(self, snapshot: Snapshot, batch_size: int, kept: Kept | None = None) -> Any:
-        batch = {key: array[:batch_size] for key, array in self._data.test.items()}
-        return self.score.trace(snapshot.params, snapshot.stats, batch, kept)
+        batch = {
+            key: jax.ShapeDtypeStruct(
+                (batch_size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)
+            )
+            for key, x in self._data.test.items()
+        }
+        return self.score.trace(snapshot.params, snapshot.stats, batch, kept, self._frozen)
 
     def combine(self, portions: list[Portion], scores: list[Scores]) -> Row:
         passes, row = self._by_example(portions, scores), dict[str, Any]()

@@ -32,13 +32,13 @@ class Jobs:
         ids = JobIds(
             self.seed, event.client, event.job, event.start_version, size, event.steps or 0
         )
-        return Job(*start, memory, kept, np.array(ids, np.uint32))
+        return Job(*start, memory, kept, None, np.array(ids, np.uint32))
 
     def example(self, shapes: Shapes) -> Job:
         """Stands for any job, where a function is only traced."""
         memory = shapes.memory if self.training.client.reads_memory else None
         ids = np.zeros(len(JobIds._fields), np.uint32)
-        return Job._make([*shapes.snapshot, memory, shapes.kept, ids])
+        return Job._make([*shapes.snapshot, memory, shapes.kept, self.training.task.frozen, ids])
 
 
 def as_update(job: Job, result: Result, index: int) -> Update:

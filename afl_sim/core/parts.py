@@ -1,6 +1,7 @@
 """A simulation's four parts, made into the pieces that a step calls."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from afl_sim.base.seeding import Stream
 from afl_sim.clients.checks import check_training
 from afl_sim.clients.client import count_steps
 from afl_sim.clients.job import Training
+from afl_sim.core import batch_sizes
 from afl_sim.core.evaluation import Evaluator
 from afl_sim.core.jobs import Jobs
 from afl_sim.core.private import check_parts
@@ -24,6 +26,7 @@ from afl_sim.core.server import Server, Shapes
 from afl_sim.core.state import State
 from afl_sim.core.transfers import count_job_bytes
 from afl_sim.data import Data
+from afl_sim.models.frozen import with_frozen
 from afl_sim.models.layer_order import find_layers
 from afl_sim.models.task import Task, initial_model, with_wide_copy
 from afl_sim.privacy import Privacy
@@ -71,7 +74,8 @@ class Parts:
         population, self.eval_every = Population(*sizes, schedule.traits.rounds_vary), eval_every
         with jax.default_device(records.host()):
             model = initial_model(task, records.key(jnp.uint32(seed), Stream.INIT))
-            task, self.initial_model = with_wide_copy(task, model := records.as_arrays(model))
+            task, model = with_frozen(task, records.as_arrays(model))
+            task, self.initial_model = with_wide_copy(task, model)
         training = Training(task, data, algorithm.client)
         if choose := algorithm.client.for_layers:
             batch = jax.eval_shape(
@@ -103,6 +107,12 @@ class Parts:
         kept = jax.eval_shape(training.initial_kept, *self.initial_model)
         self.shapes: Shapes = shapes._replace(kept=kept)
         evaluation = self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size)
+        trace, size = (
+            functools.partial(self.evaluator.trace, shapes.snapshot),
+            self.evaluator.batch_size,
+        )
+        if (fits := batch_sizes.fitting(size, evaluation.jaxpr, lambda n: trace(n).jaxpr)) < size:
+            self.evaluator = Evaluator(training, fits, eval_per_class, eval_per_client)
         if self.evaluator.is_personal:
             self.evaluator.trace(self.shapes.snapshot, self.evaluator.batch_size, kept)
         self._metric_names = set(evaluation.out_info)

@@ -1,16 +1,16 @@
-"""A dataset from a CSV: a row for each example."""
+"""A dataset from a CSV or another table: a row for each example."""
 
 import dataclasses
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from afl_sim.base import cells, errors, headers, tables
 from afl_sim.base.seeding import Stream
 from afl_sim.base.tables import Table
-from afl_sim.data import features
+from afl_sim.data import features, text
 from afl_sim.data.dataset import (
     Dataset,
     Notes,
@@ -41,21 +41,57 @@ class Options:
     missing: str | None
     version: int
     floats: Any
+    text_column: str | None
+    sequence_length: int
+    tokenize: text.Tokenize | None
 
 
-def read_csv(path: tables.Path, options: Options) -> Dataset:
+class Named(NamedTuple):
+    """The columns that have a role, in lower case."""
+
+    labels: list[str]
+    client: str
+    split: str
+    text: str | None
+
+    @property
+    def as_text(self) -> set[str]:
+        return {*self.labels, self.client, self.split, *filter(None, [self.text])}
+
+    @property
+    def required(self) -> list[str]:
+        """The client and the split may be absent under their default names."""
+        own = {self.client, self.split} - {"client", "split"}
+        return sorted({*self.labels, *filter(None, [self.text]), *own})
+
+
+def named_columns(path: tables.Path, options: Options) -> Named:
     client, split = (name.strip().lower() for name in (options.client_column, options.split_column))
-    labels, notes = _names(path, options.label_column), Notes()
-    required = sorted({*labels} | ({client, split} - {"client", "split"}))
+    labels = [] if options.text_column else _names(path, options.label_column)
+    return Named(labels, client, split, options.text_column)
+
+
+def read_table(path: tables.Path, options: Options, as_text: Collection[str] = ()) -> Table:
+    named = named_columns(path, options)
     # pandas may round a number's last bit otherwise than the first reader did.
-    text = {*labels, client, split} if options.version > 1 else None
-    table = tables.read(path, required, text=text, floats=options.floats)
+    kept = {*named.as_text, *as_text} if options.version > 1 else None
+    return tables.read(path, named.required, text=kept, floats=options.floats)
+
+
+def from_table(table: Table, options: Options) -> Dataset:
+    """A column with an array in each cell, such as an image, is `x` by itself."""
+    path, notes = table.path, Notes()
+    labels, client, split, _ = named = named_columns(path, options)
+    if options.text_column:
+        return _of_texts(table, named, options, notes)
     if cell := table.header.doubtful:
         notes.warn(f"The point in {cell!r} was taken for a decimal point, not a mark of thousands.")
     table = _without_ignored(table, options, notes)
     sources = [name for name in table.columns if name not in (*labels, client, split)]
     if not sources:
         raise errors.InputError(f"{path}: has no feature columns.")
+    if whole := _array_column(table, sources, labels, notes):
+        sources = []
     if options.missing:
         table = _without_gaps(table, labels, sources * (options.missing == "drop"), client, notes)
     y, class_names = _labels(table, labels, options.numeric_labels, notes)
@@ -73,7 +109,10 @@ def read_csv(path: tables.Path, options: Options) -> Dataset:
         columns += own.items()
     columns.sort(key=lambda item: features.order(item[0]))
     check_size(path, 8 * len(y) * len(columns))
-    x_train, x_test = (_matrix(columns, rows, options.floats) for rows in (~test, test))
+    x_train, x_test = (
+        table.columns[whole][rows] if whole else _matrix(columns, rows, options.floats)
+        for rows in (~test, test)
+    )
     with naming(path):
         dataset = from_arrays(x_train, y[~test], x_test, y[test], clients, floats=options.floats)
     if clients is not None:
@@ -81,9 +120,37 @@ def read_csv(path: tables.Path, options: Options) -> Dataset:
     return dataclasses.replace(
         dataset,
         class_names=class_names or dataset.class_names,
-        feature_names=[name for name, _ in columns],
+        feature_names=[name for name, _ in columns] or None,
         notes=notes.lines,
     )
+
+
+def _array_column(table: Table, sources: list[str], labels: list[str], notes: Notes) -> str | None:
+    found = [name for name in (*sources, *labels) if table.columns[name].ndim > 1]
+    if len(found) > 1 or set(found) & set(labels):
+        raise errors.InputError(
+            f"{table.path}: has images or lists in {' and '.join(found)}. One such column can be "
+            "the input: name any other in data.ignore_columns."
+        )
+    if found and (others := [name for name in sources if name != found[0]]):
+        notes.add(f"The input is {found[0]!r}, so {', '.join(others):.200} are not used.")
+    return found[0] if found else None
+
+
+def _of_texts(table: Table, named: Named, options: Options, notes: Notes) -> Dataset:
+    """Names that differ in letter case are different clients, as the speakers of a play may be."""
+    texts, owners = table.columns[str(named.text)], None
+    test = _held_out(table, named.client, named.split, options)
+    if named.client in table.columns:
+        table.text(named.client)
+        owners = _owners(table, named.client, options)
+        distinct = cells.factorize(owners)[0]
+        if twins := len(distinct) - len({name.lower() for name in distinct}):
+            notes.warn(f"{twins:,} clients differ from others only in letter case, and stay apart.")
+    with naming(table.path):
+        tokens = text.tokenized(list(texts), options.tokenize)
+        dataset = text.as_dataset(tokens, test, owners, options.sequence_length, notes)
+    return dataclasses.replace(dataset, notes=notes.lines)
 
 
 def _names(path: tables.Path, given: Names | None) -> list[str]:
@@ -185,7 +252,15 @@ def _split(
     table: Table, client: str, split: str, options: Options
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Which rows are for testing, and the other rows' clients."""
-    count, clients = len(table.rows), None
+    test = _held_out(table, client, split, options)
+    if client not in table.columns:
+        return test, None
+    table = dataclasses.replace(table, columns={client: _owners(table, client, options)})
+    return test, _spellings(table.take(~test), client)
+
+
+def _held_out(table: Table, client: str, split: str, options: Options) -> np.ndarray:
+    count = len(table.rows)
     if split in table.columns:
         test = table.choice(split, ["train", "test"]) == 1
     else:
@@ -193,16 +268,13 @@ def _split(
         test = Stream.SPLIT.rng(options.seed).permutation(count) < held_out
     if test.all() or not test.any():
         raise errors.InputError(f"{table.path}: needs at least one train row and one test row.")
-    if client in table.columns:
-        owners = {client: _owners(table, client, options)}
-        table = dataclasses.replace(table, columns=table.columns | owners)
-        if split not in table.columns:
-            # Holding out all of a client's rows would silently shrink the population.
-            codes = cells.factorize(table.text(client))[1]
-            first = np.unique(codes, return_index=True)[1]
-            test[first[np.bincount(codes, ~test) == 0]] = False
-        clients = _spellings(table.take(~test, [client]), client)
-    return test, clients
+    if client in table.columns and split not in table.columns:
+        # Holding out all of a client's rows would silently shrink the population.
+        table.text(client)
+        codes = cells.factorize(_owners(table, client, options))[1]
+        first = np.unique(codes, return_index=True)[1]
+        test[first[np.bincount(codes, ~test) == 0]] = False
+    return test
 
 
 def _owners(table: Table, client: str, options: Options) -> np.ndarray:

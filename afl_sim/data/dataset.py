@@ -30,6 +30,8 @@ class Dataset:
         feature_names: of the columns of `x`, if it comes from a table.
         notes: a sentence for each thing that was converted, filled in or left out.
         test_clients: each test example's client, or -1, if the data names any.
+        is_text: whether `x` holds token ids, and `y` each one's next or -100 for padding.
+        vocabulary: each id's character, if the tokens are characters.
     """
 
     train: Batch
@@ -40,6 +42,8 @@ class Dataset:
     feature_names: Sequence[str] | None = None
     notes: Sequence[str] = ()
     test_clients: np.ndarray | None = None
+    is_text: bool = False
+    vocabulary: Sequence[str] | None = None
 
 
 @dataclasses.dataclass

@@ -1,7 +1,7 @@
 """Training examples held by clients, and the drawing of batches from them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -26,6 +26,7 @@ class Data:
         validation, validation_clients: further examples to evaluate on, and their clients.
         test_clients: each test example's client, or -1 for none. By default, the examples of a
             class are dealt out in proportion to the clients' training examples of that class.
+        class_names: what a predictor calls each label.
 
     Attributes:
         sizes: the number of examples of each client.
@@ -42,13 +43,14 @@ class Data:
         validation: Batch | None = None,
         validation_clients: ArrayLike | None = None,
         test_clients: ArrayLike | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> None:
         check_splits(train, test)
         self.train = {key: np.ascontiguousarray(array) for key, array in train.items()}
         self.test = {key: np.ascontiguousarray(array) for key, array in test.items()}
         self.clients = np.asarray(clients)
         self.preprocess = preprocess or (lambda batch: batch)
-        self.augment = augment
+        self.augment, self.class_names = augment, class_names
         examples = len(next(iter(self.train.values())))
         indices = self.clients.shape == (examples,) and self.clients.dtype.kind in "iu"
         if not indices or self.clients.min() < 0 or self.clients.max() >= examples:

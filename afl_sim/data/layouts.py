@@ -1,6 +1,8 @@
 """Which axis of an array holds its channels."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,6 +22,15 @@ def channels_last(dataset: Dataset, axis: int, notes: Notes) -> Dataset:
     if axis % len(shape) != len(shape) - 1:
         notes.add(f"The channels were moved last: an example has the shape {train['x'].shape[1:]}.")
     return dataclasses.replace(dataset, train=train, test=test)
+
+
+def reshaped(dataset: Dataset, shape: Sequence[int]) -> Dataset:
+    """With each example in that shape, as for images that a file holds as rows of pixels."""
+    if math.prod(shape) != dataset.train["x"][0].size:
+        problem = f"does not fit an example, which has the shape {dataset.train['x'].shape[1:]}."
+        raise errors.ArgumentError("example_shape", problem)
+    train, test = ({**s, "x": s["x"].reshape(-1, *shape)} for s in (dataset.train, dataset.test))
+    return dataclasses.replace(dataset, train=train, test=test, feature_names=None)
 
 
 def warn_of_hidden_channels(x: np.ndarray, standardized: bool, notes: Notes) -> None:

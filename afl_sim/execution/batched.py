@@ -48,13 +48,14 @@ class Batched:
         mesh = Mesh(np.array(devices), ("jobs",))
         self._split, self._whole = NamedSharding(mesh, _JOBS), NamedSharding(mesh, _EVERYWHERE)
         shard = functools.partial(jax.shard_map, mesh=mesh, out_specs=_JOBS, check_vma=False)
-        self.kernels = Kernels(
-            training,
-            example,
-            devices[0].platform,
-            lambda f: jax.jit(shard(jax.vmap(f), in_specs=_JOBS)),
-            many=True,
-        )
+        self._frozen = jax.tree.map(self._everywhere, training.task.frozen)
+
+        def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+            mapped = functools.partial(_for_each_job, function)
+            kernel = jax.jit(shard(mapped, in_specs=(_EVERYWHERE, _JOBS)))
+            return lambda *arguments: kernel(self._frozen, arguments)
+
+        self.kernels = Kernels(training, example, devices[0].platform, jit, many=True)
         self.look_ahead = tuning.LOOK_AHEAD * max_width
         self.read_lag = tuning.BATCHED_READ_LAG if self.kernels.short else 0
         self._take = jax.jit(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
@@ -99,15 +100,17 @@ class Batched:
             counts[row, : len(own_counts)] = own_counts
         jobs, usual = loops.pad(jobs, width), not any(job.ids.steps for job in jobs)
         if self._at_home and usual:
-            return self._at_home(*loops.split_ids(jobs), self._examples, indices)
+            return self._at_home(*loops.split_ids(jobs), self._examples, indices, self._frozen)
         plan = indices, counts, self._gather, self._put
         result = self.kernels.train(self._stack(jobs), *plan, usual_steps=usual)
         local = jax.tree.map(lambda x: x.addressable_data(0), self._replicate(result))
         return _unstack(jax.device_put(local, self._home), width)
 
-    def _all_at_once(self, without_ids: Tree, ids: Any, examples: Batch, indices: Any) -> Tree:
+    def _all_at_once(
+        self, without_ids: Tree, ids: Any, examples: Batch, indices: Any, frozen: Tree
+    ) -> Tree:
         jobs = loops.stack_jobs(without_ids, ids)
-        results = jax.vmap(self.kernels.on_batches)(jobs, _take(examples, indices))
+        results = _for_each_job(self.kernels.on_batches, frozen, (jobs, _take(examples, indices)))
         return loops.unstack(results, len(ids))
 
     def _stack(self, jobs: list[Job]) -> Job:
@@ -129,6 +132,11 @@ class Batched:
     def _put(self, array: np.ndarray, sharding: NamedSharding | None = None) -> jax.Array:
         return jax.make_array_from_callback(array.shape, sharding or self._split, array.__getitem__)
 
+    def _everywhere(self, array: jax.Array) -> jax.Array:
+        if len(self._devices) == 1:
+            return jax.device_put(array, self._devices[0])
+        return self._put(np.asarray(array), self._whole)
+
     @functools.cached_property
     def _examples(self) -> Batch:
         examples = self._training.data.train
@@ -140,6 +148,11 @@ class Batched:
         if job.ids.steps or self._training.client.epochs is None:
             return int(job.ids.steps).bit_length()
         return int(count_steps(self._training.client, np.array(job.ids.size))).bit_length()
+
+
+def _for_each_job(function: Callable[..., Any], frozen: Tree, arguments: tuple[Any, ...]) -> Any:
+    """All jobs share one copy of the frozen parameters."""
+    return jax.vmap(lambda job, *rest: function(job._replace(frozen=frozen), *rest))(*arguments)
 
 
 def _take(examples: Batch, indices: jax.Array) -> Batch:

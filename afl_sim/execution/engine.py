@@ -20,7 +20,7 @@ from afl_sim.execution.adding import choose_adder
 from afl_sim.execution.batched import Batched
 from afl_sim.execution.executor import Executor
 from afl_sim.execution.interpreter import with_rules
-from afl_sim.execution.kernels import Kernels
+from afl_sim.execution.kernels import Kernels, with_frozen
 from afl_sim.execution.options import Execution
 from afl_sim.execution.sharing import KernelCache, SharedJit
 from afl_sim.execution.workers import Worker, Workers
@@ -50,7 +50,10 @@ class Engine:
         training, example = parts.jobs.training, parts.jobs.example(parts.shapes)
         loss = rewritten(training.task.loss, self.device.platform, options.is_batched(wish))
         training = dataclasses.replace(training, task=training.task.replace(loss=loss))
-        self.kernels = Kernels(training, example, self.device.platform, jit)
+        self._frozen = jax.device_put(training.task.frozen, self.device)
+        self.kernels = Kernels(
+            training, example, self.device.platform, with_frozen(jit, self._frozen)
+        )
         self.choice = options.choose(wish, parts, self.kernels)
         self.parallel_jobs = self.choice.parallel_clients or 1
         self.home = self.device if self.choice.state_on_device else host()
@@ -94,7 +97,7 @@ class Engine:
         def score(portion: Portion) -> Scores:
             kept = portion.kept and jax.device_put(portion.kept, self.device)
             kernel = self._scorers[bool(kept), len(portion.rows)]
-            return kernel(*model, self._batch(portion), kept)
+            return kernel(*model, self._batch(portion), kept, self._frozen)
 
         return [functools.partial(score, portion) for portion in portions]
 

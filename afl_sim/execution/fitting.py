@@ -20,8 +20,9 @@ def count_job_bytes(parts: Parts, kernels: Kernels, num_devices: int) -> int:
     step = kernels.traced_step.lower().compile().memory_analysis()
     batch = count_bytes(training.batch_shapes(training.client.batch_size))
     batches = kernels.steps_gathered * (2 * batch + 8 * training.client.batch_size)
-    waiting = 6 * num_devices * count_bytes(parts.jobs.example(parts.shapes))
-    return int(step.temp_size_in_bytes + 4 * step.argument_size_in_bytes + batches + waiting)
+    waiting = 6 * num_devices * count_bytes(parts.jobs.example(parts.shapes)._replace(frozen=None))
+    arguments = max(0, step.argument_size_in_bytes - count_bytes(training.task.frozen))
+    return int(step.temp_size_in_bytes + 4 * arguments + batches + waiting)
 
 
 def count_state_bytes(parts: Parts, free: int) -> int:

@@ -108,6 +108,16 @@ class Kernels:
         return step(0, progress)
 
 
+def with_frozen(jit: Jit, frozen: Any) -> Jit:
+    """For functions of a job, which then get the frozen parameters as an argument."""
+
+    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        kernel = jit(function)
+        return lambda job, *rest: kernel(job._replace(frozen=frozen), *rest)
+
+    return jit if frozen is None else compiled
+
+
 def convolves(jaxpr: Any) -> bool:
     """On a CPU, XLA picks fast layouts for convolutions only outside loops."""
     return interpreter.uses(jaxpr, ["conv_general_dilated"])

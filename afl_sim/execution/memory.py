@@ -23,7 +23,9 @@ def peak_bytes(engine: Engine, versions: int, clients_seen: int) -> float:
     state = versions * snapshot + clients_seen * (memory + kept) + aggregator
     fixed = (
         _BASE_BYTES
-        + count_bytes((data.train, data.test, data.validation))
+        + count_bytes(
+            (data.train, data.test, data.validation, engine.parts.jobs.training.task.frozen)
+        )
         + _CLIENT_BYTES * data.num_clients
     )
     if engine.home != host():
@@ -31,9 +33,7 @@ def peak_bytes(engine: Engine, versions: int, clients_seen: int) -> float:
     steps = int(count_steps(client, data.sizes.max()))
     gathered = min(steps, tuning.MAX_STEPS_COMPILED_WHOLE)
     job = client.batch_size * (24 * steps + 4 * example_bytes(data) * gathered)
-    job += (
-        8 * (snapshot + kept) + 4 * aggregator
-    )  # in training, trained ahead, and awaiting evaluation
+    job += 8 * (snapshot + kept) + 4 * aggregator  # in training, ahead, and awaiting evaluation
     if engine.worker.groups and not engine.choice.batched:
         job *= 8  # they are queued in groups
     return fixed + 3 * state + engine.parallel_jobs * job

@@ -82,7 +82,9 @@ def _fit_to_device(
     data = parts.jobs.training.data
     on_device, each = bool(wish.state_on_device), tuning.JOBS_ON_A_DEVICE_OF_UNKNOWN_SIZE
     if (free := machines.free_device_bytes(local_device(wish))) is not None:
-        free -= count_bytes((data.train, data.test, data.validation))
+        free -= count_bytes(
+            (data.train, data.test, data.validation, parts.jobs.training.task.frozen)
+        )
         job_bytes = fitting.count_job_bytes(parts, kernels, num_devices)
         state_bytes = fitting.count_state_bytes(parts, free)
         on_device, each = fitting.fit_to_memory(free, job_bytes, state_bytes, wish.state_on_device)

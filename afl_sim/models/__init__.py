@@ -1,5 +1,28 @@
-"""The bundled Flax NNX models. Each is made by `(input_shape, num_classes, rngs)`."""
+"""The bundled Flax NNX models. All but `GPT2` are made by `(input_shape, num_classes, rngs)`."""
 
-from afl_sim.models.networks import CNN, MLP, LogisticRegression, McMahanCNN, ResNet18, max_pool
+from afl_sim.models.gpt2 import GPT2, load_gpt2
+from afl_sim.models.mobilenet import MobileNetV2
+from afl_sim.models.networks import (
+    CNN,
+    LSTM,
+    MLP,
+    LogisticRegression,
+    McMahanCNN,
+    ResNet18,
+    max_pool,
+)
+from afl_sim.models.predictor import Predictor
 
-__all__ = ["CNN", "MLP", "LogisticRegression", "McMahanCNN", "ResNet18", "max_pool"]
+__all__ = [
+    "CNN",
+    "GPT2",
+    "LSTM",
+    "MLP",
+    "LogisticRegression",
+    "McMahanCNN",
+    "MobileNetV2",
+    "Predictor",
+    "ResNet18",
+    "load_gpt2",
+    "max_pool",
+]

@@ -1,5 +1,7 @@
 """Tasks from Flax models, NNX or Linen."""
 
+import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +14,16 @@ from afl_sim.base.tracing import traced
 from afl_sim.data.dataset import Batch
 from afl_sim.models import linen_models, losses, modes, nnx_models
 from afl_sim.models.losses import Score
+from afl_sim.models.predictor import Bound
 from afl_sim.models.task import Task
 
 IGNORED_LABEL = errors.whole(-(2**31), 2**31 - 1)
+TRAINABLE = errors.Accepts(
+    "an NNX filter such as nnx.LoRAParam, or a list of substrings of parameters' paths",
+    lambda v: all(
+        isinstance(own, str) or callable(own) for own in (v if type(v) in (list, tuple) else [v])
+    ),
+)
 
 
 def flax_task(
@@ -25,6 +34,7 @@ def flax_task(
     metrics: Mapping[str, Score] | None = None,
     input_dtype: Any = "float32",
     ignore_label: int | None = None,
+    trainable: Any = None,
 ) -> Task:
     """The task of predicting a batch's `y` from its `x`. By default, classification.
 
@@ -39,16 +49,33 @@ def flax_task(
             `mse` or `mae`. The first two also report `accuracy`, and the last two each other.
         metrics: more such functions by name.
         ignore_label: positions with this label count in neither the loss nor the metrics.
+        trainable: an NNX filter such as `nnx.LoRAParam`, or substrings of parameters' paths. All
+            other parameters are frozen.
 
     Example:
         >>> task = flax_task(lambda rngs: nnx.Linear(64, 1, rngs=rngs), loss="mse")
     """
     (losses.LOSS | errors.NONE).check(loss=loss)
     (IGNORED_LABEL | errors.NONE).check(ignore_label=ignore_label)
-    functions = as_functions(model, input_shape, input_dtype)
+    (TRAINABLE | errors.NONE).check(trainable=trainable)
+    init, apply = as_functions(model, input_shape, input_dtype)
     if not is_linen(model):
-        nnx_models.warn_of_surprises(model)
-    return supervised(*functions, loss, metrics, ignore_label)
+        nnx_models.warn_of_surprises(model, trains_all=trainable is None)
+    if trainable is not None and not _are_substrings(trainable):
+        if is_linen(model):
+            raise errors.ArgumentError("trainable", "must be substrings for a Linen module.")
+        trainable = functools.partial(operator.contains, nnx_models.matching(model, trainable))
+
+    def module(params: Tree, stats: Tree) -> nnx.Module:
+        own = None if is_linen(model) else nnx_models.for_evaluation(model, params, stats)
+        return own or Bound(apply, params, stats)
+
+    task = supervised(init, apply, loss, metrics, ignore_label)
+    return task.replace(trainable=trainable, module=module)
+
+
+def _are_substrings(value: Any) -> bool:
+    return all(isinstance(own, str) for own in (value if type(value) in (list, tuple) else [value]))
 
 
 def is_linen(model: Any) -> bool:

@@ -1,7 +1,8 @@
-"""The five networks. None has BatchNorm, whose statistics suit skewed clients badly."""
+"""Small networks. None has BatchNorm, whose statistics suit skewed clients badly."""
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,16 +39,19 @@ class MLP(nnx.Module):
 class CNN(nnx.Module):
     """3x3 convolutions of 32, 64 and 64 with GroupNorm and pooling; dense 64; dropout 0.25."""
 
-    def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
-        height, width, channels = _image_shape(input_shape, smallest=8)
+    def __init__(
+        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, normalize: bool = True
+    ) -> None:
+        height, width, channels = image_shape(input_shape, smallest=8)
+        conv = NormedConv if normalize else _plain_conv
         widths = itertools.pairwise([channels, 32, 64, 64])
-        self.blocks = nnx.List([NormedConv(a, b, 3, rngs) for a, b in widths])
+        self.blocks = nnx.List([conv(a, b, 3, rngs) for a, b in widths])
         self.dense = nnx.Linear((height // 8) * (width // 8) * 64, 64, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
         self.head = nnx.Linear(64, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = _images(x)
+        x = images(x)
         for block in self.blocks:
             x = max_pool(nnx.relu(block(x)))
         return self.head(self.dropout(nnx.relu(self.dense(_flatten(x)))))
@@ -57,7 +61,7 @@ class McMahanCNN(nnx.Module):
     """5x5 convolutions of 32 and 64, each pooled, and dense 512 (McMahan et al. 2017)."""
 
     def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
-        height, width, channels = _image_shape(input_shape, smallest=4)
+        height, width, channels = image_shape(input_shape, smallest=4)
         self.first = nnx.Conv(channels, 32, (5, 5), use_bias=False, rngs=rngs)
         self.second = nnx.Conv(32, 64, (5, 5), use_bias=False, rngs=rngs)
         self.first_bias, self.second_bias = nnx.Param(jnp.zeros(32)), nnx.Param(jnp.zeros(64))
@@ -65,7 +69,7 @@ class McMahanCNN(nnx.Module):
         self.head = nnx.Linear(512, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = max_pool(nnx.relu(self.first(_images(x)) + self.first_bias[...]))
+        x = max_pool(nnx.relu(self.first(images(x)) + self.first_bias[...]))
         x = max_pool(nnx.relu(self.second(x) + self.second_bias[...]))
         return self.head(nnx.relu(self.dense(_flatten(x))))
 
@@ -73,17 +77,35 @@ class McMahanCNN(nnx.Module):
 class ResNet18(nnx.Module):
     """ResNet-18 (He et al. 2016) for small images: a 3x3 stem, and GroupNorm."""
 
-    def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
-        self.stem = NormedConv(_image_shape(input_shape, smallest=1)[2], 64, 3, rngs)
+    def __init__(
+        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, normalize: bool = True
+    ) -> None:
+        conv = NormedConv if normalize else _plain_conv
+        self.stem = conv(image_shape(input_shape, smallest=1)[2], 64, 3, rngs)
         widths = itertools.pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])
-        self.blocks = nnx.List([_Residual(a, b, rngs) for a, b in widths])
+        self.blocks = nnx.List([_Residual(a, b, conv, rngs) for a, b in widths])
         self.head = nnx.Linear(512, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = nnx.relu(self.stem(_images(x)))
+        x = nnx.relu(self.stem(images(x)))
         for block in self.blocks:
             x = block(x)
         return self.head(x.mean(axis=(1, 2)))
+
+
+class LSTM(nnx.Module):
+    """An embedding of 8 and two LSTMs of 256, with logits for each id (McMahan et al. 2017)."""
+
+    def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
+        self.embed = nnx.Embed(num_classes, 8, rngs=rngs)
+        cells = (nnx.OptimizedLSTMCell(inputs, 256, rngs=rngs) for inputs in (8, 256))
+        self.first, self.second = map(nnx.RNN, cells)
+        self.head = nnx.Linear(256, num_classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if x.ndim != 2 or not jnp.issubdtype(x.dtype, jnp.integer):
+            raise errors.InputError("lstm needs sequences of ids, as data.text_column gives them.")
+        return self.head(self.second(self.first(self.embed(x))))
 
 
 class NormedConv(nnx.GroupNorm):
@@ -105,12 +127,18 @@ class NormedConv(nnx.GroupNorm):
         return super().__call__(x, mask=mask)
 
 
+def _plain_conv(inputs: int, outputs: int, size: int, rngs: nnx.Rngs, stride: int = 1) -> nnx.Conv:
+    return nnx.Conv(
+        inputs, outputs, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs
+    )
+
+
 class _Residual(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: int, outputs: int, conv: Any, rngs: nnx.Rngs) -> None:
         stride = outputs // inputs
-        self.first = NormedConv(inputs, outputs, 3, rngs, stride)
-        self.second = NormedConv(outputs, outputs, 3, rngs)
-        self.shortcut = NormedConv(inputs, outputs, 1, rngs, stride) if stride > 1 else None
+        self.first = conv(inputs, outputs, 3, rngs, stride)
+        self.second = conv(outputs, outputs, 3, rngs)
+        self.shortcut = conv(inputs, outputs, 1, rngs, stride) if stride > 1 else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         shortcut = x if self.shortcut is None else self.shortcut(x)
@@ -122,7 +150,7 @@ def max_pool(x: jax.Array) -> jax.Array:
     return nnx.max_pool(x, (2, 2), strides=(2, 2))
 
 
-def _image_shape(shape: Shape, smallest: int) -> Shape:
+def image_shape(shape: Shape, smallest: int) -> Shape:
     if len(shape) not in (2, 3) or min(shape[:2]) < smallest:
         raise errors.InputError(
             f"This model needs images (height, width, channels) of at least {smallest}x{smallest} "
@@ -131,7 +159,7 @@ def _image_shape(shape: Shape, smallest: int) -> Shape:
     return (*shape, 1)[:3]
 
 
-def _images(x: jax.Array) -> jax.Array:
+def images(x: jax.Array) -> jax.Array:
     return x[..., None] if x.ndim == 3 else x
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from afl_sim.base.records import Tree, is_key
+from afl_sim.base.records import Tree, is_key, names_of
 from afl_sim.models import modes
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,27 @@ def as_functions(model: Any) -> tuple[modes.Init, modes.Apply]:
     return init, apply
 
 
-def warn_of_surprises(model: Any) -> None:
+def matching(model: Any, wanted: Any) -> frozenset[str]:
+    """The paths of the parameters that an NNX filter takes."""
+    abstract = model if isinstance(model, nnx.Module) else _without_values(model)
+    return frozenset(
+        names_of(nnx.to_pure_dict(nnx.state(abstract, nnx.All(nnx.Param, wanted)), _value))
+    )
+
+
+def for_evaluation(model: Any, params: Tree, stats: Tree) -> nnx.Module | None:
+    """The module with those arrays, unless a call of it needs more than its input."""
+    abstract = nnx.clone(model) if isinstance(model, nnx.Module) else _without_values(model)
+    if modes.arguments(abstract, False, jax.random.key(0)) or "rngs" in modes.parameters(abstract):
+        return None
+    module = nnx.clone(abstract)
+    for part in (params, _reseed(_parts(abstract)[1], jax.random.key(0)), stats):
+        nnx.update(module, part)
+    _set_mode(module, False)
+    return module
+
+
+def warn_of_surprises(model: Any, trains_all: bool) -> None:
     if not isinstance(model, nnx.Module):
         model = _without_values(model)
     elif (norms := _norms(model)) and all(norm.use_running_average for norm in norms):
@@ -50,9 +70,10 @@ def warn_of_surprises(model: Any) -> None:
             where = ".".join(map(str, (*path, name)))
             _log.warning("The model's %s stays %s in training too.", where, getattr(part, name))
     kinds = {type(node) for _, node in nnx.iter_graph(model)}
-    if nnx.LoRAParam in kinds and nnx.Param in kinds:
+    if trains_all and nnx.LoRAParam in kinds and nnx.Param in kinds:
         _log.warning(
-            "The model has LoRA adapters, but all of its other parameters are trained too."
+            "The model has LoRA adapters, but all of its other parameters are trained too. "
+            "To freeze them, set model.trainable to nnx.LoRAParam."
         )
 
 

@@ -1,7 +1,7 @@
 """What is learned: a model with its loss and metrics, as plain functions."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,10 @@ class Task(Record):
             (losses, stats)` and `(params, stats, batch) -> {name: values}`.
         weights: `batch -> a weight for each example`, by which losses and metrics are averaged.
             For padded sequences, that is each one's number of real positions.
+        trainable: substrings of parameters' paths, or a function `path -> bool`. All other
+            parameters are frozen: they are held once, and are no part of a state.
+        module: `(params, stats) -> a Flax module` for `Simulation.predictor`.
+        frozen: for afl_sim's own use. If it is set, the functions take it as their last argument.
 
     Example:
         >>> task = Task(
@@ -42,29 +46,40 @@ class Task(Record):
     metrics: Callable[..., Mapping[str, jax.Array]] | None = None
     has_stats: bool = False
     weights: Callable[[Batch], jax.Array] | None = None
+    trainable: Sequence[str] | Callable[[str], bool] | None = None
+    module: Callable[..., Any] | None = dataclasses.field(default=None, compare=False)
+    frozen: Tree = dataclasses.field(default=None, repr=False)
 
 
 def initial_model(task: Task, key: jax.Array) -> tuple[Tree, Tree]:
     return task.init(key) if task.has_stats else (task.init(key), None)
 
 
+def frozen_argument(task: Task, frozen: Tree = None) -> tuple[Tree, ...]:
+    """A kernel gives its own argument, as a constant would be compiled into it."""
+    return () if task.frozen is None else (task.frozen if frozen is None else frozen,)
+
+
 def example_losses(
-    task: Task, params: Tree, stats: Tree, batch: Batch, key: jax.Array
+    task: Task, params: Tree, stats: Tree, batch: Batch, key: jax.Array, frozen: Tree = None
 ) -> tuple[jax.Array, Tree]:
+    last = frozen_argument(task, frozen)
     with traced("model.task's loss"):
         if task.has_stats:
-            losses, after = task.loss(params, stats, batch, key)
+            losses, after = task.loss(params, stats, batch, key, *last)
         else:
-            losses, after = task.loss(params, batch, key), stats
+            losses, after = task.loss(params, batch, key, *last), stats
     return _per_example("loss", losses, batch), records.cast_like(after, stats)
 
 
-def example_metrics(task: Task, params: Tree, stats: Tree, batch: Batch) -> dict[str, jax.Array]:
-    model = (params, stats) if task.has_stats else (params,)
+def example_metrics(
+    task: Task, params: Tree, stats: Tree, batch: Batch, frozen: Tree = None
+) -> dict[str, jax.Array]:
+    model, last = (params, stats) if task.has_stats else (params,), frozen_argument(task, frozen)
     with traced("model.task's metrics"):
-        metrics = dict(task.metrics(*model, batch)) if task.metrics else {}
+        metrics = dict(task.metrics(*model, batch, *last)) if task.metrics else {}
     if "loss" not in metrics:
-        metrics["loss"], _ = example_losses(task, params, stats, batch, jax.random.key(0))
+        metrics["loss"], _ = example_losses(task, params, stats, batch, jax.random.key(0), frozen)
     return {name: _per_example(name, values, batch) for name, values in metrics.items()}
 
 
@@ -84,8 +99,8 @@ def with_wide_copy(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tr
         count = len(shapes)
         return lambda *args: function(*records.cast_like(args[:count], shapes), *args[count:])
 
-    metrics = task.metrics and narrowing(task.metrics)
-    return task.replace(loss=narrowing(task.loss), metrics=metrics), wide
+    metrics, module = (own and narrowing(own) for own in (task.metrics, task.module))
+    return task.replace(loss=narrowing(task.loss), metrics=metrics, module=module), wide
 
 
 def _per_example(name: str, values: jax.Array, batch: Batch) -> jax.Array:

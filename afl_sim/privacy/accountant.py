@@ -34,6 +34,7 @@ class Account(NamedTuple):
     """The part of a state."""
 
     noise_multiplier: float
+    terms: tuple[object, ...]  # all that has to stay the same for the account to hold
     spent: Spent
     clipped_share: float = math.nan  # in the last round
 
@@ -66,6 +67,8 @@ class Accountant:
         example = jax.eval_shape(self._example, np.zeros(5, np.int32), 0.0)
         self._sum = find_sum(self._inner, *example)
         self._sampled_weight = None if has_client_state else self._find_sampled_weight()
+        if privacy.noise_multiplier is None and not (self._has_stop() or schedule.traits.is_finite):
+            raise errors.InputError("privacy.epsilon needs the rounds or the time that it is for.")
         if privacy.epsilon is not None and (privacy.noise_multiplier is None or self._has_stop()):
             self._keep_within(privacy.epsilon)
         self.rule = private(self._inner, self._sum, self.privacy)
@@ -76,8 +79,15 @@ class Accountant:
     def may_amplify(self) -> bool:
         return self._sampled_weight is not None
 
+    @property
+    def terms(self) -> tuple[object, ...]:
+        own = self.privacy
+        return own.noise_multiplier, own.noise, own.clip, self._sampled_weight
+
     def open_account(self) -> Account:
-        return Account(self.privacy.noise_multiplier or 0.0, Spent.nothing(self.privacy.noise))
+        return Account(
+            self.privacy.noise_multiplier or 0.0, self.terms, Spent.nothing(self.privacy.noise)
+        )
 
     def after_round(self, account: Account, state: PrivateState) -> Account:
         count, clipped, clients, weights = jax.device_get(state.round)
@@ -88,7 +98,7 @@ class Accountant:
                 f"Round {spent.rounds:,} would bring epsilon to {epsilon:.6g}, past the budget of "
                 f"{budget:g}. Stop earlier, or raise privacy.epsilon."
             )
-        return Account(account.noise_multiplier, spent, int(clipped) / int(count))
+        return account._replace(spent=spent, clipped_share=int(clipped) / int(count))
 
     def columns(self, account: Account) -> dict[str, Any]:
         direct, amplified = self._bounds(account.spent, account.noise_multiplier)

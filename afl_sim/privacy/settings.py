@@ -30,7 +30,7 @@ class Privacy(Record):
         clip: the bound on each update's L2 norm, applied last before its weight.
         noise_multiplier: z. Noise of the deviation z * clip is added to each round's weighted sum.
         epsilon: a budget, past which no round is made. Without z, the least z is found that stays
-            within it for `rounds` or until `time`, or else until the schedule ends.
+            within it for `rounds` or until `time`, or else until `max_jobs` or a trace ends it.
         delta: of the reported epsilon.
         noise: `independent`, or `blt`, which is correlated across rounds.
 

@@ -20,8 +20,9 @@ _KNOWN_AHEAD = {f"arrival.{name}" for name in ("client", "staleness", "size", "v
 _KNOWN_AHEAD |= {"update.steps"}
 _LINEAR = {"add", "add_any", "sub", "select_n", "mul", "div", "neg"}
 _LINEAR |= {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy"}
-_ADVICE = "Write it as total + weight * delta, as afl.aggregators.mean(weight=...) does"
-_NOT_LINEAR = f"it does not add its updates up, as with a median or a buffer of them. {_ADVICE}"
+_LINEAR |= {"stop_gradient"}
+_ADVICE = "Write total + weight * delta, with any jnp.where in the weight, or use mean(weight=)"
+_NOT_LINEAR = "its add is not plainly a sum, as it applies {} to updates. " + _ADVICE
 _OF_DATA = "a weight or a divisor depends on the clients' updates or losses"
 
 
@@ -70,7 +71,9 @@ def find_sum(rule: Aggregator, state: Tree, update: Update, arrival: Arrival) ->
     for place, fact in enumerate(results):
         if place in places and (fact.fault or fact.earlier not in (None, place)):
             is_scalar = not jax.tree.leaves(state)[place].shape and fact.fault
-            raise NotPrivateError(RULE, _OF_DATA if is_scalar else fact.fault or _NOT_LINEAR)
+            raise NotPrivateError(
+                RULE, _OF_DATA if is_scalar else fact.fault or _NOT_LINEAR.format("a swap")
+            )
         if place not in places and fact.is_private:
             raise NotPrivateError(RULE, _OF_DATA)
     summed = [leaf for place in places for leaf in results[place].deltas]
@@ -133,7 +136,7 @@ def _apply(equation: Any, facts: list[_Fact]) -> _Fact:
         return _Fact(
             reads, is_uniform=name in ("broadcast_in_dim", "convert_element_type") and all(uniform)
         )
-    faulty = _Fact(reads, fault=_NOT_LINEAR)
+    faulty = _Fact(reads, fault=_NOT_LINEAR.format(f"`{name}`"))
     private = [place for place, fact in enumerate(facts) if fact.is_private]
     if "update.loss" in reads or (name in ("mul", "div") and len(private) == 2 and any(uniform)):
         return faulty._replace(fault=_OF_DATA)

@@ -1,7 +1,7 @@
 """Tables of real devices: their speeds and bandwidths, and when they are online."""
 
 import logging
-import warnings
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from afl_sim.timing import availability
 
 _log = logging.getLogger(__name__)
 _PASSES = 3  # a backward pass costs two forward ones
+_YEAR_LAST = re.compile(r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})")
+_FULL_DATE = r"^\d{4}[-/.]\d\d?[-/.]\d|^\d{8}T|[A-Za-z]{3}.*\b\d{4}\b"
 
 
 class Devices(NamedTuple):
@@ -79,7 +81,9 @@ def _deal(
     is where there is no device to spare. Otherwise the clients draw their devices.
     """
     distinct, codes = cells.factorize(table.text(column))
-    devices, places = np.unique([tables.whole(name) for name in distinct], return_inverse=True)
+    spelled = list(map(tables.whole, distinct))
+    devices = sorted(set(spelled), key=lambda name: (len(name), name))
+    places = np.array(list(map({name: i for i, name in enumerate(devices)}.get, spelled)))
     own = {tables.whole(name): client for client, name in enumerate(names)}
     clients = np.array([own.get(device, -1) for device in devices])
     numbered = list(names) == list(map(str, range(len(names))))
@@ -106,30 +110,55 @@ def _draw(path: tables.Path, devices: int, num_clients: int, seed: int) -> np.nd
 
 def _times(table: tables.Table) -> tuple[np.ndarray, np.ndarray]:
     """Numbers as they are, and date-times as seconds since the earliest."""
-    if not np.isnan(table.take(np.arange(1), ["start"]).parse("start")[0]):
+    dated = rf"{_FULL_DATE}|{_YEAR_LAST.pattern}|\d:\d\d"
+    if not any(re.search(dated, text) for text in table.text("start")[:100]):
         return table.numbers("start"), table.numbers("end", infinite=True)
     count = len(table.rows)
     distinct, codes = cells.factorize(np.concatenate([table.text("start"), table.text("end")]))
-    endless = cells.is_among(distinct, ["inf"])[codes] & (np.arange(2 * count) >= count)
-    readings = [np.where(endless, np.inf, own[codes]) for own in _readings(distinct)]
-    seconds = min(readings, key=lambda own: np.isnan(own).sum())
-    for column, own in (("start", seconds[:count]), ("end", seconds[count:])):
-        table.refuse(np.isnan(own), column, "is no number, or date-time like those above it")
-    for other in readings[1:] if seconds is not readings[0] else ():
-        if not np.isnan(other).any() and (differs := other != seconds).any():
-            end, row = divmod(int(differs.argmax()), count)
-            problem = "may have its day or its month first: write it as 2020-01-31 08:15:00"
-            table.fail(row, "end" if end else "start", problem)
-    return seconds[:count] - seconds[:count].min(), seconds[count:] - seconds[:count].min()
+    seconds = _seconds(distinct)[codes]
+    day_first, month_first = (own[codes] for own in _hints(distinct))
+
+    def refuse(wrong: np.ndarray, problem: str) -> None:
+        table.refuse(wrong[:count], "start", problem)
+        table.refuse(wrong[count:], "end", problem)
+
+    advice = "Write it as 2020-01-31 08:15:00, with any zone as +01:00"
+    if day_first.any():
+        refuse(month_first, f"has its month first, and another date its day. {advice}")
+    if not month_first.any():
+        swapped = _seconds(distinct, day_first=True)[codes]
+        is_open = np.isfinite(seconds) & (swapped != seconds) & ~day_first.any()
+        refuse(is_open, f"may have its day or its month first. {advice}")
+        seconds = swapped
+    refuse(np.isnan(seconds), f"is no number, or date-time with a year of four digits. {advice}")
+    table.refuse(seconds[:count] == np.inf, "start", "is not finite")
+    origin = seconds[np.isfinite(seconds)].min()
+    seconds = np.maximum(seconds - origin, 0)
+    return seconds[:count], seconds[count:]
 
 
-def _readings(texts: np.ndarray) -> list[np.ndarray]:
-    """In seconds, or NaN: as ISO 8601, with the month first, and with the day first."""
+def _hints(texts: np.ndarray) -> list[np.ndarray]:
+    """Which dates can only have their day first, and which only their month."""
+    found = [_YEAR_LAST.match(text) for text in texts]
+    return [np.array([bool(own) and int(own[place]) > 12 for own in found]) for place in (1, 2)]  # type: ignore[index]
+
+
+def _seconds(texts: np.ndarray, day_first: bool = False) -> np.ndarray:
+    """Since 1970, or NaN. `0` stands for the beginning, and `inf` for no end."""
     import pandas as pd
 
-    def seconds(**options: object) -> np.ndarray:
-        with warnings.catch_warnings(action="ignore"):  # of a day that is not where it was asked
-            moments = pd.to_datetime(texts, errors="coerce", utc=True, **options)
-        return np.asarray((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(seconds=1))
-
-    return [seconds(format="ISO8601"), seconds(dayfirst=False), seconds(dayfirst=True)]
+    order = r"\3-\2-\1" if day_first else r"\3-\1-\2"
+    dates = pd.Series([_YEAR_LAST.sub(order, text) for text in texts])
+    # pandas would guess at a short year, and takes GMT+1 for an hour west.
+    dates = dates.where(
+        dates.str.contains(_FULL_DATE) & ~dates.str.contains("[A-Za-z] ?[-+][0-9:]+$")
+    )
+    seconds = np.full(len(texts), np.nan)
+    for spelling in ("ISO8601", "mixed"):  # the first is far faster
+        moments = pd.to_datetime(
+            dates[np.isnan(seconds)], format=spelling, errors="coerce", utc=True
+        )
+        microseconds = moments.dropna().dt.as_unit("us").astype("int64")
+        seconds[microseconds.index] = microseconds / 1e6
+    seconds[cells.is_among(texts, ["inf"])], seconds[texts == "0"] = np.inf, -np.inf
+    return seconds

@@ -58,4 +58,6 @@ class Request:
     def complain(self, *_: Any) -> NoReturn:
         raise PolicyError(f"The policy forgets a yield: write `yield server.{self.name}(...)`.")
 
-    __getattr__ = __getitem__ = __iter__ = __bool__ = __len__ = __neg__ = complain
+    __getattr__ = __getitem__ = __iter__ = __bool__ = __len__ = __neg__ = __float__ = complain
+    __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = complain
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = complain

@@ -1,6 +1,7 @@
 """Schedules from policies: the two modes, and users' own."""
 
 import collections
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -43,6 +44,10 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
         >>> schedule = custom(Clocks(20), policy, buffer_size=5)
     """
     errors.FUNCTION.check(policy=policy)
+    try:
+        inspect.signature(policy).bind(None)
+    except TypeError:
+        raise errors.ArgumentError("policy", "must take one argument, the server.") from None
     errors.BUFFER.check(buffer_size=buffer_size)
     ending = "the policy has ended, or the clients that it waits for are offline for good"
     playing = _playing(clocks, buffer_size, policy)
@@ -118,7 +123,9 @@ def asynchronous(
     busy = all(option is None for option in options) and not clocks.dropout
     playing = play_busy if busy else _playing(clocks, buffer_size, policy)
     ending = _ending("every client is offline for good", max_jobs, min_separation)
-    return _schedule(playing, clocks, buffer_size, ending, rounds_vary=bool(deadline))
+    return _schedule(
+        playing, clocks, buffer_size, ending, rounds_vary=bool(deadline), is_finite=bool(max_jobs)
+    )
 
 
 def restarting(
@@ -207,6 +214,7 @@ def synchronous(
         sample_size,
         _ending(ending, max_jobs, min_separation),
         rounds_vary=bool(deadline),
+        is_finite=bool(max_jobs),
         is_uniform_sample=all(own is None for own in options)
         and not (over_selection or clocks.dropout),
     )

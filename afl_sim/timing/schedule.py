@@ -45,6 +45,7 @@ class Traits(NamedTuple):
     rounds_vary: bool = False  # in size, up to `buffer_size`
     is_custom: bool = False  # so it may ask for losses, and choose steps
     has_transfers: bool = False  # which take time
+    is_finite: bool = False  # it is sure to end
     is_uniform_sample: bool = False  # each round is a fresh draw of B from all N
 
 

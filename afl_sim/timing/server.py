@@ -5,6 +5,7 @@ import heapq
 import math
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,6 +24,7 @@ Policy = Callable[["Server"], Generator[Any, Any, None]]
 
 # Calls between two arrivals, after which a policy is taken to go round in circles.
 _MAX_CALLS, _MAX_CALLS_FOR_A_CLIENT = 100_000, 100
+_ALL = "all"
 
 
 class _NobodyReturnsError(Exception):
@@ -35,14 +37,13 @@ class Server:
     Attributes:
         time, version: the present ones.
         num_clients, buffer_size: N, and the most updates that a round can hold.
-        buffered: the number of updates in the open round.
         rng: a NumPy generator, which has to be the policy's only source of randomness.
     """
 
     def __init__(self, clocks: Clocks, buffer_size: int, workload: Workload | None) -> None:
         count, seed = clocks.num_clients, clocks.seed
-        self.time, self.version, self.buffered = 0.0, 0, 0
-        self.num_clients, self.buffer_size = count, buffer_size
+        self._time, self._version, self._buffered = 0.0, 0, 0
+        self._num_clients, self._buffer_size = count, buffer_size
         self.rng = Stream.POLICY.rng(seed)
         self._workload, self._job_end = workload, job_ends(clocks, workload)
         self._dropout, self._dropout_rng = clocks.dropout, Stream.DROPOUT.rng(seed)
@@ -58,7 +59,18 @@ class Server:
         self._rests_ending: dict[float, list[int]] = {}
         self._happenings: list[Happening] = []
         self._request: Request | None = None
+        self._waited_in_vain = False
         self._started = self._started_by_last_take = self._arrivals = self._calls = 0
+
+    time, version = property(attrgetter("_time")), property(attrgetter("_version"))
+    num_clients = property(attrgetter("_num_clients"))
+    buffer_size = property(attrgetter("_buffer_size"))
+
+    @property
+    def buffered(self) -> int:
+        """The number of updates in the open round."""
+        self._count_look()
+        return self._buffered
 
     @property
     def sizes(self) -> np.ndarray:
@@ -73,6 +85,7 @@ class Server:
     @property
     def running(self) -> Running:
         """The jobs that have been started and have not ended."""
+        self._count_look()
         return Running(self._running)
 
     @property
@@ -81,7 +94,7 @@ class Server:
         return len(self._pool.offline)
 
     def is_online(self, client: int) -> bool:
-        return self._next_online(self._checked(client), self.time) <= self.time
+        return self._next_online(self._checked(client), self._time) <= self._time
 
     def draw(self, count: int) -> list[int]:
         """Up to that many idle, online clients, drawn uniformly. It starts none of them."""
@@ -90,21 +103,21 @@ class Server:
             self._refuse(f"draws {count!r:.40} clients, which is no whole number from 0 on")
         for client in filter(self._is_free, self._to_put_back):
             self._pool.put_back(client)
-        drawn = self._pool.draw(count, self.time, self._is_free)
-        self._to_put_back = dict.fromkeys(drawn, self.time)
+        drawn = self._pool.draw(count, self._time, self._is_free)
+        self._to_put_back = dict.fromkeys(drawn, self._time)
         return drawn
 
     def set_weights(self, weights: ArrayLike) -> None:
         """From now on, `draw` takes each next client in proportion to these."""
-        self._weights = draw_weights(weights, self.num_clients)
+        self._weights = draw_weights(weights, self._num_clients)
         vars(self).pop("_pool", None)
 
     def rest(self, client: int, rounds: float = 1) -> None:
         """`draw` passes over the client until that many more commits, or for `math.inf` always."""
         if rounds != math.inf:
             errors.EVERY.check(rounds=rounds)
-        self._resting[client := self._checked(client)] = self.version + rounds
-        self._rests_ending.setdefault(self.version + rounds, []).append(client)
+        self._resting[client := self._checked(client)] = self._version + rounds
+        self._rests_ending.setdefault(self._version + rounds, []).append(client)
 
     def start(self, client: int, steps: int | None = None) -> Job:
         """A job from the current version. It takes time in proportion to its steps.
@@ -122,13 +135,13 @@ class Server:
                 self._refuse(f"asks for {steps!r:.40} steps, which is not {errors.COUNT.words}")
             share = (steps := int(steps)) / self.steps.item(client)
         usual = self._workload.steps.item(client) if self._workload else None
-        just_drawn = self._to_put_back.pop(client, None) == self.time
-        begins = self.time if just_drawn else self._next_online(client, self.time)
-        job = Job(client, steps or usual, begins, self.version)
+        just_drawn = self._to_put_back.pop(client, None) == self._time
+        begins = self._time if just_drawn else self._next_online(client, self._time)
+        job = Job(client, steps or usual, begins, self._version)
         number = self._started = self._started + 1
         self._open[client], self._running = (number, job), self._running.set(number, job)
         self._untimed.append((number, job, share))
-        self._happenings.append((START, self.time, client, None if share == 1 else steps))
+        self._happenings.append((START, self._time, client, None if share == 1 else steps))
         return job
 
     def wait(self, until: float | None = None, *, online: bool = False) -> Any:
@@ -155,20 +168,21 @@ class Server:
             )
         if job.end_time is None:
             self._refuse(f"takes a job of client {job.client} that has not ended: wait for it")
-        if self.buffered == self.buffer_size:
+        if self._buffered == self._buffer_size:
             self._refuse(
-                f"overfills the buffer, which holds {self.buffer_size:,}: commit first, or raise "
+                f"overfills the buffer, which holds {self._buffer_size:,}: commit first, or raise "
                 "schedule.buffer_size"
             )
         job.arrival, self._arrivals, self._calls = self._arrivals, self._arrivals + 1, 0
-        self.buffered, self._started_by_last_take = self.buffered + 1, self._started
+        self._buffered, self._started_by_last_take = self._buffered + 1, self._started
         self._close(job, ARRIVE)
         return True
 
-    def cancel(self, job: Job | None = None) -> None:
+    def cancel(self, job: Any = _ALL) -> None:
         """Discards that job, running or ended, unless it is gone. By default, all that run."""
         self._count_call()
-        if job is not None:
+        # After a wait that gave None, an explicit None is that result, and not a wish for all.
+        if job is not _ALL and (job is not None or self._waited_in_vain):
             self._check_job(job, "cancels")
             jobs = [job] * self._is_open(job)
         else:
@@ -180,12 +194,12 @@ class Server:
     def commit(self) -> None:
         """Makes the next version from the buffer. With an empty buffer it does nothing."""
         self._count_call()
-        if not self.buffered:
+        if not self._buffered:
             return
-        self.version, self.buffered = self.version + 1, 0
-        self._happenings.append((COMMIT, self.time, 0, None))
-        ending = dict.fromkeys(self._rests_ending.pop(self.version, ()))
-        rested = [client for client in ending if self._resting.get(client) == self.version]
+        self._version, self._buffered = self._version + 1, 0
+        self._happenings.append((COMMIT, self._time, 0, None))
+        ending = dict.fromkeys(self._rests_ending.pop(self._version, ()))
+        rested = [client for client in ending if self._resting.get(client) == self._version]
         for client in rested:
             del self._resting[client]
         if rested:
@@ -220,17 +234,17 @@ class Server:
             stop = min(until, pool.offline[0][0]) if online and pool.offline else until
             if not ends or stop < ends[0][0]:
                 if stop < math.inf:
-                    self.time = max(self.time, stop)
-                    pool.wake(self.time)
+                    self._time = max(self._time, stop)
+                    pool.wake(self._time)
                 elif self._running:
                     raise _NobodyReturnsError
                 return None
-            self.time, client, number = heapq.heappop(ends)
-            returns = self._next_online(client, self.time)
-            if not self.time < returns < math.inf:
+            self._time, client, number = heapq.heappop(ends)
+            returns = self._next_online(client, self._time)
+            if not self._time < returns < math.inf:
                 return self._end(number, delivered=returns < math.inf)
             heapq.heappush(ends, (returns, client, number))
-            if pool.wake(self.time) and online:
+            if pool.wake(self._time) and online:
                 return None
 
     def _time_new_jobs(self) -> None:
@@ -244,7 +258,7 @@ class Server:
 
     def _end(self, number: int, delivered: bool) -> Job:
         job, self._running = self._running[number], self._running.delete(number)
-        job.end_time, self._to_put_back[job.client] = self.time, None
+        job.end_time, self._to_put_back[job.client] = self._time, None
         job.lost = not delivered or (
             self._dropout > 0 and self._dropout_rng.random() < self._dropout
         )
@@ -256,7 +270,7 @@ class Server:
         number, _ = self._open.pop(job.client)
         if job.end_time is None:
             self._running, self._to_put_back[job.client] = self._running.delete(number), None
-        self._happenings.append((kind, self.time, job.client, job.end_time))
+        self._happenings.append((kind, self._time, job.client, job.end_time))
 
     def _is_open(self, job: Job) -> bool:
         return job.client in self._open and self._open[job.client][1] is job
@@ -278,13 +292,16 @@ class Server:
     def _count_call(self) -> None:
         if self._request is not None:
             self._request.complain()
+        self._count_look()
+
+    def _count_look(self) -> None:
         self._calls += 1
-        if self._calls > _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * self.num_clients:
+        if self._calls > _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * self._num_clients:
             if not self._running and self._started == self._started_by_last_take:
                 self._refuse("waits for ever with nothing running")
             raise PolicyError(
                 f"No update has been taken in {self._calls:,} calls of the server, at time "
-                f"{self.time:g}. Does the policy never take one, or is a deadline too short?"
+                f"{self._time:g}. Does the policy never wait or take, or is a deadline too short?"
             )
 
     def _check_job(self, job: Any, verb: str) -> None:
@@ -296,10 +313,10 @@ class Server:
 
     def _checked(self, client: Any) -> int:
         whole = type(client) is int or isinstance(client, np.integer)
-        if not (whole and 0 <= client < self.num_clients):
+        if not (whole and 0 <= client < self._num_clients):
             self._count_call()
             self._refuse(
-                f"names the client {client!r:.40}, but they are 0 to {self.num_clients - 1}"
+                f"names the client {client!r:.40}, but they are 0 to {self._num_clients - 1}"
             )
         return int(client)
 
@@ -309,7 +326,7 @@ class Server:
         return list(items)
 
     def _refuse(self, mistake: str) -> NoReturn:
-        raise PolicyError(f"At time {self.time:g}, the policy {mistake}.")
+        raise PolicyError(f"At time {self._time:g}, the policy {mistake}.")
 
 
 def play(policy: Policy, server: Server) -> Iterator[Happening]:
@@ -322,6 +339,10 @@ def play(policy: Policy, server: Server) -> Iterator[Happening]:
             request = steps.send(result)
         except StopIteration:
             break
+        except AttributeError as error:
+            if "of 'Server' object has no setter" in str(error):
+                server._refuse("assigns to the server. To let time pass, yield server.wait(until)")
+            raise
         if server._request is None or request is not server._request:
             server._count_call()
             server._refuse(f"yields {request!r:.40}, and not its call of wait, losses or probe")
@@ -331,10 +352,11 @@ def play(policy: Policy, server: Server) -> Iterator[Happening]:
         except _NobodyReturnsError:
             break
         happenings, server._happenings = server._happenings, []
+        server._waited_in_vain = result is None
         yield from happenings
         if isinstance(question := result, Question):
             if question.subjects:
-                yield ASK, server.time, 0, question
+                yield ASK, server._time, 0, question
             result = question.answer if question.subjects else np.zeros(0)
     if server._request is not None:
         server._request.complain()

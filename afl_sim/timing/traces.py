@@ -77,7 +77,7 @@ def replay(
         table.refuse(wrong, "steps", "is not a number of steps, or 0 for the usual")
     if versions is None:
         table.refuse(outcomes == _COMMITTED, "outcome", "needs the column start_version")
-    traits = Traits(rounds_vary=bool((outcomes == _COMMITTED).any()))
+    traits = Traits(rounds_vary=bool((outcomes == _COMMITTED).any()), is_finite=True)
 
     def play(workload: object = None) -> Iterator[Happening]:
         if versions is None and mode == "async":

@@ -16,14 +16,15 @@ from afl_sim.base.records import count_bytes
 from afl_sim.core.belonging import follows
 from afl_sim.core.state import Row, current, make_row
 from afl_sim.execution.machines import agree
+from afl_sim.experiment.checkpointing import checkpoints, packing
+from afl_sim.experiment.checkpointing.packing import Best
 from afl_sim.experiment.running import observers, plan, summaries
 from afl_sim.experiment.running.pictures import write_pictures
 from afl_sim.experiment.running.stopping import Deadline, together
 from afl_sim.experiment.settings.build import Built
-from afl_sim.experiment.storage import changes, checkpoints, computations, packing
+from afl_sim.experiment.storage import changes, computations
 from afl_sim.experiment.storage.description import Description
 from afl_sim.experiment.storage.folder import Folder
-from afl_sim.experiment.storage.packing import Best
 from afl_sim.experiment.storage.results import Run
 from afl_sim.timing.events import Totals, UnansweredError
 

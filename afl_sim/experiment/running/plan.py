@@ -63,6 +63,7 @@ def outline(built: Built) -> list[str]:
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
     rule = config.algorithm.name + " with a custom aggregator" * bool(config.algorithm.aggregator)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.shapes.snapshot.params))
+    frozen = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.jobs.training.task.frozen))
     names, job_bytes = built.dataset.feature_names, sim.parts.reporter.job_bytes
     policy, size, traits = config.schedule.policy, sim.schedule.buffer_size, sim.schedule.traits
     kind = "custom policy" if callable(policy) else policy or config.schedule.mode
@@ -72,7 +73,8 @@ def outline(built: Built) -> list[str]:
         f"{data.sizes.min():,} to {data.sizes.max():,}",
         *([f"features   {_some(names)}"] if names else []),
         *(f"note       {note}" for note in built.dataset.notes),
-        f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters",
+        f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters"
+        + f", and {frozen:,} more that are frozen" * bool(frozen),
         f"algorithm  {rule}, {work} of batch {client.batch_size} in a job",
         f"schedule   {kind}, {'up to ' * traits.rounds_vary}{size:,} arrivals in a round",
         *(

@@ -17,7 +17,7 @@ from afl_sim.clients.client import HOOKS
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.execution.options import Execution
-from afl_sim.experiment.settings import datasets, imports, schedules, tasks
+from afl_sim.experiment.settings import datasets, imports, initial, schedules, tasks
 from afl_sim.experiment.settings.config import (
     AlgorithmConfig,
     ClientConfig,
@@ -68,6 +68,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
     with _fields("data"):
         dataset = datasets.load(config, notes, reuse)
         dataset, task, takes_ids = tasks.make(config, dataset, notes, reuse)
+        if config.model.initial is not None:
+            task = initial.starting_from(task, config.model.initial, notes)
         federated = datasets.deal_out(config, dataset, takes_ids, notes)
         dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     with _fields("schedule"):

@@ -25,11 +25,11 @@ from afl_sim.base.errors import (
     one_of,
 )
 from afl_sim.clients.client import OPTIMIZER
-from afl_sim.data import files, holdouts, partitions
+from afl_sim.data import files, holdouts, partitions, text
 from afl_sim.execution.options import PARALLEL_CLIENTS
 from afl_sim.experiment.settings import extras
 from afl_sim.experiment.settings.extras import Extra
-from afl_sim.models.flax_tasks import IGNORED_LABEL
+from afl_sim.models.flax_tasks import IGNORED_LABEL, TRAINABLE
 from afl_sim.models.losses import LOSS
 from afl_sim.models.task import Task
 from afl_sim.privacy.settings import DELTA, EPSILON, NOISE
@@ -47,12 +47,19 @@ MODELS = {
     "cnn": models.CNN,
     "mcmahan_cnn": models.McMahanCNN,
     "resnet18": models.ResNet18,
+    "mobilenet_v2": models.MobileNetV2,
+    "lstm": models.LSTM,
+    "gpt2": models.GPT2,
 }
 _OPTIMIZERS = ["sgd", "adam", "adagrad", "amsgrad", "nadam", "rmsprop", "yogi"]
 _TEXT = Accepts("a name", lambda v: isinstance(v, str) and v.strip() != "")
 _PER_CLIENT = PATH | Accepts(
     "a list with a number for each client",
     lambda v: isinstance(v, list | tuple | np.ndarray) and all(map(NON_NEGATIVE.test, v)),
+)
+_SHAPE = Accepts(
+    "a shape such as (28, 28, 1)",
+    lambda v: type(v) in (list, tuple) and v and all(map(COUNT.test, v)),
 )
 _SCORES = Accepts(
     "a dict of functions", lambda v: isinstance(v, Mapping) and all(map(callable, v.values()))
@@ -105,6 +112,9 @@ class DataConfig(Section):
     ignore_columns: Mixed = _setting(None, files.COLUMNS)
     missing: str | None = _setting(None, files.MISSING)
     channel_axis: int | None = _setting(None, errors.whole(-8, 8))
+    example_shape: Mixed = _setting(None, _SHAPE)
+    text_column: str | None = _setting(None, _TEXT)
+    sequence_length: int = _setting(80, text.SEQUENCE_LENGTH)
     reader_version: int | None = _setting(None, files.VERSION)
     synthetic_alpha: float = _setting(1.0, errors.number(0, 1e6))
     synthetic_beta: float = _setting(1.0, errors.number(0, 1e6))
@@ -121,6 +131,11 @@ class ModelConfig(Section):
     metrics: Mixed = _setting(None, _SCORES)
     ignore_label: int | None = _setting(None, IGNORED_LABEL)
     task: Mixed = _setting(None, Accepts("an afl.Task", lambda v: isinstance(v, Task)))
+    normalize: bool = _setting(True, BOOLEAN)
+    trainable: Mixed = _setting(None, TRAINABLE)
+    initial: str | None = _setting(None, PATH)
+    pretrained: str | None = _setting(None, PATH)
+    lora_rank: int | None = _setting(None, errors.whole(1, 4096))
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -381,5 +396,13 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
     if config.model.task is not None:
         yield "with model.task", "model.module model.outputs model.loss model.metrics"
         yield "with model.task", "model.ignore_label"
+    if config.model.task or config.model.module:
+        yield "with a model of your own", "model.normalize model.pretrained model.lora_rank"
+    if config.model.name != "gpt2":
+        yield "unless model.name is gpt2", "model.pretrained model.lora_rank"
+    if config.data.path is None:
+        yield "without data.path", "data.text_column data.sequence_length"
+    if config.data.text_column is not None:
+        yield "with data.text_column", "data.label_column data.ignore_columns data.missing"
     if not files.is_table(config.data.path):
-        yield "unless data.path is a CSV", "data.ignore_columns data.missing"
+        yield "unless data.path is a CSV or Parquet", "data.ignore_columns data.missing"

@@ -9,18 +9,25 @@ from absl import flags
 from ml_collections import config_flags
 
 from afl_sim.base import errors, tables
-from afl_sim.experiment.settings import extras, imports
+from afl_sim.experiment.settings import extras, imports, yaml_files
 from afl_sim.experiment.settings.config import Config, accepted, assign, settings
 
 
 def load_config(path: tables.Path, **extra: Any) -> Config:
-    """Runs a Python file, and returns the `Config` that its `get_config(**extra)` gives."""
+    """Runs a Python file, and returns the `Config` that its `get_config(**extra)` gives.
+
+    A YAML file of the PyTorch AFL-Sim is read with that simulator's defaults.
+    """
     return load_with_extras(path, extra)
 
 
 def load_with_extras(path: tables.Path, extra: dict[str, Any]) -> Config:
     if not os.path.isfile(path):
         raise errors.InputError(f"{path}: there is no such config file.")
+    if yaml_files.is_yaml(path):
+        if extra:
+            raise errors.InputError(f"{path}: a YAML file has no setting extra.{min(extra)}.")
+        return yaml_files.load(path)
     file = os.path.abspath(path)
     imports.make_neighbours_importable(file)
     try:

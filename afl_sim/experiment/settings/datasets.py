@@ -12,8 +12,10 @@ from afl_sim import data
 from afl_sim.base import errors
 from afl_sim.data import Data, Dataset, files, layouts, preprocessing
 from afl_sim.data.dataset import MAX_CLASSES, Batch, Notes
-from afl_sim.experiment.settings.config import Config
+from afl_sim.experiment.settings.config import Config, ModelConfig
 from afl_sim.experiment.settings.reuse import Reuse
+from afl_sim.models import hub
+from afl_sim.models.gpt2 import DEFAULT_GPT2
 
 _NOT_READ = "seed partition alpha shards_per_client standardize augment validation_fraction"
 
@@ -25,12 +27,14 @@ def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
     inputs = [getattr(source, name) for name in names if name not in _NOT_READ.split()]
     drawn = files.is_table(source.path) if source.path else source.name == "synthetic"
     inputs += [_seed(config), config.num_clients] if drawn else [None, None]
-    inputs += model.loss, bool(model.task), model.ignore_label
+    inputs += model.loss, bool(model.task), model.ignore_label, pretrained_source(model)
     return reuse.stage("data", inputs, functools.partial(_load, config), notes)
 
 
 def _load(config: Config, notes: Notes) -> Dataset:
     source, dataset = config.data, _read(config)
+    if source.example_shape is not None:
+        dataset = layouts.reshaped(dataset, source.example_shape)
     if source.channel_axis is not None:
         dataset = layouts.channels_last(dataset, source.channel_axis, notes)
     if (further := sorted(dataset.train.keys() - {"x", "y"})) and not config.model.task:
@@ -40,8 +44,14 @@ def _load(config: Config, notes: Notes) -> Dataset:
     return dataset
 
 
+def pretrained_source(model: ModelConfig) -> str | None:
+    if model.name != "gpt2" or model.module or model.task:
+        return None
+    return model.pretrained or DEFAULT_GPT2
+
+
 def _read(config: Config) -> Dataset:
-    source, model = config.data, config.model
+    source, model, name = config.data, config.model, pretrained_source(config.model)
     if source.path is not None:
         classifies = model.loss in (None, "cross_entropy") and not model.task
         # Two classes may be called anything, but several labels for an example are numbers.
@@ -57,6 +67,9 @@ def _read(config: Config) -> Dataset:
             ignore_columns=source.ignore_columns,
             missing=source.missing,
             reader_version=source.reader_version or files.READER_VERSION,
+            text_column=source.text_column,
+            sequence_length=source.sequence_length,
+            tokenize=(lambda texts: hub.tokenizer(name)(texts)) if name else None,
         )
     if source.name == "synthetic":
         return data.synthetic(
@@ -73,7 +86,7 @@ def _read(config: Config) -> Dataset:
 def deal_out(config: Config, dataset: Dataset, takes_ids: bool, notes: Notes) -> Data:
     """`takes_ids` says that the model looks its inputs up, so that they must stay as they are."""
     source, train, clients = config.data, dataset.train, _partition(config, dataset)
-    more: dict[str, Any] = {}
+    more: dict[str, Any] = {"class_names": dataset.class_names or dataset.vocabulary}
     if source.partition == "natural":
         more["test_clients"] = dataset.test_clients
     if source.validation_fraction:

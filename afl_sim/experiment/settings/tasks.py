@@ -1,7 +1,9 @@
 """From a config and its data to a task: the model's inputs, its outputs, and its loss."""
 
+import copy
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -12,10 +14,12 @@ from afl_sim.base import errors
 from afl_sim.base.tracing import traced
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import MAX_CLASSES, Notes
+from afl_sim.data.text import PADDING_LABEL
 from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig
-from afl_sim.experiment.settings.datasets import require_classes
+from afl_sim.experiment.settings.datasets import pretrained_source, require_classes
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.models import ends, flax_tasks
+from afl_sim.models.gpt2 import GPT2, load_gpt2
 from afl_sim.models.task import Task, example_losses, initial_model
 
 _REGRESSION = ("mse", "mae")
@@ -31,17 +35,22 @@ def make(
 
 
 def _make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task, bool]:
-    model, as_before = config.model, config.data.reader_version == 1
+    model, as_before = _completed(config.model, dataset), config.data.reader_version == 1
     if model.loss in _REGRESSION:
         dataset = _as_amounts(dataset)
     if config.eval_per_class:
         require_classes(dataset, "eval_per_class")
-    takes_ids = not as_before and _takes_ids(model, dataset)
+    takes_ids = dataset.is_text or (not as_before and _takes_ids(model, dataset))
     if takes_ids:
         notes.add("The model looks its inputs up as ids, so they are not standardised or scaled.")
         dataset = _cast(dataset, "x", np.int32) if _is_whole(dataset, "x") else dataset
     if model.task:
-        return dataset, model.task, takes_ids
+        task = (
+            model.task if model.trainable is None else model.task.replace(trainable=model.trainable)
+        )
+        if isinstance(model.trainable, type | nnx.All | nnx.Any | nnx.Not | nnx.PathContains):
+            raise errors.InputError("With model.task, give an NNX filter to flax_task(trainable=).")
+        return dataset, task, takes_ids
     x, loss = dataset.train["x"], model.loss
     integers = x.dtype.kind == "i" and (takes_ids or not config.data.standardize)
     dtype = np.int32 if integers else np.float32
@@ -64,10 +73,30 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task
         metrics=model.metrics,
         input_dtype=dtype,
         ignore_label=model.ignore_label,
+        trainable=model.trainable,
     )
     # Jitted, so that the cells of a sweep trace the model once.
     metrics = task.metrics and jax.jit(task.metrics)
     return dataset, task.replace(loss=jax.jit(task.loss), metrics=metrics), takes_ids
+
+
+def _completed(model: ModelConfig, dataset: Dataset) -> ModelConfig:
+    """A copy with what follows from a bundled model's settings, and from text."""
+    model = copy.copy(model)
+    if source := pretrained_source(model):
+        weights, rank = load_gpt2(source), model.lora_rank
+        model.module = lambda shape, outputs, rngs: GPT2(weights, rngs, rank)
+        model.trainable = nnx.LoRAParam if rank and model.trainable is None else model.trainable
+    elif model.name == "lstm" and not model.task:
+        model.module = model.module or MODELS["lstm"]
+    if dataset.is_text and not model.task:
+        if not model.module:
+            raise errors.InputError("Text needs model.name=lstm or gpt2, or a model of your own.")
+        if model.ignore_label not in (None, PADDING_LABEL):
+            raise errors.InputError(f"With text, model.ignore_label must stay {PADDING_LABEL}.")
+        model.ignore_label = PADDING_LABEL
+        model.outputs = model.outputs or len(dataset.vocabulary or ()) or None
+    return model
 
 
 def _module(model: ModelConfig, dataset: Dataset, outputs: int) -> Any:
@@ -76,6 +105,8 @@ def _module(model: ModelConfig, dataset: Dataset, outputs: int) -> Any:
         return module
     if isinstance(module, type) and issubclass(module, linen.Module):
         raise errors.InputError(f"model.module takes a Linen module as {module.__name__}(...).")
+    if not model.normalize and "normalize" in inspect.signature(module.__init__).parameters:
+        module = functools.partial(module, normalize=False)
     return functools.partial(module, dataset.train["x"].shape[1:], outputs)
 
 

@@ -14,17 +14,18 @@ import numpy as np
 import afl_sim
 from afl_sim.base import errors
 from afl_sim.execution.machines import count_cores
+from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION
 from afl_sim.experiment.settings import extras
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.settings.config import Config, assign, config_file, settings
 from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
 from afl_sim.experiment.storage.fingerprints import fingerprint
-from afl_sim.experiment.storage.formats import FORMAT_VERSION
 
 _OF_SCHEDULE = ("arrivals", "mean_latencies", "windows", "weights", "devices", "upload", "download")
 _TABLES = tuple(f"schedule.{name}" for name in _OF_SCHEDULE)
-PATHS = ("data.path", "data.directory", *_TABLES)
+PATHS = ("data.path", "data.directory", "model.initial", *_TABLES)
+FROZEN = "the frozen parameters"
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 
 Description = dict[str, Any]
@@ -36,7 +37,10 @@ def as_json(config: Config) -> dict[str, Any]:
     def convert(path: str, value: Any) -> Any:
         if path in PATHS and errors.PATH.test(value):
             return os.path.abspath(os.path.expanduser(value))
-        if isinstance(value, np.generic | np.ndarray) or type(value) in (list, tuple):
+        if isinstance(value, os.PathLike):
+            return os.path.abspath(os.path.expanduser(value))
+        is_list = type(value) in (list, tuple) and not any(map(callable, value))
+        if isinstance(value, np.generic | np.ndarray) or is_list:
             return np.asarray(value).tolist()
         if isinstance(value, float) and math.isinf(value):
             return str(value)  # which JSON has no number for
@@ -54,12 +58,7 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
     for path, value in values.items():
         section, _, name = path.rpartition(".")
         (description.setdefault(section, {}) if section else description)[name] = value
-    data, digest = built.simulation.data, hashlib.sha256()
-    examples = *data.train.values(), *data.test.values(), *(data.validation or {}).values()
-    for array in (*examples, data.clients.astype(np.int64)):
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.data)
-    contents = {"data": digest.hexdigest()}
+    contents = digest_contents(built)
     for path in _TABLES:
         if isinstance(table := values[path], str):
             with open(table, "rb") as file:
@@ -81,6 +80,21 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
         "versions": versions,
         "toolchain": _toolchain(built),
     }
+
+
+def digest_contents(built: Built) -> dict[str, str]:
+    """Of the examples, and of any frozen parameters, which no checkpoint holds."""
+    data, parts, digest = built.simulation.data, built.simulation.parts, hashlib.sha256()
+    examples = *data.train.values(), *data.test.values(), *(data.validation or {}).values()
+    for array in (*examples, data.clients.astype(np.int64)):
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.data)
+    contents = {"data": digest.hexdigest()}
+    if (frozen := parts.jobs.training.task.frozen) is not None:
+        contents[FROZEN] = jaxprs.digest_of(
+            [(k, jaxprs.digest_array(x)) for k, x in frozen.items()]
+        )
+    return contents
 
 
 def _toolchain(built: Built) -> dict[str, Any]:

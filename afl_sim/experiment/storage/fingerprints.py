@@ -19,8 +19,8 @@ import jax
 import numpy as np
 
 from afl_sim.base.records import to_host
+from afl_sim.experiment.checkpointing.formats import is_later_field
 from afl_sim.experiment.settings.config import Section
-from afl_sim.experiment.storage.formats import is_later_field
 
 _LIBRARIES = {"afl_sim", "flax", "jax", "jaxlib", "numpy", "optax", "pandas", "scipy", "sklearn"}
 _FLAX_INTERNALS = ("_pytree", "_object", "_id", "_state", "_parent_ref", "_abc")

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from afl_sim.base import errors, locks, tables
-from afl_sim.experiment.storage import checkpoints
+from afl_sim.experiment.checkpointing import checkpoints
+from afl_sim.experiment.checkpointing.formats import check_format
 from afl_sim.experiment.storage.description import Description, stored_settings
-from afl_sim.experiment.storage.formats import check_format
 
 _LOCK, _PARTIAL = ".lock", ".partial"
 

@@ -2,16 +2,24 @@
 
 import functools
 import json
+import os
+import types
 from typing import TYPE_CHECKING, Any
 
 from afl_sim.base import errors, tables
 from afl_sim.base.records import Tree
-from afl_sim.experiment.storage import checkpoints, packing
-from afl_sim.experiment.storage.description import stored_config
+from afl_sim.experiment.checkpointing import checkpoints, packing
+from afl_sim.experiment.settings.build import assemble
+from afl_sim.experiment.settings.config import Config, clone
+from afl_sim.experiment.storage.description import digest_contents, stored_config
 from afl_sim.experiment.storage.folder import Folder
+from afl_sim.models import weights
+from afl_sim.models.predictor import Predictor
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_EXPORTED = ("class_names", "feature_names")
 
 
 class Run:
@@ -29,7 +37,7 @@ class Run:
         description = self._folder.description()
         if description is None:
             raise errors.InputError(f"{path} holds no run.")
-        self.path = self._folder.path
+        self.path, self._description = self._folder.path, description
         self.config = stored_config(description, to_resume=False)
         self.noise_multiplier: float | None = description.get("noise_multiplier")
         self.summary: dict[str, Any] = self._folder.summary() or {"status": "interrupted"}
@@ -66,6 +74,32 @@ class Run:
     @property
     def best_stats(self) -> Tree:
         return self._tree("stats", best=True)
+
+    def export(self, path: tables.Path, *, best: bool = False) -> None:
+        """Writes the last or `best` parameters and statistics as `.safetensors`, by their paths.
+
+        Frozen parameters are not among them, so a run with LoRA exports its adapters.
+        """
+        model = self._tree("params", best), self._tree("stats", best)
+        described = {key: json.dumps(self._description.get(key)) for key in _EXPORTED}
+        weights.save(weights.by_name(*model), os.path.expanduser(path), described)
+
+    def predictor(self, config: Config | None = None, *, best: bool = False) -> Predictor:
+        """The last or `best` model as a Flax module, with the run's preprocessing and class names.
+
+        It builds the experiment again, which reads its data and runs any config file with Python
+        objects. Give the `config` if those came from a program, or if the data has moved.
+        """
+        config = clone(config or stored_config(self._description, to_resume=True))
+        config.data.reader_version = self.config.data.reader_version
+        built = assemble(config, noise=self.noise_multiplier)
+        for name, digest in digest_contents(built).items():
+            if self._description["contents"].get(name) != digest:
+                raise errors.InputError(f"{self.path} was made with other content of {name}.")
+        trained = types.SimpleNamespace(
+            params=self._tree("params", best), stats=self._tree("stats", best)
+        )
+        return built.simulation.predictor(trained)
 
     @functools.cached_property
     def _checkpoint(self) -> checkpoints.Checkpoint:

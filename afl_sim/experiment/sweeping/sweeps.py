@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from afl_sim.base import errors, tables
 from afl_sim.core.reports import ROUND_COLUMNS
+from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.running import runner
 from afl_sim.experiment.settings.build import assemble
 from afl_sim.experiment.settings.config import Config, validate
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.experiment.storage import changes, checkpoints
+from afl_sim.experiment.storage import changes
 from afl_sim.experiment.storage.description import Description, as_json, stored_settings
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run

@@ -14,7 +14,7 @@ from afl_sim.base.records import Tree, is_key, to_host, widen
 from afl_sim.core import asm
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.state import Row, State, current
-from afl_sim.experiment.storage.formats import is_later_field
+from afl_sim.experiment.checkpointing.formats import is_later_field
 from afl_sim.timing.events import Totals
 
 _Path = list[list[Any]]  # of a leaf: ["key", name] or ["index", number] for each level

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 
 from afl_sim.base import errors
-from afl_sim.experiment.storage.formats import FORMAT_VERSION, check_format
-from afl_sim.experiment.storage.packing import Arrays
+from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION, check_format
+from afl_sim.experiment.checkpointing.packing import Arrays
 
 _log = logging.getLogger(__name__)
 _KEPT = 2

@@ -1,0 +1,66 @@
+"""Keeps what was slow to decode, so that a second start takes seconds."""
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from afl_sim.base import cells
+
+MIN_BYTES = 10_000_000  # of files that are worth it
+_LAYOUT = 1  # raise it whenever a reader gives other arrays
+
+Arrays = dict[str, np.ndarray]
+
+
+def cached(files: Sequence[pathlib.Path], settings: object, read: Callable[[], Arrays]) -> Arrays:
+    """`read()`, unless that was done with those settings for the files as they are now."""
+    facts = [file.stat() for file in files]
+    if sum(fact.st_size for fact in facts) < MIN_BYTES:
+        return read()
+    stamp = _digest([(fact.st_size, fact.st_mtime_ns, fact.st_ctime_ns) for fact in facts])
+    base = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    source = _digest(_LAYOUT, [str(file.resolve()) for file in files], settings)
+    path = base / "afl_sim/data" / f"{source}-{stamp}.npz"
+    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return _load(path)
+    arrays = read()
+    with contextlib.suppress(OSError):  # a run does not need its cache
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for outdated in path.parent.glob(f"{source}-*"):
+            outdated.unlink()
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            _save(partial := pathlib.Path(folder, "partial.npz"), arrays)
+            partial.replace(path)
+    return arrays
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def _save(path: pathlib.Path, arrays: Arrays) -> None:
+    """Text goes into JSON, since NumPy would pickle it."""
+    texts, plain = dict[str, list[str] | None](), []
+    for name, array in arrays.items():
+        distinct, codes = cells.factorize(array) if array.dtype == object else (None, array)
+        texts[name] = None if distinct is None else distinct.tolist()
+        plain.append(codes)
+    np.savez(path, *plain, texts=np.frombuffer(json.dumps(texts).encode(), np.uint8))
+
+
+def _load(path: pathlib.Path) -> Arrays:
+    with np.load(path, allow_pickle=False) as file:
+        texts = json.loads(file["texts"].tobytes())
+        return {
+            name: file[f"arr_{place}"]
+            if own is None
+            else np.array(own, object)[file[f"arr_{place}"]]
+            for place, (name, own) in enumerate(texts.items())
+        }

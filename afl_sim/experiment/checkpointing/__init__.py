@@ -1,0 +1,1 @@
+"""A state on disk, and the version of the format. It knows nothing of configs."""

@@ -1,0 +1,65 @@
+"""Tasks that train only some of their parameters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from afl_sim.base import errors
+from afl_sim.base.records import Tree, names_of
+from afl_sim.models.task import Task
+
+
+def by_substrings(parts: str | Sequence[str]) -> list[str]:
+    """One text may hold several, separated by commas. A dot stands for a path's slash."""
+    listed = parts.split(",") if isinstance(parts, str) else parts
+    return [part.strip().replace(".", "/") for part in listed if part.strip()]
+
+
+def with_frozen(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tree, Tree]]:
+    """Moves the parameters that are not `trainable` from the model into the task."""
+    if task.trainable is None:
+        return task, model
+    (leaves, structure), names = jax.tree.flatten(model[0]), names_of(model[0])
+    trained = _choose(task.trainable, names)
+    frozen = {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in trained}
+    if not frozen:
+        return task, model
+
+    def whole(params: Tree, frozen: dict[str, Any]) -> Tree:
+        own = iter(jax.tree.leaves(params))
+        return jax.tree.unflatten(
+            structure, [frozen[n] if n in frozen else next(own) for n in names]
+        )
+
+    def taking_frozen(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda params, *rest: function(whole(params, rest[-1]), *rest[:-1])
+
+    functions = {name: getattr(task, name) for name in ("loss", "metrics", "module")}
+    changed = {name: own and taking_frozen(own) for name, own in functions.items()}
+    holes = [leaf if name in trained else None for name, leaf in zip(names, leaves, strict=True)]
+    params = _pruned(jax.tree.unflatten(structure, holes))
+    return task.replace(frozen=frozen, **changed), (params, model[1])
+
+
+def _choose(trainable: Any, names: list[str]) -> set[str]:
+    known = f"The parameters are {', '.join(names):.300}."
+    if callable(trainable):
+        chosen = set(filter(trainable, names))
+    else:
+        chosen = set()
+        for part in by_substrings(trainable):
+            if not (own := {name for name in names if part in name.replace(".", "/")}):
+                raise errors.InputError(
+                    f"model.trainable has {part!r}, which is in no path. {known}"
+                )
+            chosen |= own
+    if not chosen:
+        raise errors.InputError(f"model.trainable leaves nothing to train. {known}")
+    return chosen
+
+
+def _pruned(tree: Tree) -> Tree:
+    if type(tree) is not dict:
+        return tree
+    return {key: _pruned(value) for key, value in tree.items() if jax.tree.leaves(value)}

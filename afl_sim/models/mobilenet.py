@@ -1,0 +1,91 @@
+"""MobileNetV2, in the layout of torchvision's."""
+
+import math
+
+import jax
+from flax import nnx
+
+from afl_sim.models.networks import Shape, image_shape, images
+
+# Each stage's expansion, channels, blocks and first stride.
+_STAGES = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1)]
+_STAGES += [(6, 160, 3, 2), (6, 320, 1, 1)]
+_SMALL_SIDE = 64
+
+
+class MobileNetV2(nnx.Module):
+    """Sandler et al. 2018, with GroupNorm. Up to 64 pixels a side, its stem has stride 1."""
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, normalize: bool = True
+    ) -> None:
+        height, width, channels = image_shape(input_shape, smallest=1)
+        stride, inputs, blocks = 1 + (max(height, width) > _SMALL_SIDE), 32, []
+        self.stem = _Unit(channels, inputs, 3, normalize, rngs, stride)
+        for expansion, outputs, count, first_stride in _STAGES:
+            for stride in [first_stride, *[1] * (count - 1)]:
+                blocks.append(_Inverted(inputs, outputs, expansion, stride, normalize, rngs))
+                inputs = outputs
+        self.blocks, self.last = nnx.List(blocks), _Unit(inputs, 1280, 1, normalize, rngs)
+        self.dropout, self.head = (
+            nnx.Dropout(0.2, rngs=rngs),
+            nnx.Linear(1280, num_classes, rngs=rngs),
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nnx.relu6(self.stem(images(x)))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.dropout(nnx.relu6(self.last(x)).mean(axis=(1, 2))))
+
+
+class _Inverted(nnx.Module):
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        expansion: int,
+        stride: int,
+        normalize: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        wide, self.is_residual = inputs * expansion, stride == 1 and inputs == outputs
+        self.expand = _Unit(inputs, wide, 1, normalize, rngs) if expansion > 1 else None
+        self.depthwise = _Unit(wide, wide, 3, normalize, rngs, stride, groups=wide)
+        self.project = _Unit(wide, outputs, 1, normalize, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = nnx.relu6(self.expand(x)) if self.expand else x
+        y = self.project(nnx.relu6(self.depthwise(wide)))
+        return x + y if self.is_residual else y
+
+
+class _Unit(nnx.Module):
+    """A convolution, and GroupNorm with 32 groups or as many of those as the channels allow."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        normalize: bool,
+        rngs: nnx.Rngs,
+        stride: int = 1,
+        groups: int = 1,
+    ) -> None:
+        self.conv = nnx.Conv(
+            inputs,
+            outputs,
+            (size, size),
+            stride,
+            padding=size // 2,
+            feature_group_count=groups,
+            use_bias=False,
+            kernel_init=nnx.initializers.he_normal(),
+            rngs=rngs,
+        )
+        norm = nnx.GroupNorm(outputs, math.gcd(32, outputs), epsilon=1e-5, rngs=rngs)
+        self.norm = norm if normalize else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.norm(self.conv(x)) if self.norm else self.conv(x)

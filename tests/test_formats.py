@@ -1,0 +1,274 @@
+"""Data and configs as other tools store them."""
+
+import io
+import json
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import refused, rows, succeeds, summary
+from PIL import Image
+
+import afl_sim as afl
+from afl_sim.data import cache
+
+RNG = np.random.default_rng(0)
+SPLITS = {
+    split: pd.DataFrame(
+        {
+            "x": list(RNG.integers(256, size=(count, 2, 3), dtype=np.uint8)),
+            "label": RNG.choice([1, 2, 5], count),
+            "client": RNG.choice(["10", "2", "33"], count),
+        }
+    )
+    for split, count in (("train", 30), ("test", 12))
+}
+SPLITS["test"] = SPLITS["test"].sort_values("client", kind="stable")
+
+
+def flat(frame):
+    pixels = pd.DataFrame(np.stack(frame.x).reshape(-1, 6), frame.index).add_prefix("p")
+    return pd.concat([pixels, frame.drop(columns="x")], axis=1)
+
+
+def png(image):
+    Image.fromarray(image).save(buffer := io.BytesIO(), "png")
+    return {"bytes": buffer.getvalue(), "path": None}
+
+
+def write(kind, folder, splits=SPLITS):
+    folder.mkdir()
+    for split, frame in splits.items():
+        by_client = dict(list(frame.groupby("client")))
+        if kind in ("leaf", "csvs", "npzs"):
+            (folder / split).mkdir()
+        if kind == "leaf":
+            for client, own in by_client.items():
+                data = {"x": [x.ravel().tolist() for x in own.x], "y": list(map(float, own.label))}
+                content = {
+                    "users": [client],
+                    "num_samples": [len(own)],
+                    "user_data": {client: data},
+                }
+                (folder / split / f"part_{client}.json").write_text(json.dumps(content))
+        elif kind == "hdf5":
+            with h5py.File(folder / f"fed_emnist_{split}.h5", "w") as file:
+                for client, own in by_client.items():
+                    file[f"examples/{client}/pixels"] = np.float32(np.stack(own.x))
+                    file[f"examples/{client}/label"] = own.label
+                    file[f"examples/{client}/coarse_label"] = own.label % 2
+        elif kind == "images":
+            images = frame.assign(x=frame.x.map(png), hsf_id=7)
+            images.to_parquet(folder / f"{split}-00000-of-00001.parquet")
+        elif kind == "lists":
+            frame.assign(x=frame.x.map(np.ndarray.tolist)).to_parquet(folder / f"{split}.parquet")
+        elif kind == "parquet":
+            flat(frame).to_parquet(folder / f"{split}.parquet")
+        for client, own in by_client.items():
+            if kind == "csvs":
+                separator = ";" if client == "2" else ","
+                flat(own).drop(columns="client").to_csv(
+                    folder / split / f"{client}.csv", sep=separator
+                )
+            elif kind == "npzs":
+                np.savez(folder / split / client, x=np.stack(own.x), y=own.label)
+    return folder
+
+
+def run(path, folder):
+    flags = "--config.stop.rounds=2", "--config.client.steps=2", "--config.plots=false"
+    shape = "--config.data.example_shape=(6,)"
+    succeeds(
+        f"--config.data.path={path}",
+        shape,
+        *flags,
+        "--config.eval_per_client",
+        f"--workdir={folder}",
+    )
+    return rows(folder)
+
+
+@pytest.fixture(scope="module")
+def of_one_csv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("csv")
+    joined = pd.concat(flat(frame).assign(split=split) for split, frame in SPLITS.items())
+    joined.to_csv(folder / "all.csv", index=False)
+    return afl.data.read(folder / "all.csv"), run(folder / "all.csv", folder / "run")
+
+
+@pytest.mark.parametrize("kind", ["leaf", "hdf5", "images", "lists", "parquet", "csvs", "npzs"])
+def test_every_format_gives_the_examples_and_the_result_of_a_csv(
+    kind, of_one_csv, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
+    (expected, result), folder = of_one_csv, write(kind, tmp_path / "data")
+    for dataset in (afl.data.read(folder), afl.data.read(folder)):
+        assert (dataset.client_names, dataset.class_names) == (["2", "10", "33"], ["1", "2", "5"])
+        for client, key in np.ndindex(3, 2):
+            first, second = (
+                own.train["xy"[key]][own.clients == client] for own in (dataset, expected)
+            )
+            np.testing.assert_array_equal(first.reshape(second.shape), second)
+    if kind in ("leaf", "hdf5", "images", "csvs"):
+        assert run(folder, tmp_path / "run") == [pytest.approx(row, rel=1e-12) for row in result]
+
+
+def test_the_cache_is_used_until_a_file_changes_or_it_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (file := tmp_path / "file").write_text("one")
+    calls = []
+
+    def read():
+        return cache.cached(
+            [file], 0, lambda: calls.append(1) or {"a": np.array([file.read_text()], object)}
+        )
+
+    assert read()["a"] == read()["a"] == "one" and len(calls) == 1
+    file.write_text("other")
+    assert read()["a"] == "other"
+    (entry,) = tmp_path.glob("afl_sim/data/*")
+    entry.write_bytes(entry.read_bytes()[:99])
+    assert read()["a"] == "other" and len(calls) == 3
+
+
+def test_texts_come_from_leaf_and_hdf5(tmp_path):
+    for split in SPLITS:
+        (folder := tmp_path / "leaf" / split).mkdir(parents=True)
+        data = {"user_data": {"king": {"x": ["to b", "o be"], "y": ["e", " "]}}}
+        (folder / "all.json").write_text(json.dumps(data))
+        with h5py.File(tmp_path / f"shakespeare_{split}.h5", "w") as file:
+            file["examples/king/snippets"] = ["to be", "bé"]
+    leaf, snippets = afl.data.read(tmp_path / "leaf"), afl.data.read(tmp_path, sequence_length=4)
+    assert leaf.train["x"].tolist() == [[4, 3, 0, 1], [3, 0, 1, 2]] and leaf.vocabulary == list(
+        " beot"
+    )
+    assert leaf.train["y"].tolist() == [[-100] * 3 + [2], [-100] * 3 + [0]]
+    assert snippets.train["y"].tolist() == [[3, 0, 1, 2], [5, -100, -100, -100]]
+
+
+def test_one_coloured_image_makes_all_coloured(tmp_path):
+    images = [np.full((2, 2), 9, np.uint8), np.full((2, 2, 3), [1, 2, 3], np.uint8)]
+    table = pd.DataFrame({"image": map(png, images), "label": [0, 1], "split": ["train", "test"]})
+    table.to_parquet(tmp_path / "t.parquet")
+    dataset = afl.data.read(tmp_path / "t.parquet")
+    assert (dataset.train["x"][0, 0, 0].tolist(), dataset.test["x"][0, 0, 0].tolist()) == (
+        [9] * 3,
+        [1, 2, 3],
+    )
+
+
+def overwrite(name, content):
+    return lambda folder: (folder / name).write_text(content)
+
+
+def ragged(folder):
+    frame = SPLITS["test"].assign(x=[png(np.zeros((1 + i // 3, 2), np.uint8)) for i in range(12)])
+    frame.to_parquet(folder / "test-00000-of-00001.parquet")
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage", "message"),
+    [
+        (
+            "leaf",
+            overwrite("train/part_2.json", '{"users": ['),
+            r"part_2\.json: cannot be read as LEAF",
+        ),
+        (
+            "leaf",
+            overwrite("test/a.json", '{"user_data": {"u": {"x": [[1]], "y": []}}}'),
+            "1 x, but 0 y",
+        ),
+        (
+            "leaf",
+            overwrite("test/z.json", '{"user_data": {"u": {"x": [[1]], "y": [1]}}}'),
+            r"shape \(1,\)",
+        ),
+        ("leaf", overwrite("train/notes.csv", ""), "needs files of one format"),
+        ("hdf5", overwrite("fed_emnist_test.h5", "no"), r"test\.h5: cannot be read as TensorFlow"),
+        ("hdf5", lambda folder: (folder / "fed_emnist_test.h5").unlink(), "has no test files"),
+        ("images", ragged, r"row 4, column 'x': .* its shape is \(2, 2, 1\)"),
+        ("images", overwrite("validation.parquet", ""), "for neither train nor test"),
+        ("csvs", overwrite("train/2.csv", "label,p0\n1,2"), "Only one of .* has the column"),
+        (
+            "csvs",
+            overwrite("test/2.csv", ",label,p0,p1,p2,p3,p4,p5\n0,1,1,2,x,4,5,6"),
+            r"2\.csv, row 2, column 'p2': 'x'",
+        ),
+        (
+            "npzs",
+            lambda folder: np.savez(folder / "train/2", data={"x": 1}),
+            "holds a pickle.* convert",
+        ),
+    ],
+)
+def test_a_fault_is_named(kind, damage, message, tmp_path):
+    damage(folder := write(kind, tmp_path / "data"))
+    with pytest.raises(afl.InputError, match=message):
+        afl.data.read(folder)
+
+
+def test_an_empty_yaml_file_has_the_defaults_of_afl_sim(tmp_path, caplog):
+    (path := tmp_path / "theirs.yml").write_text("# nothing\ndata:\n")
+    config = afl.load_config(path)
+    data, client, schedule = config.data, config.client, config.schedule
+    assert (data.name, data.alpha, data.seed, config.num_clients, config.seed) == (
+        "mnist",
+        0.1,
+        42,
+        10,
+        42,
+    )
+    assert (config.stop.rounds, config.stop.time, config.timeout, config.plots) == (
+        None,
+        100,
+        300,
+        False,
+    )
+    assert (client.learning_rate, client.steps, schedule.buffer_size, schedule.seed) == (
+        0.01,
+        100,
+        3,
+        42,
+    )
+    assert (config.model.name, config.algorithm.name, config.checkpoint.keep_best) == (
+        "cnn",
+        "plain",
+        False,
+    )
+    assert "dropout 0.25, where it has 8 and 0.5" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("simulation: {num_client: 3}", "no key simulation.num_client. Did you mean"),
+        ("simulation: {num_clients: 2.5}", "simulation.num_clients must be a whole number"),
+        ("optimisation: {}", "Did you mean 'optimization'"),
+        ("comm_strategy: {type: sync, buffer_size: 2}", "does not go with the type sync"),
+        ("data: [", "cannot be read as YAML"),
+        ("- data", "must hold sections"),
+    ],
+)
+def test_a_wrong_yaml_file_gets_one_line(content, message, tmp_path):
+    (path := tmp_path / "theirs.yaml").write_text(content)
+    assert message in refused(f"--config={path}", "--dry_run")
+
+
+def test_the_commands_of_afl_sim_run_and_resume(tmp_path):
+    (path := tmp_path / "theirs.yaml").write_text(
+        "model: {model_name: logreg, stress_test: true}\nmem_strategy: {type: gradients}\n"
+        "simulation: {duration_sim_units: 1, num_clients: 4}\n"
+        "optimization: {num_local_steps: 2, weight_decay: 1e-3}"
+    )
+    command = "run", path, "--output-dir", tmp_path / "out", "--config.data.name=digits"
+    assert "mifa, 2 steps" in succeeds(*command, "--dry-run") and not (tmp_path / "out").exists()
+    succeeds(*command, "--lr", "0.2", "--tag", "my try")
+    (folder,) = tmp_path.glob("out/*-my try")
+    client = afl.load_run(folder).config.client
+    assert (client.learning_rate, client.weight_decay) == (0.05, 0.001)
+    succeeds("resume", folder, "--sim-duration", "4", "--timeout=1000")
+    assert 2 < summary(folder)["time"] <= 4
+    assert "holds no run" in refused("resume", tmp_path / "out/none")
