@@ -15,12 +15,13 @@ import afl_sim as afl
 from afl_sim import main, sweep
 from afl_sim.experiment.settings.config import settings
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = {"scripts/run": main, "scripts/python -m afl_sim.sweep": sweep}
+COMMANDS |= {"afl-sim": main, "python -m afl_sim.sweep": sweep}
 
 
 def blocks(page):
-    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r'^```(python|sh)(?: title="(\S+)")?\n(.*?)^```', page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
@@ -28,7 +29,10 @@ def test_examples_run(page, tmp_path, monkeypatch, optimized):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     namespace = {"__name__": "example"}
-    for language, code in blocks(page):
+    for language, file, code in blocks(page):
+        if file:
+            (tmp_path / file).write_text(code)
+            continue
         if language == "python":
             exec(code, namespace)
             continue
@@ -50,6 +54,12 @@ def test_links_lead_somewhere(page):
 def test_every_setting_is_listed_with_its_default():
     listed = re.findall(r"^\| `(\S+)` \| `(\S+)` \|", (ROOT / "docs/config.md").read_text(), re.M)
     assert dict(listed) == {path: str(value) for path, value in settings(afl.Config()).items()}
+
+
+def test_the_reference_has_every_public_name_and_the_citation_this_version():
+    listed = re.findall(r"^::: afl_sim\.(?:experiment\.)?(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert set(listed) == set(afl.__all__)
+    assert f"\nversion: {afl.__version__}\n" in (ROOT / "CITATION.cff").read_text()
 
 
 def test_docstring_examples_run():

@@ -102,6 +102,7 @@ class State(Record):
         return current(self).stats
 
     def memory(self, client: int) -> Tree:
+        """What the aggregator remembers of that client, or None without `init_memory`."""
         return self.memories.get(client, self.initial_memory)
 
     def client_state(self, client: int) -> Tree:

@@ -72,6 +72,7 @@ class Data:
 
     @functools.cached_property
     def test_clients(self) -> np.ndarray:
+        """Each test example's client, or -1."""
         labels = [np.zeros(len(next(iter(s.values()))), int) for s in (self.train, self.test)]
         if (y := self.train.get("y")) is not None and y.ndim == 1 and y.dtype.kind != "f":
             labels = [y, self.test["y"]]
@@ -87,6 +88,7 @@ class Data:
 
     @property
     def num_clients(self) -> int:
+        """N."""
         return len(self.sizes)
 
     def examples(self, client: int) -> np.ndarray:

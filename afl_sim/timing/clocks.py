@@ -62,6 +62,7 @@ class Clocks:
 
     @property
     def has_transfers(self) -> bool:
+        """Whether there is a bandwidth, so that sending takes time."""
         return self.upload is not None or self.download is not None
 
     def means(self) -> np.ndarray:

@@ -94,6 +94,7 @@ class Server:
         return len(self._pool.offline)
 
     def is_online(self, client: int) -> bool:
+        """Whether the client is online now, be it busy or idle."""
         return self._next_online(self._checked(client), self._time) <= self._time
 
     def draw(self, count: int) -> list[int]:

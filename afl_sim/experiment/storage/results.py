@@ -29,6 +29,7 @@ class Run:
         path: the folder.
         config: an `afl.Config`, with a dict of fingerprints in place of each Python object.
         summary: the content of `summary.json`.
+        class_names, feature_names: of the labels, and of a table's features in their order.
         noise_multiplier: that of a private run, also where it was found for a budget.
     """
 
@@ -39,6 +40,7 @@ class Run:
             raise errors.InputError(f"{path} holds no run.")
         self.path, self._description = self._folder.path, description
         self.config = stored_config(description, to_resume=False)
+        self.class_names, self.feature_names = map(description.get, _EXPORTED)
         self.noise_multiplier: float | None = description.get("noise_multiplier")
         self.summary: dict[str, Any] = self._folder.summary() or {"status": "interrupted"}
 
@@ -73,6 +75,7 @@ class Run:
 
     @property
     def best_stats(self) -> Tree:
+        """The untrained state that goes with `best_params`."""
         return self._tree("stats", best=True)
 
     def export(self, path: tables.Path, *, best: bool = False) -> None:

@@ -1,0 +1,61 @@
+site_name: afl_sim
+site_dir: build/site
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.arithmatex: {generic: true}
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+extra_javascript:
+  - https://cdn.jsdelivr.net/npm/mathjax@3/es5/tex-mml-chtml.js
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # Some docstrings explain their arguments in sentences, and types are in the signatures.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            filters: ["!^_"]
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            show_signature_annotations: true
+            merge_init_into_class: true
+nav:
+  - Home: index.md
+  - Start:
+      - Getting started: getting_started.md
+      - How to choose: choosing.md
+      - Coming from other tools: other_tools.md
+  - Use:
+      - The protocol: protocol.md
+      - Data: data.md
+      - Models: models.md
+      - Pretrained models and text: pretrained.md
+      - Algorithms: algorithms.md
+      - Privacy: privacy.md
+      - Measuring: measuring.md
+      - Runs, resume and clusters: runs.md
+      - Sweeps and pictures: sweeps.md
+  - Extend:
+      - Stepping and extending: extending.md
+      - Policies: policies.md
+      - Architecture: architecture.md
+  - Look up:
+      - Settings: config.md
+      - Reference: reference.md
+      - Performance: performance.md
+      - Results: results.md
+      - Upgrading: upgrading.md
