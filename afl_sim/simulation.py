@@ -196,6 +196,7 @@ class Simulation:
         if task.module is None:
             raise errors.InputError("A predictor needs a Flax model, or a task with `module`.")
         arrays = weights.by_name(trained.params, trained.stats)
+        weights.check_frozen(getattr(trained, "frozen", {}), task.frozen or {}, "The trained model")
         if missing := weights.by_name(*self.parts.initial_model).keys() - arrays.keys():
             raise errors.InputError(
                 f"The trained model lacks {min(missing)!r}, which this one has."

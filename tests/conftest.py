@@ -1,9 +1,12 @@
+import collections
 import os
 import socket
 
 import hypothesis
 import jax
 import pytest
+
+from afl_sim.execution import sharing, tuning
 
 # The second device stands for an accelerator.
 jax.config.update("jax_platforms", "cpu")
@@ -57,6 +60,25 @@ def loopback_only(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     yield
     assert not attempts
+
+
+KERNELS = collections.OrderedDict()
+
+
+@pytest.fixture(autouse=True)
+def shared_kernels(request, monkeypatch):
+    """Tests share kernels as a sweep's cells do, unless they are about compiling."""
+    is_exempt = request.module.__name__ in ("test_sharing", "test_execution", "test_edges")
+    if is_exempt or "optimized" in request.fixturenames:
+        return
+    original = sharing.KernelCache.__init__
+
+    def init(self):
+        original(self)
+        self._kernels = KERNELS
+
+    monkeypatch.setattr(sharing.KernelCache, "__init__", init)
+    monkeypatch.setattr(tuning, "MAX_KERNELS_KEPT", 300)
 
 
 @pytest.fixture

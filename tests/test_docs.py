@@ -21,7 +21,9 @@ COMMANDS |= {"afl-sim": main, "python -m afl_sim.sweep": sweep}
 
 
 def blocks(page):
-    return re.findall(r'^```(python|sh)(?: title="(\S+)")?\n(.*?)^```', page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        r'^```(python|sh)(?: title="(\S+)")?\n(.*?)^```', page.read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
@@ -48,7 +50,9 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
         assert file.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text().lower()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text().lower().replace(
+            "-", " "
+        )
 
 
 def test_every_setting_is_listed_with_its_default():
@@ -57,7 +61,9 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_the_reference_has_every_public_name_and_the_citation_this_version():
-    listed = re.findall(r"^::: afl_sim\.(?:experiment\.)?(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    listed = re.findall(
+        r"^::: afl_sim\.(?:experiment\.)?(\w+)", (ROOT / "docs/reference.md").read_text(), re.M
+    )
     assert set(listed) == set(afl.__all__)
     assert f"\nversion: {afl.__version__}\n" in (ROOT / "CITATION.cff").read_text()
 

@@ -47,8 +47,8 @@ def test_one_client_at_a_time_leaves_everything_else_on_the_host(tmp_path, optim
     kernels = sim.engine.kernels
     train = kernels.train
 
-    def watched(*args):
-        result = train(*args)
+    def watched(*args, **options):
+        result = train(*args, **options)
         trained_on.update(result.loss.devices())
         return result
 

@@ -272,3 +272,53 @@ def test_the_commands_of_afl_sim_run_and_resume(tmp_path):
     succeeds("resume", folder, "--sim-duration", "4", "--timeout=1000")
     assert 2 < summary(folder)["time"] <= 4
     assert "holds no run" in refused("resume", tmp_path / "out/none")
+
+
+def write_files(folder, **contents):
+    for name, content in contents.items():
+        (folder / f"{name}.csv").write_text(content.replace(" ", "\n"))
+    return folder
+
+
+def test_names_give_the_split_and_a_column_gives_the_clients(tmp_path):
+    write_files(
+        tmp_path, a_train="v,label 1,0 2,1", latest_TRAIN="v,label 3,0", a_test="v,label 9,1"
+    )
+    dataset = afl.data.read(tmp_path)
+    assert (dataset.client_names, dataset.test["x"].tolist()) == (["a", "latest"], [[9]])
+    write_files(
+        tmp_path, **dict.fromkeys(["a_train", "latest_TRAIN", "a_test"], "v,label,site 1,0,p 2,1,q")
+    )
+    assert afl.data.read(tmp_path, client_column="site").client_names == ["p", "q"]
+
+
+def test_a_decimal_comma_in_one_file_holds_for_all(tmp_path):
+    write_files(tmp_path, a="v;label;split 0,5;0;train 1,5;1;test", b="v;label;split 1.100;0;train")
+    assert afl.data.read(tmp_path).train["x"].tolist() == [[0.5], [1100]]
+
+
+def test_a_clients_file_may_hold_nothing_but_long_texts(tmp_path):
+    write_files(tmp_path, a=f"Text {'ab' * 80_000} ba", b="text abba baab")
+    dataset = afl.data.read(tmp_path, text_column="text")
+    assert sum((own["y"] >= 0).sum() for own in (dataset.train, dataset.test)) == 159_999 + 1 + 6
+
+
+def test_parquet_files_may_be_clients_or_shards_with_columns_that_are_left_out(tmp_path):
+    table = pd.DataFrame({"v": [1, 2, 3], "label": [0, 1, 0], "tags": [[1], [], [2, 3]]})
+    for names, clients in (("ab", ["a", "b"]), (["train-0-of-2", "train-1-of-2"], None)):
+        (folder := tmp_path / names[0]).mkdir()
+        for name in names:
+            table.to_parquet(folder / f"{name}.parquet")
+        assert afl.data.read(folder, ignore_columns="tags").client_names == clients
+
+
+def test_links_to_the_same_files_have_their_own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
+    for client in range(3):
+        np.savez(tmp_path / str(client), x=np.ones((1, 2)), y=[client])
+    for count in (2, 1):
+        for client in range(3):
+            folder = tmp_path / f"fold {count}" / ("test" if client < count else "train")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{client}.npz").symlink_to(tmp_path / f"{client}.npz")
+        assert len(afl.data.read(folder.parent).test["y"]) == count

@@ -79,7 +79,11 @@ def test_freezing_is_training_with_zero_gradients_elsewhere(
 
 @pytest.mark.parametrize(
     ("trainable", "message"),
-    [(["head", "haed"], "'haed', which is in no path"), (nnx.LoRAParam, "nothing to train")],
+    [
+        (["head", "haed"], "'haed', which is in no path"),
+        (nnx.LoRAParam, "nothing to train"),
+        ([nnx.LoRAParam, "head"], "no mixture"),
+    ],
 )
 def test_a_filter_that_matches_nothing_is_refused(trainable, message, tmp_path):
     with pytest.raises(afl.InputError, match=message):
@@ -126,6 +130,24 @@ def test_a_run_is_exported_predicts_and_starts_another(tmp_path):
     table[:-1].to_csv(path, index=False)
     with pytest.raises(afl.InputError, match="other content of data"):
         run.predictor()
+
+
+def test_trained_parameters_are_refused_beside_other_frozen_ones(tmp_path, caplog):
+    config = small_config(tmp_path, model__name="mlp", model__trainable="head", stop__rounds=1)
+    (run := afl.run_experiment(config, tmp_path / "run")).export(
+        file := tmp_path / "head.safetensors"
+    )
+    other = small_config(tmp_path, model__name="mlp", model__trainable="head", seed=1)
+    with pytest.raises(afl.InputError, match="beside a frozen 'first/kernel'"):
+        afl.build(other).predictor(run)
+    for other.model.initial in (file, run.path):
+        with pytest.raises(afl.InputError, match="beside a frozen 'first/kernel'"):
+            afl.build(other)
+    arrays, config.model.initial = blobs(), file
+    words = {key: np.array(list("abc"))[arrays[key]] for key in ("y_train", "y_test")}
+    np.savez(config.data.path, **arrays | words)
+    afl.build(config)
+    assert "has learnt other classes" in caplog.text and "lacks" not in caplog.text
 
 
 def write_texts(path, texts, clients="ab", **columns):

@@ -101,7 +101,7 @@ def test_a_run_draws_its_pictures_and_logs_each_round_once(tmp_path):
     config.stop.rounds, config.plots = 8, True
     afl.run_experiment(config, tmp_path / "run", callback=seen.append)
     assert seen == rows(tmp_path / "run")[2:]
-    assert len(list((tmp_path / "run/plots").glob("*.png"))) == 5
+    assert len(list((tmp_path / "run/plots").glob("*.png"))) == 6
     logged = []
     for file in (tmp_path / "run/tensorboard").iterdir():
         records = io.BytesIO(file.read_bytes())

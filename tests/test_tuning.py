@@ -158,6 +158,8 @@ def test_every_plot_draws_into_a_given_axis(clients):
         "learning_curves": [metrics, "time", "own"],
         "shares": [statistics, data],
         "staleness": [statistics],
+        "epsilons": [np.ones(clients), statistics],
+        "timeline": [generated("async", clients, 2), 9],
     }
     for name in afl.plots.__all__:
         other, axis = (figure := Figure()).subplots(2)

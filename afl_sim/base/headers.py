@@ -1,5 +1,6 @@
 """Where a CSV's table starts, and how its cells are separated."""
 
+import contextlib
 import csv
 import dataclasses
 import itertools
@@ -49,6 +50,9 @@ def find(path: Path, required: Sequence[str]) -> Header:
                     return _describe(separator, index + 1, names, rows[1:])
                 if separator not in ": " and (found, len(names)) > best[0]:
                     best = (found, len(names)), index, names
+    for index, line in enumerate(lines[:_HEADER_ROWS]):
+        if [line.strip().strip('"').lower()] == list(required):  # a table of one column
+            return _describe(",", index + 1, list(required), [])
     if not any(map(str.strip, lines)):
         raise errors.InputError(f"{path}: is empty.")
     _, index, names = best
@@ -60,8 +64,11 @@ def find(path: Path, required: Sequence[str]) -> Header:
 
 
 def _split(lines: list[str], separator: str, count: int) -> list[list[str]]:
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in itertools.islice(rows, count)]
+    rows, reader = [], csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    with contextlib.suppress(csv.Error):  # a long text ends the sample, and pandas will read it
+        for row in itertools.islice(reader, count):
+            rows.append([cell.strip() for cell in row])
+    return rows or [[]]
 
 
 def _fits(lines: list[str], index: int, separator: str) -> bool:

@@ -26,7 +26,9 @@ def cached(files: Sequence[pathlib.Path], settings: object, read: Callable[[], A
         return read()
     stamp = _digest([(fact.st_size, fact.st_mtime_ns, fact.st_ctime_ns) for fact in facts])
     base = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    source = _digest(_LAYOUT, [str(file.resolve()) for file in files], settings)
+    source = _digest(
+        _LAYOUT, [(str(file.absolute()), str(file.resolve())) for file in files], settings
+    )
     path = base / "afl_sim/data" / f"{source}-{stamp}.npz"
     with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
         return _load(path)

@@ -93,6 +93,11 @@ def read_hdf5(path: pathlib.Path, options: Options) -> Iterator[Held]:
             x = group[keys[inputs]]
             check_size(path, total := total + 2 * x.nbytes)
             if h5py.check_string_dtype(x.dtype):
+                if label in keys and not options.text_column:
+                    raise ValueError(
+                        "it has texts with labels. Only next-token prediction is offered, with "
+                        f"data.text_column={inputs}"
+                    )
                 yield name, np.array([own.strip() for own in x.asstr("utf-8")[()]], object), None
                 continue
             if (own_label := "y" if label == "label" and label not in keys else label) not in keys:
@@ -116,6 +121,8 @@ def read_npz(path: pathlib.Path, options: Options) -> Iterator[Held]:
                 )
             if not {"x", "y"} <= keys.keys():
                 raise ValueError(f"it needs the arrays x and y, and has {', '.join(keys)}")
+            if len(keys) > 2:
+                raise ValueError(f"it may hold x and y only, and has {', '.join(keys)}")
             yield path.stem, _array(file[keys["x"]], options), file[keys["y"]]
 
 
@@ -159,6 +166,7 @@ def _of_numbers(arrays: Arrays, options: Options, notes: Notes) -> Dataset:
     if options.text_column:
         raise errors.InputError("holds numbers, but data.text_column is set.")
     y, names = np.concatenate([arrays["y_train"], arrays["y_test"]]), None
+    y = y[:, 0] if y.shape[1:] == (1,) and not options.numeric_labels else y
     is_whole = y.dtype.kind in "biuf" and not (y % 1).any() and not options.numeric_labels
     if y.ndim == 1 and (is_whole or y.dtype.kind in "OUS"):
         y, names = encode(y.astype(float) if is_whole else y)

@@ -67,7 +67,7 @@ class Named(NamedTuple):
 
 def named_columns(path: tables.Path, options: Options) -> Named:
     client, split = (name.strip().lower() for name in (options.client_column, options.split_column))
-    labels = [] if options.text_column else _names(path, options.label_column)
+    labels = [] if options.text_column else column_names(path, options.label_column)
     return Named(labels, client, split, options.text_column)
 
 
@@ -153,7 +153,7 @@ def _of_texts(table: Table, named: Named, options: Options, notes: Notes) -> Dat
     return dataclasses.replace(dataset, notes=notes.lines)
 
 
-def _names(path: tables.Path, given: Names | None) -> list[str]:
+def column_names(path: tables.Path, given: Names | None) -> list[str]:
     if isinstance(given, str) and "," in given:
         try:
             headers.find(path, [given.strip().lower()])  # one name may have a comma in it
@@ -163,9 +163,9 @@ def _names(path: tables.Path, given: Names | None) -> list[str]:
 
 
 def _without_ignored(table: Table, options: Options, notes: Notes) -> Table:
-    ignored = _names(table.path, options.ignore_columns)
+    ignored = column_names(table.path, options.ignore_columns)
     for name in ignored:
-        if name not in table.columns or name in _names(table.path, options.label_column):
+        if name not in table.columns or name in column_names(table.path, options.label_column):
             hint = errors.suggestion(name, set(table.columns) - {name})
             problem = f"names {name!r}, but {table.path} has no such feature.{hint}"
             raise errors.ArgumentError("ignore_columns", problem)

@@ -9,6 +9,7 @@ IDX, LEAF, HDF5, NPZ, PARQUET, CSV = "idx leaf hdf5 npz parquet csv".split()  # 
 _BY_SUFFIX = {".json": LEAF, ".h5": HDF5, ".hdf5": HDF5, ".npz": NPZ, ".parquet": PARQUET}
 _BY_SUFFIX |= {".csv": CSV, ".tsv": CSV}
 _SPLITS = ("train", "test")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test)(?![a-z])", re.IGNORECASE)
 
 
 def survey(folder: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
@@ -21,7 +22,7 @@ def survey(folder: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
     for file in [file for own in inner for file in sorted(own.iterdir())] or entries:
         kind = _BY_SUFFIX.get(file.suffix.lower())
         if kind and file.is_file() and not file.name.startswith(".") and (inner or kind != LEAF):
-            named = _split_in_name(file) if kind in (HDF5, PARQUET) else None
+            named = None if inner else _split_in_name(file)
             found.setdefault(kind, {})[file] = file.parent.name.lower() if inner else named
     if len(found) != 1:
         seen = " and ".join(next(iter(files)).name for files in found.values()) or "none"
@@ -31,6 +32,8 @@ def survey(folder: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
             "with JSON or .npz."
         )
     ((kind, files),) = found.items()
+    if kind in (CSV, PARQUET) and set(files.values()) == {"train"}:
+        files = dict.fromkeys(files)  # so test rows are held out as in any table
     if any(files.values()) or kind not in (CSV, PARQUET):
         if missing := [split for split in _SPLITS if split not in files.values()]:
             raise errors.InputError(
@@ -43,6 +46,12 @@ def survey(folder: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
     return kind, files
 
 
+def client_in_name(file: pathlib.Path) -> str:
+    """The name without its split. It is empty for a mere shard, such as train-00001-of-00004."""
+    name = _SPLIT_WORD.sub("", file.stem).strip("-_. ")
+    return "" if re.search(r"\d+-of-\d+|^part-\d+", name) else name
+
+
 def _split_in_name(file: pathlib.Path) -> str | None:
-    words = re.findall("train|test", file.stem.lower())
-    return words[-1] if words else None
+    words = _SPLIT_WORD.findall(file.stem)
+    return words[-1].lower() if words else None

@@ -10,11 +10,13 @@ import numpy as np
 
 from afl_sim.base import errors, headers, tables
 from afl_sim.data.cache import Arrays, cached
-from afl_sim.data.csv_files import Options, from_table, named_columns, read_table
+from afl_sim.data.csv_files import Options, column_names, from_table, named_columns, read_table
 from afl_sim.data.dataset import Dataset, check_size
+from afl_sim.data.folders import client_in_name
 
 Files = dict[pathlib.Path, str | None]  # with the split that each one's place or name says
-_FILE, _ROW, _DECIMAL = "\0file", "\0row", "\0decimal"  # beside the columns
+# Beside the columns.
+_FILE, _ROW, _DECIMAL, _DOUBTFUL = "\0file", "\0row", "\0decimal", "\0doubtful"
 _GREY, _COLOUR = ("1", "L", "LA"), ("P", "PA", "RGB", "RGBA", "CMYK", "YCbCr")
 
 
@@ -41,20 +43,23 @@ def read_parquet(path: pathlib.Path, files: Files, options: Options) -> Dataset:
 def read_csv_folder(folder: pathlib.Path, files: Files, options: Options) -> Dataset:
     if sum(file.stat().st_size for file in files) > tables.MAX_BYTES:
         raise errors.InputError(f"{folder}: its CSVs may have {tables.MAX_BYTES:,} bytes in all.")
-    client = named_columns(folder, options).client
 
     def columns(file: pathlib.Path, as_text: Collection[str] = ()) -> Arrays:
-        table = read_table(file, dataclasses.replace(options, client_column="client"), as_text)
-        owner = np.full(len(table.rows), file.stem, object)
-        mark = np.array([table.header.decimal or ""], object)
-        return table.columns | {client: owner, _ROW: table.rows, _DECIMAL: mark}
+        table = read_table(file, options, as_text)
+        marks = {_DECIMAL: table.header.decimal, _DOUBTFUL: table.header.doubtful}
+        facts = {name: np.array([own or ""], object) for name, own in marks.items()}
+        return table.columns | {_ROW: table.rows} | facts
 
     def read() -> Arrays:
         parts = list(map(columns, files))
-        # A column with a word in one file is text in all, as it would be in one table.
-        wordy = {name for part in parts for name, own in part.items() if own.dtype == object}
+        # As in one table, a word or a decimal comma in one file bears on the cells of all.
+        marks = {part[_DECIMAL][0] for part in parts}
+        is_mixed = "," in marks and len(marks) > 1
+        wordy = {
+            name for part in parts for name, own in part.items() if is_mixed or own.dtype == object
+        }
         for place, (file, part) in enumerate(zip(files, parts, strict=True)):
-            if any(part[name].dtype != object for name in wordy & part.keys()):
+            if any(part[name].dtype != object for name in (wordy - {_ROW}) & part.keys()):
                 parts[place] = columns(file, wordy)
         return _joined(files, parts, options)
 
@@ -62,12 +67,20 @@ def read_csv_folder(folder: pathlib.Path, files: Files, options: Options) -> Dat
 
 
 def _as_dataset(path: pathlib.Path, files: Files, read: Any, options: Options) -> Dataset:
-    columns = cached(list(files), (named_columns(path, options), str(options.floats)), read)
+    """Without a client column, each file is a client."""
+    named, notes = named_columns(path, options), []
+    columns = cached(list(files), (named, options.ignore_columns, str(options.floats)), read)
     origins = np.stack([columns.pop(_FILE), columns.pop(_ROW)], axis=1)
-    marks = set(columns.pop(_DECIMAL, ())) - {""}
-    header = headers.Header(",", 1, list(columns), marks.pop() if len(marks) == 1 else None, None)
-    rows = np.arange(len(origins))
-    return from_table(_Gathered(path, header, columns, rows, list(files), origins), options)
+    marks, doubtful = (set(columns.pop(name, ())) - {""} for name in (_DECIMAL, _DOUBTFUL))
+    owners = np.array(list(map(client_in_name, files)), object)
+    if named.client not in columns and path.is_dir() and all(owners):
+        columns[named.client] = owners[origins[:, 0]]
+        notes.append("Each file holds the client that it is named for.")
+    decimal, cell = min(marks) if len(marks) == 1 else None, min(doubtful, default=None)
+    header = headers.Header(",", 1, list(columns), decimal, None if marks else cell)
+    table = _Gathered(path, header, columns, np.arange(len(origins)), list(files), origins)
+    dataset = from_table(table, options)
+    return dataclasses.replace(dataset, notes=[*notes, *dataset.notes])
 
 
 def _joined(files: Files, parts: list[Arrays], options: Options) -> Arrays:
@@ -90,7 +103,9 @@ def _read_parquet(path: pathlib.Path, options: Options) -> Arrays:
     import pyarrow.parquet
 
     named, columns = named_columns(path, options), {}
-    with errors.reading(path, "Parquet"), pyarrow.parquet.ParquetFile(path) as file:
+    streaming = {"pre_buffer": False, "buffer_size": 2**20}  # or a row group is read whole
+    ignored = set(column_names(path, options.ignore_columns)) - named.as_text
+    with errors.reading(path, "Parquet"), pyarrow.parquet.ParquetFile(path, **streaming) as file:
         metadata, fields = file.metadata, list(file.schema_arrow)
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         check_size(path, sum(group.total_byte_size for group in groups))
@@ -104,7 +119,9 @@ def _read_parquet(path: pathlib.Path, options: Options) -> Arrays:
         if not metadata.num_rows or len(set(names)) < len(names):
             raise ValueError("it needs rows, and another name for each column")
         for name, field in zip(names, fields, strict=True):
-            if not name.startswith("__index_level_"):  # pandas' index, if that has no name
+            if name in ignored or (named.text and name not in named.as_text):
+                columns[name] = np.zeros(metadata.num_rows, bool)  # whatever it holds
+            elif not name.startswith("__index_level_"):  # pandas' index, if that has no name
                 columns[name] = _column(path, file, field, name in named.as_text, options.floats)
     return columns | {_ROW: np.arange(metadata.num_rows) + 1}
 

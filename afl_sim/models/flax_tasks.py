@@ -19,10 +19,8 @@ from afl_sim.models.task import Task
 
 IGNORED_LABEL = errors.whole(-(2**31), 2**31 - 1)
 TRAINABLE = errors.Accepts(
-    "an NNX filter such as nnx.LoRAParam, or a list of substrings of parameters' paths",
-    lambda v: all(
-        isinstance(own, str) or callable(own) for own in (v if type(v) in (list, tuple) else [v])
-    ),
+    "NNX filters such as nnx.LoRAParam, or substrings of parameters' paths, but no mixture",
+    lambda v: are_substrings(v) or all(map(callable, v if type(v) in (list, tuple) else [v])),
 )
 
 
@@ -61,7 +59,7 @@ def flax_task(
     init, apply = as_functions(model, input_shape, input_dtype)
     if not is_linen(model):
         nnx_models.warn_of_surprises(model, trains_all=trainable is None)
-    if trainable is not None and not _are_substrings(trainable):
+    if trainable is not None and not are_substrings(trainable):
         if is_linen(model):
             raise errors.ArgumentError("trainable", "must be substrings for a Linen module.")
         trainable = functools.partial(operator.contains, nnx_models.matching(model, trainable))
@@ -74,7 +72,7 @@ def flax_task(
     return task.replace(trainable=trainable, module=module)
 
 
-def _are_substrings(value: Any) -> bool:
+def are_substrings(value: Any) -> bool:
     return all(isinstance(own, str) for own in (value if type(value) in (list, tuple) else [value]))
 
 

@@ -1,5 +1,6 @@
 """A model's arrays by their paths, as files and run folders hold them."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,30 @@ def filled(
             )
         named[name] = jnp.asarray(array, like.dtype) if np.size(like) else like
     return jax.tree.unflatten(jax.tree.structure(model), list(named.values()))
+
+
+def digests(arrays: Mapping[str, Any] | None) -> dict[str, str]:
+    return {
+        name: hashlib.sha256(to_host(x).tobytes()).hexdigest()[:32]
+        for name, x in (arrays or {}).items()
+    }
+
+
+def check_frozen(expected: Mapping[str, str], arrays: Mapping[str, Any], source: object) -> None:
+    """Trained parameters mean nothing beside other frozen ones than they were trained with."""
+    found = digests({name: arrays[name] for name in expected if name in arrays})
+    if odd := [name for name, digest in expected.items() if found.get(name) != digest]:
+        raise errors.InputError(
+            f"{source} was trained beside a frozen {odd[0]!r}, which it does not hold and which "
+            "differs here. Use the seed and the initial weights that it had."
+        )
+
+
+def read_metadata(path: tables.Path) -> dict[str, str]:
+    from safetensors import safe_open
+
+    with errors.reading(path, "a .safetensors file"), safe_open(path, "numpy") as file:
+        return file.metadata() or {}
 
 
 def load(path: tables.Path) -> Named:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from sklearn.datasets import load_svmlight_file
 
 import afl_sim as afl
@@ -14,7 +15,7 @@ from reproductions import Figure
 
 FILES, ROUNDS, SEEDS = "mushrooms*", 10_000, 2
 SOURCE = "Get it from csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary/mushrooms."
-OPTIMUM, BITS = 0.0144841742, 3
+OPTIMUM, LEVELS = 0.0144841742, 8
 
 
 def prepare(data: pathlib.Path, file: pathlib.Path) -> None:
@@ -36,11 +37,27 @@ def loss(w: jax.Array, batch: dict, key: jax.Array) -> jax.Array:
     return losses.sum(axis=1) / count_rows(batch) + w @ w / (2 * 8124)
 
 
-def received(local: afl.LocalStep) -> jax.Array:
-    """The server's model, quantised directly."""
-    key = jax.random.fold_in(jax.random.key(local.client), local.version)
-    arrival = afl.aggregators.Arrival(local.client, 0, local.size, local.version, key)
-    return afl.aggregators.transforms.quantize(BITS)(local.start, arrival)
+def qsgd(x: jax.Array, key: jax.Array) -> jax.Array:
+    """The publication's quantiser. Its levels span the norm, so it is far coarser than ours."""
+    gap = jnp.maximum(jnp.linalg.norm(x), 1e-30) / LEVELS
+    return jnp.sign(x) * gap * jnp.floor(jnp.abs(x) / gap + jax.random.uniform(key, x.shape))
+
+
+def sending(kind: str) -> afl.aggregators.Aggregator:
+    """FedBuff that shares the model which jobs start from."""
+    inner = afl.aggregators.mean(optax.sgd(0.1), divisor="buffer")
+
+    def add(state: tuple, memory: None, update: object, arrival: object) -> tuple:
+        return (inner.add(state[0], None, update, arrival)[0], state[1]), memory
+
+    def commit(state: tuple, x: jax.Array, key: jax.Array) -> tuple:
+        (x, buffer), sent = inner.commit(state[0], x, key), state[1]
+        ways = {"exact": x, "qafel": sent + qsgd(x - sent, key), "direct": qsgd(x, key)}
+        return x, (buffer, ways[kind])
+
+    return afl.aggregators.Aggregator(
+        lambda x, population: (inner.init(x, population), x), add, commit, share=lambda own: own[1]
+    )
 
 
 def config_for(file: pathlib.Path, kind: str, steps: int) -> afl.Config:
@@ -48,16 +65,11 @@ def config_for(file: pathlib.Path, kind: str, steps: int) -> afl.Config:
     config.data.path, config.data.standardize = file, False
     config.model.task = afl.Task(lambda key: jnp.zeros(113), loss, weights=count_rows)
     config.client.steps, config.client.batch_size, config.client.learning_rate = steps, 1, 2.0
-    schedule, algorithm = config.schedule, config.algorithm
+    schedule = config.schedule
     schedule.buffer_size, schedule.rate_sigma, schedule.latency = 10, 0.0, "half_normal"
-    algorithm.server_learning_rate = 0.1
-    if kind == "qafel":
-        algorithm.name, algorithm.server_bits, algorithm.client_bits = "qafel", BITS, 16
-    else:
-        algorithm.name, algorithm.staleness_weight = "fedbuff", "constant"
-    if kind == "direct":
-        config.client.begin = lambda params, state, local: received(local)
-        config.client.finish = lambda params, state, local: (params - received(local), state)
+    config.algorithm.name, config.algorithm.aggregator = "fedbuff", sending(kind)
+    config.client.begin = lambda params, state, local: local.shared
+    config.client.finish = lambda params, state, local: (params - local.shared, state)
     return config
 
 
@@ -78,6 +90,6 @@ def run(data: pathlib.Path, folder: pathlib.Path, rounds: int, seeds: int) -> It
         for kind in ("exact", "qafel", "direct")
     )
     yield Figure(
-        "The same with `qafel`, over unquantised", list(hidden / exact), "About 1", (0.8, 1.25)
+        "The same with QAFeL, over unquantised", list(hidden / exact), "About 1", (0.8, 1.25)
     )
     yield Figure("The same quantised directly", list(direct / exact), "Far above 1", (2, math.inf))

@@ -69,7 +69,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
         dataset = datasets.load(config, notes, reuse)
         dataset, task, takes_ids = tasks.make(config, dataset, notes, reuse)
         if config.model.initial is not None:
-            task = initial.starting_from(task, config.model.initial, notes)
+            names = dataset.class_names or dataset.vocabulary
+            task = initial.starting_from(task, config.model.initial, names, notes)
         federated = datasets.deal_out(config, dataset, takes_ids, notes)
         dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     with _fields("schedule"):

@@ -1,7 +1,9 @@
 """Version 0 from an earlier run or a file."""
 
+import json
 import os
 import pathlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,15 +15,21 @@ from afl_sim.models import weights
 from afl_sim.models.task import Task, initial_model
 
 
-def starting_from(task: Task, source: str, notes: Notes) -> Task:
+def starting_from(task: Task, source: str, class_names: Sequence[str] | None, notes: Notes) -> Task:
     """Whatever the source lacks, such as new adapters, keeps its own initial value."""
     source, subject = os.path.expanduser(source), f"model.initial ({source})"
     arrays = _read_run(source) if os.path.isdir(source) else weights.load(source)
     if not arrays:
         raise errors.InputError(f"{subject} holds no array.")
-    shapes = jax.eval_shape(lambda key: initial_model(task, key), jax.random.key(0))
-    missing = [name for name in weights.by_name(*shapes) if name not in arrays]
-    if missing and arrays.keys() <= weights.by_name(*shapes).keys():
+    facts = _read_facts(source)
+    frozen, their_names = facts.get("frozen") or {}, facts.get("class_names")
+    if their_names and class_names and list(their_names) != list(class_names):
+        notes.warn(f"{subject} has learnt other classes or characters: {their_names!r:.100}.")
+    named = weights.by_name(
+        *jax.eval_shape(lambda key: initial_model(task, key), jax.random.key(0))
+    )
+    missing = [name for name in named if name not in arrays and name not in frozen]
+    if missing and arrays.keys() <= named.keys():
         notes.warn(
             f"{subject} lacks {len(missing):,} of the model's arrays, which keep their initial "
             f"values: {', '.join(missing):.100}."
@@ -29,9 +37,18 @@ def starting_from(task: Task, source: str, notes: Notes) -> Task:
 
     def init(key: jax.Array) -> Any:
         model = weights.filled(initial_model(task, key), arrays, subject)
+        if not isinstance(key, jax.core.Tracer):
+            weights.check_frozen(frozen, weights.by_name(*model), subject)
         return model if task.has_stats else model[0]
 
     return task.replace(init=init)
+
+
+def _read_facts(source: str) -> dict[str, Any]:
+    with errors.reading(source, "a run or its export"):
+        if os.path.isdir(source):
+            return dict(json.loads(pathlib.Path(source, "config.json").read_bytes()))
+        return dict(json.loads(weights.read_metadata(source).get("afl_sim", "{}")))
 
 
 def _read_run(folder: str) -> weights.Named:

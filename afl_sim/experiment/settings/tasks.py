@@ -48,8 +48,8 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> tuple[Dataset, Task
         task = (
             model.task if model.trainable is None else model.task.replace(trainable=model.trainable)
         )
-        if isinstance(model.trainable, type | nnx.All | nnx.Any | nnx.Not | nnx.PathContains):
-            raise errors.InputError("With model.task, give an NNX filter to flax_task(trainable=).")
+        if model.trainable is not None and not flax_tasks.are_substrings(model.trainable):
+            raise errors.InputError("With model.task, model.trainable takes substrings only.")
         return dataset, task, takes_ids
     x, loss = dataset.train["x"], model.loss
     integers = x.dtype.kind == "i" and (takes_ids or not config.data.standardize)

@@ -10,7 +10,7 @@ from afl_sim.base import errors
 from afl_sim.core.state import make_row
 from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.storage import computations
-from afl_sim.experiment.storage.description import FROZEN, PATHS, Description, stored_settings
+from afl_sim.experiment.storage.description import PATHS, Description, stored_settings
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.simulation import Simulation
 
@@ -108,12 +108,10 @@ def _changed_contents(stored: Description, wanted: Description) -> list[str]:
     new = stored_settings(wanted)
     for path, digest in wanted["contents"].items():
         if stored["contents"].get(path) != digest:
-            if path == FROZEN:
-                return [f"{FROZEN} have changed"]
             source = new.get(path) or new["data.path"] or new["data.name"]
             hint = numpy_hint(stored, wanted) if path == "data" else ""
             return [f"the content of {path} ({source}) has changed{hint}"]
-    return []
+    return ["the frozen parameters have changed"] * (stored.get("frozen", {}) != wanted["frozen"])
 
 
 def numpy_hint(stored: Description, wanted: Description) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 
 import afl_sim
 from afl_sim.base import errors
+from afl_sim.data import Data
 from afl_sim.execution.machines import count_cores
 from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION
 from afl_sim.experiment.settings import extras
@@ -21,11 +22,11 @@ from afl_sim.experiment.settings.config import Config, assign, config_file, sett
 from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
 from afl_sim.experiment.storage.fingerprints import fingerprint
+from afl_sim.models import weights
 
 _OF_SCHEDULE = ("arrivals", "mean_latencies", "windows", "weights", "devices", "upload", "download")
 _TABLES = tuple(f"schedule.{name}" for name in _OF_SCHEDULE)
 PATHS = ("data.path", "data.directory", "model.initial", *_TABLES)
-FROZEN = "the frozen parameters"
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 
 Description = dict[str, Any]
@@ -58,7 +59,7 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
     for path, value in values.items():
         section, _, name = path.rpartition(".")
         (description.setdefault(section, {}) if section else description)[name] = value
-    contents = digest_contents(built)
+    contents = {"data": digest_data(built.simulation.data)}
     for path in _TABLES:
         if isinstance(table := values[path], str):
             with open(table, "rb") as file:
@@ -70,11 +71,12 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
     return description | {
         "config_file": config_file(built.config),
         "before_resolving": {k: v for k, v in before_use.items() if v != values[k]},
-        "class_names": built.dataset.class_names,
+        "class_names": built.simulation.data.class_names,
         "feature_names": built.dataset.feature_names,
         "data_notes": list(built.dataset.notes),
         "noise_multiplier": built.simulation.privacy and built.simulation.privacy.noise_multiplier,
         "contents": contents,
+        "frozen": weights.digests(built.simulation.parts.jobs.training.task.frozen),
         "computations": computations.digest_all(built.simulation, objects, earlier),
         "code_changes": [],
         "versions": versions,
@@ -82,19 +84,13 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
     }
 
 
-def digest_contents(built: Built) -> dict[str, str]:
-    """Of the examples, and of any frozen parameters, which no checkpoint holds."""
-    data, parts, digest = built.simulation.data, built.simulation.parts, hashlib.sha256()
+def digest_data(data: Data) -> str:
+    digest = hashlib.sha256()
     examples = *data.train.values(), *data.test.values(), *(data.validation or {}).values()
     for array in (*examples, data.clients.astype(np.int64)):
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(array.data)
-    contents = {"data": digest.hexdigest()}
-    if (frozen := parts.jobs.training.task.frozen) is not None:
-        contents[FROZEN] = jaxprs.digest_of(
-            [(k, jaxprs.digest_array(x)) for k, x in frozen.items()]
-        )
-    return contents
+    return digest.hexdigest()
 
 
 def _toolchain(built: Built) -> dict[str, Any]:

@@ -11,15 +11,13 @@ from afl_sim.base.records import Tree
 from afl_sim.experiment.checkpointing import checkpoints, packing
 from afl_sim.experiment.settings.build import assemble
 from afl_sim.experiment.settings.config import Config, clone
-from afl_sim.experiment.storage.description import digest_contents, stored_config
+from afl_sim.experiment.storage.description import digest_data, stored_config
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.models import weights
 from afl_sim.models.predictor import Predictor
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_EXPORTED = ("class_names", "feature_names")
 
 
 class Run:
@@ -30,6 +28,7 @@ class Run:
         config: an `afl.Config`, with a dict of fingerprints in place of each Python object.
         summary: the content of `summary.json`.
         class_names, feature_names: of the labels, and of a table's features in their order.
+        frozen: a digest of each frozen parameter, by its path.
         noise_multiplier: that of a private run, also where it was found for a budget.
     """
 
@@ -40,7 +39,10 @@ class Run:
             raise errors.InputError(f"{path} holds no run.")
         self.path, self._description = self._folder.path, description
         self.config = stored_config(description, to_resume=False)
-        self.class_names, self.feature_names = map(description.get, _EXPORTED)
+        self.class_names, self.feature_names = map(
+            description.get, ("class_names", "feature_names")
+        )
+        self.frozen: dict[str, str] = description.get("frozen", {})
         self.noise_multiplier: float | None = description.get("noise_multiplier")
         self.summary: dict[str, Any] = self._folder.summary() or {"status": "interrupted"}
 
@@ -84,8 +86,9 @@ class Run:
         Frozen parameters are not among them, so a run with LoRA exports its adapters.
         """
         model = self._tree("params", best), self._tree("stats", best)
-        described = {key: json.dumps(self._description.get(key)) for key in _EXPORTED}
-        weights.save(weights.by_name(*model), os.path.expanduser(path), described)
+        facts = {key: getattr(self, key) for key in ("class_names", "feature_names", "frozen")}
+        metadata = {"afl_sim": json.dumps(facts)}
+        weights.save(weights.by_name(*model), os.path.expanduser(path), metadata)
 
     def predictor(self, config: Config | None = None, *, best: bool = False) -> Predictor:
         """The last or `best` model as a Flax module, with the run's preprocessing and class names.
@@ -96,12 +99,10 @@ class Run:
         config = clone(config or stored_config(self._description, to_resume=True))
         config.data.reader_version = self.config.data.reader_version
         built = assemble(config, noise=self.noise_multiplier)
-        for name, digest in digest_contents(built).items():
-            if self._description["contents"].get(name) != digest:
-                raise errors.InputError(f"{self.path} was made with other content of {name}.")
-        trained = types.SimpleNamespace(
-            params=self._tree("params", best), stats=self._tree("stats", best)
-        )
+        if self._description["contents"]["data"] != digest_data(built.simulation.data):
+            raise errors.InputError(f"{self.path} was made with other content of data.")
+        params, stats = self._tree("params", best), self._tree("stats", best)
+        trained = types.SimpleNamespace(params=params, stats=stats, frozen=self.frozen)
         return built.simulation.predictor(trained)
 
     @functools.cached_property
