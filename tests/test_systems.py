@@ -211,3 +211,12 @@ def test_the_timeline_shows_each_job_and_commit():
     bars = {own.get_label(): np.array(own.get_segments()).tolist() for own in axis.collections}
     assert bars["taken"] == [[[0, 0], [1, 0]]] and bars["lost"] == [[[0, 2], [2, 2]]]
     assert bars["discarded"] == [[[0, 1], [3, 1]]] and [bar[0][0] for bar in bars["commit"]] == [3]
+
+
+def test_a_spreadsheets_total_is_refused_and_its_days_are_warned_of(tmp_path, caplog):
+    (path := tmp_path / "t.csv").write_text("device,computation,upload\na,1,1\nb,2,1\nTotal,3,2")
+    with pytest.raises(afl.InputError, match="'Total' looks like a summary"):
+        devices.read_devices(path, "01", 0)
+    path.write_text("client,start,end\n0,43861.34,43862")
+    devices.read_windows(path, "0")
+    assert "counts of days" in caplog.text

@@ -30,6 +30,8 @@ def read_devices(path: tables.Path, names: Sequence[str], seed: int) -> Devices:
     table = tables.read(path, ["computation"])
     if column := _naming_column(table):
         table.refuse(tables.repeats(table.text(column)), column, "already has a row")
+        is_summary = cells.is_among(table.text(column), ["total", "sum", "mean", "average"])
+        table.refuse(is_summary, column, "looks like a summary of the other rows. Remove it")
         clients = _deal(table, column, names, seed, "")
     else:
         clients = _draw(path, len(table.rows), len(names), seed)
@@ -112,7 +114,14 @@ def _times(table: tables.Table) -> tuple[np.ndarray, np.ndarray]:
     """Numbers as they are, and date-times as seconds since the earliest."""
     dated = rf"{_FULL_DATE}|{_YEAR_LAST.pattern}|\d:\d\d"
     if not any(re.search(dated, text) for text in table.text("start")[:100]):
-        return table.numbers("start"), table.numbers("end", infinite=True)
+        starts = table.numbers("start")
+        if 36_000 < starts.min() <= starts.max() < min(55_000, starts.min() + 1000):
+            _log.warning(
+                "The times in %s are taken as they are, but look like a spreadsheet's counts of "
+                "days. To have them in seconds, save them as date-times.",
+                table.path,
+            )
+        return starts, table.numbers("end", infinite=True)
     count = len(table.rows)
     distinct, codes = cells.factorize(np.concatenate([table.text("start"), table.text("end")]))
     seconds = _seconds(distinct)[codes]

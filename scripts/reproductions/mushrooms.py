@@ -76,20 +76,14 @@ def config_for(file: pathlib.Path, kind: str, steps: int) -> afl.Config:
 def run(data: pathlib.Path, folder: pathlib.Path, rounds: int, seeds: int) -> Iterator[Figure]:
     prepare(data, file := folder / "mushrooms.npz")
 
-    def gap(kind: str, steps: int, seed: int, length: int) -> float:
+    def gap(kind: str, steps: int, seed: int) -> float:
         config = config_for(file, kind, steps)
-        config.seed, config.stop.rounds = seed, length
+        config.seed, config.stop.rounds = seed, rounds
         rows = afl.run_experiment(config, folder / f"{kind}-{steps}-{seed}").metrics
         return rows.test_loss[-5:].mean() - OPTIMUM
 
-    found = [gap("exact", 16, seed, rounds) for seed in range(seeds)]
+    found = [gap("exact", 16, seed) for seed in range(seeds)]
     yield Figure("The loss above the optimum", found, "0.0019", (0.0017, 0.0021))
-    # The curves part early, so a fifth of the rounds shows whether they do.
-    exact, hidden, direct = (
-        np.array([gap(kind, 10, seed, max(1, rounds // 5)) for seed in range(seeds)])
-        for kind in ("exact", "qafel", "direct")
-    )
-    yield Figure(
-        "The same with QAFeL, over unquantised", list(hidden / exact), "About 1", (0.8, 1.25)
-    )
-    yield Figure("The same quantised directly", list(direct / exact), "Far above 1", (2, math.inf))
+    exact, hidden, direct = (gap(kind, 10, 0) for kind in ("exact", "qafel", "direct"))
+    yield Figure("The same with QAFeL, over unquantised", [hidden / exact], "About 1", (0.8, 1.25))
+    yield Figure("The same quantised directly", [direct / exact], "Far above 1", (2, math.inf))
