@@ -11,7 +11,7 @@ from afl_sim.execution import sharing, tuning
 # The second device stands for an accelerator.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
-# Compiling is most of the tests' time. The notebooks compile as users do.
+# Compiling is most of the tests' time. The first notebook compiles as users do.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if jax.__version__.startswith("0.10."):  # XLA ends the process at a flag that it does not know
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"

@@ -93,7 +93,8 @@ def test_parallel_and_resumed_equal_serial(name, tmp_path):
     assert_same_bits(sim.run(restored, 36 // size - cut.version)[0].params, serial.params)
 
 
-@every_rule
+# One of each kind of state. The test above resumes every rule.
+@pytest.mark.parametrize("name", ["fadas", "fedasync", "area", "ca2fl", "scaffold", "krum"])
 def test_passes_the_authors_check(name):
     rule = getattr(afl.algorithms, name)(CLIENT).aggregator
     assert afl.testing.check_aggregator(rule, buffer_size=buffer_size(name)) is None

@@ -77,7 +77,7 @@ def test_docstring_examples_run():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run_and_show_a_picture(path, tmp_path, monkeypatch):
-    for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):
+    for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS") * (path.stem == "quick_start"):
         monkeypatch.delenv(name, raising=False)
     notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

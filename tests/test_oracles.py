@@ -46,5 +46,5 @@ def test_without_memory_the_long_run_mean_leans_to_fast_clients():
 def test_memory_removes_the_bias_but_not_the_drift(name, steps, limit):
     algorithm = getattr(afl.algorithms, name)(client(steps))
     sim = Quadratics(A, C, np.ones(4, int)).simulation(schedule(), algorithm, **SERIAL)
-    ((state, _),) = collections.deque(sim.stream(sim.init(), 2000), maxlen=1)
+    ((state, _),) = collections.deque(sim.stream(sim.init(), 2000, every_arrival=False), maxlen=1)
     assert state.params[0] == pytest.approx(limit, abs=2e-5)

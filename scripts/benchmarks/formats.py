@@ -1,6 +1,6 @@
 """Reading each federated format at the size of federated EMNIST.
 
-usage: formats.py FOLDER_OF_FASHION_MNIST [HDF5 | Parquet | LEAF | CSVs ...]
+usage: formats.py FOLDER_OF_FASHION_MNIST [HDF5 | Parquet | LEAF | npz ...]
 """
 
 import io
@@ -55,10 +55,8 @@ def write(kind: str, folder: pathlib.Path, source: str) -> None:
                 )
         else:
             (folder / split).mkdir()
-            header = ",".join(["label", *(f"p{i}" for i in range(784))])
             for client, own in enumerate(rows):
-                lines = (f"{labels[row]},{texts[row]}" for row in own)
-                (folder / split / f"{client}.csv").write_text("\n".join([header, *lines]))
+                np.savez(folder / split / str(client), x=pixels[own], y=labels[own])
 
 
 def png(image: np.ndarray) -> bytes:
@@ -83,7 +81,7 @@ def main(source: str, *kinds: str) -> None:
         "| Format | First start, s | Second start, s | Peak memory, over the arrays' |"
         "\n|---|---|---|---|"
     )
-    for kind in kinds or ("HDF5", "Parquet", "LEAF", "CSVs"):
+    for kind in kinds or ("HDF5", "Parquet", "LEAF", "npz"):
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
             write(kind, pathlib.Path(folder), source)
             command, environment = (
