@@ -36,7 +36,7 @@ LAYERS = [
 INTERNAL = {"ledger", "kept", "initial_kept", "losses"}
 # Users get these from the package, and never construct them.
 GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics, asm.ASM)
-GIVEN += (afl.timing.Server, afl.timing.Job)
+GIVEN += (afl.timing.Server, afl.timing.Job, afl.models.Predictor)
 
 
 def signature(function):

@@ -8,7 +8,7 @@ import numpy as np
 from afl_sim.base import errors
 from afl_sim.core.asm import snapshots
 from afl_sim.core.parts import Parts
-from afl_sim.core.state import Ledger, State, count_buffered
+from afl_sim.core.state import Ledger, State
 from afl_sim.timing import Event
 
 _ADVICE = "Lower a learning rate, or set skip_nonfinite to skip and count these."
@@ -65,11 +65,12 @@ def settle_round(state: State, last: Event, is_finite: Any, parts: Parts) -> Sta
             f"The model is not finite after round {state.version}, which client {last.client} "
             f"completed. Did the updates' weights sum to 0? {_ADVICE}"
         )
+    size = state.arrivals - (ledger.last_round["arrivals"] if ledger.last_round else 0)
     row = {
         "arrivals": state.arrivals,
         "time": last.commit_time,
         "train_loss": ledger.loss_sum / ledger.accepted if ledger.accepted else math.nan,
-        "staleness_mean": ledger.staleness_sum / count_buffered(state),
+        "staleness_mean": ledger.staleness_sum / size,
         "staleness_max": ledger.staleness_max,
         "live_versions": len(snapshots(state.asm)),
     }

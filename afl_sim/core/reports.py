@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.core.state import Row, State, count_buffered
+from afl_sim.core.state import Row, State
 from afl_sim.privacy.accountant import Accountant
 
 Report = Callable[[State], Mapping[str, Any]]
@@ -31,7 +31,7 @@ class Reporter:
         """`taken` are the names of the evaluation's columns."""
         row = _totals(state) if self.totals else {}
         if self.job_bytes:
-            arrivals = state.arrivals - count_buffered(state)  # a row describes the last round
+            arrivals = state.arrivals - state.ledger.buffered  # a row describes the last round
             row["bytes_up"] = self.job_bytes[0] * arrivals
             row["bytes_down"] = self.job_bytes[1] * state.ledger.totals.jobs_started
         if self.accountant and state.ledger.account:

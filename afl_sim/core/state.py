@@ -133,11 +133,6 @@ def current(state: State) -> Snapshot:
     return snapshots(state.asm)[state.version]
 
 
-def count_buffered(state: State) -> int:
-    """The arrivals of the open round."""
-    return state.arrivals - (state.ledger.last_round or {}).get("arrivals", 0)
-
-
 def make_row(state: State, metrics: Row) -> Row:
     """The row of the state's current version, given its evaluation."""
     record = state.ledger.last_round or {}

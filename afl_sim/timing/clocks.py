@@ -60,11 +60,6 @@ class Clocks:
             raise errors.ArgumentError("mean_latencies", "must all be above 0.")
         _transfer_times(self, 1, 1)
 
-    @property
-    def has_transfers(self) -> bool:
-        """Whether there is a bandwidth, so that sending takes time."""
-        return self.upload is not None or self.download is not None
-
     def means(self) -> np.ndarray:
         """Each client's mean latency."""
         n, rng = self.num_clients, Stream.RATES.rng(self.seed)
@@ -76,6 +71,10 @@ class Clocks:
             order = np.lexsort((rng.random(n), per_client("slowness", self.slowness, n)))
             means[order] = np.sort(means)
         return means if self.work is None else means * per_client("work", self.work, n)
+
+
+def has_transfers(clocks: Clocks) -> bool:
+    return clocks.upload is not None or clocks.download is not None
 
 
 def per_client(name: str, values: ArrayLike, num_clients: int) -> np.ndarray:
@@ -119,7 +118,7 @@ def always_busy(clocks: Clocks, workload: Workload | None) -> Iterator[tuple[flo
 def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
     latency, mean, rng = clocks.latency, clocks.means().item, Stream.LATENCY.rng(clocks.seed)
     transfer = None
-    if clocks.has_transfers:
+    if has_transfers(clocks):
         workload = known(workload, "The time of a transfer")
         transfer = _transfer_times(clocks, workload.bytes_up, workload.bytes_down).item
 

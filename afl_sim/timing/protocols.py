@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
-from afl_sim.timing.clocks import Clocks, always_busy, draw_weights
+from afl_sim.timing.clocks import Clocks, always_busy, draw_weights, has_transfers
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Happening
 from afl_sim.timing.schedule import Play, Schedule, Traits
 from afl_sim.timing.server import Policy, Server, play
@@ -247,5 +247,5 @@ def _playing(clocks: Clocks, buffer_size: int, policy: Policy) -> Play:
 
 
 def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, **traits: bool) -> Schedule:
-    own = Traits(has_transfers=clocks.has_transfers, **traits)
+    own = Traits(has_transfers=has_transfers(clocks), **traits)
     return Schedule(playing, clocks.num_clients, size, clocks.names, ending, own)
