@@ -9,12 +9,14 @@ if sys.platform == "win32":
 
 from afl_sim import aggregators, algorithms, data, models, privacy, testing, timing
 from afl_sim.algorithms import Algorithm
+from afl_sim.algorithms.compression import error_feedback
 from afl_sim.base.errors import DivergenceError, InputError
 from afl_sim.clients import Client, LocalStep
 from afl_sim.core.state import State
 from afl_sim.data import Data
-from afl_sim.execution.options import Execution
-from afl_sim.execution.sharing import KernelCache
+from afl_sim.drivers.options import Execution
+from afl_sim.drivers.scan.plans import Plan, stack_plans
+from afl_sim.drivers.sharing import KernelCache
 from afl_sim.experiment import plots
 from afl_sim.experiment.running.runner import run_experiment
 from afl_sim.experiment.settings.build import build
@@ -22,12 +24,10 @@ from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.config_files import load_config
 from afl_sim.experiment.storage.results import Run, load_run
 from afl_sim.experiment.sweeping.sweeps import run_sweep
-from afl_sim.methods.compression import error_feedback
 from afl_sim.models.flax_tasks import flax_task
 from afl_sim.models.layer_order import Layer
 from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
-from afl_sim.scanning.plans import Plan, stack_plans
 from afl_sim.simulation import Simulation
 
 __all__ = [

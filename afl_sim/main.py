@@ -19,7 +19,7 @@ from absl import flags
 
 from afl_sim import timing
 from afl_sim.base import errors
-from afl_sim.experiment import cli, imitation
+from afl_sim.experiment import cli, torch_commands
 from afl_sim.experiment.running import plan, runner
 from afl_sim.experiment.settings import yaml_files
 from afl_sim.experiment.settings.build import ends_by_itself
@@ -40,14 +40,14 @@ _FLAGS = (
 
 
 def _command(argv: Sequence[str], started: float) -> int:
-    argv, learning_rate = imitation.translate(argv)
+    argv, learning_rate = torch_commands.translate(argv)
     values, overrides = cli.parse(_FLAGS, argv, __doc__)
     if values.export and not values.dry_run:
         raise errors.InputError("--export needs --dry_run.")
     if values.workdir == "":
         raise errors.InputError("--workdir is empty.")
     _join_hosts(values)
-    folder = Folder(values.workdir or pathlib.Path("runs", imitation.new_folder_name()))
+    folder = Folder(values.workdir or pathlib.Path("runs", torch_commands.new_folder_name()))
     stored = folder.description()
     if stored and values.config is None:
         config = cli.apply(stored_config(stored, to_resume=True), overrides)

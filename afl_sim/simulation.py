@@ -1,4 +1,4 @@
-"""The step, and loops over it."""
+"""The facade over the step and its drivers."""
 
 import contextlib
 from collections.abc import Callable, Generator
@@ -10,32 +10,31 @@ import numpy as np
 from afl_sim.aggregators import Update
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
-from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree, as_arrays, conform, widen
 from afl_sim.clients.job import checked_loss
 from afl_sim.core import asm, predicting
 from afl_sim.core.baselines import rearranged
-from afl_sim.core.belonging import check_model, check_schedule, check_state
-from afl_sim.core.jobs import as_update
-from afl_sim.core.parts import Parts
-from afl_sim.core.receipts import Receipt, settle, settle_round
-from afl_sim.core.reports import Report, Reporter
-from afl_sim.core.server import reply
-from afl_sim.core.state import Row, State, make_row
+from afl_sim.core.columns import Report
+from afl_sim.core.compatibility import check_model, check_schedule, check_state
+from afl_sim.core.counts import Row
+from afl_sim.core.evaluation import Evaluation
+from afl_sim.core.parts import make_parts
+from afl_sim.core.private import with_privacy
+from afl_sim.core.state import State, make_row, of_client
+from afl_sim.core.step import as_update
 from afl_sim.data import Data
-from afl_sim.execution.engine import Engine
-from afl_sim.execution.executor import Executor
-from afl_sim.execution.machines import shared_entropy
-from afl_sim.execution.options import Execution
-from afl_sim.execution.pipeline import run_ahead
+from afl_sim.drivers.engine import Engine
+from afl_sim.drivers.host import pipeline, stepping
+from afl_sim.drivers.machines import shared_entropy
+from afl_sim.drivers.options import Execution
+from afl_sim.drivers.scan import plans
+from afl_sim.drivers.scan.driver import Driver
+from afl_sim.drivers.scan.plans import Plan
+from afl_sim.drivers.scan.scan import Scanner
 from afl_sim.models.predictor import Predictor
 from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
 from afl_sim.privacy.mechanism import mixed
-from afl_sim.scanning import plans
-from afl_sim.scanning.driver import Driver
-from afl_sim.scanning.plans import Plan
-from afl_sim.scanning.scan import scan
 from afl_sim.timing import Event, Schedule
 from afl_sim.timing.schedule import event_before
 
@@ -103,25 +102,32 @@ class Simulation:
             raise errors.InputError(f"{algorithm.baseline} sends no updates to make private.")
         if algorithm.baseline:
             data, schedule, algorithm = rearranged(data, schedule, algorithm)
-        evaluation = eval_every, eval_batch_size, eval_per_class, eval_per_client, test_shared_model
-        reporter = Reporter(eval_totals, report)
-        self.parts = Parts(
+        evaluation = Evaluation(
+            every=eval_every,
+            batch_size=eval_batch_size,
+            per_class=eval_per_class,
+            per_client=eval_per_client,
+            totals=eval_totals,
+            shared_model=test_shared_model,
+            report=report,
+        )
+        parts = make_parts(
             task,
             data,
             schedule,
             algorithm,
-            seed,
-            *evaluation,
-            reporter,
-            skip_nonfinite,
-            count_bytes,
-            privacy,
+            seed=seed,
+            evaluation=evaluation,
+            skip_nonfinite=skip_nonfinite,
+            count_bytes=count_bytes,
+            is_private=privacy is not None,
         )
+        self.parts = parts if privacy is None else with_privacy(parts, privacy)
         self.task, self.data, self.algorithm = task, data, algorithm
         self.schedule = self.parts.schedule
         self.privacy = self.parts.accountant and self.parts.accountant.privacy
         self.engine = Engine(self.parts, execution or Execution())
-        self._driver = Driver(self.engine)
+        self._driver, self._scanner = Driver(self.engine), Scanner(self.parts)
         self._entropy = shared_entropy() if privacy and privacy.seed is None else b""
         if report:
             self._try_report()
@@ -134,7 +140,7 @@ class Simulation:
         state = self.parts.initial_state(
             (initial, stats), self.engine.home, mixed(self._entropy, initial)
         )
-        state, opening = self._answer(state, event_before(self.schedule, 0))
+        state, opening = stepping.answer(self.engine, state, event_before(self.schedule, 0))
         return state.replace(asm=asm.create(0, asm.snapshots(state.asm), np.array(opening.lookup)))
 
     def step(self, state: State) -> tuple[State, Event]:
@@ -145,7 +151,9 @@ class Simulation:
         """
         update, event = self.client_step(state)
         state = self.server_step(state, update)
-        return state, self._last_event(state) if event.question else event
+        if event.question:
+            event = event_before(self.schedule.given(state.answers), state.arrivals)
+        return state, event
 
     def client_step(self, state: State) -> tuple[Update, Event]:
         """The client block: fetches the next client's start version, and trains it.
@@ -154,7 +162,7 @@ class Simulation:
             The update of the arrival that follows `state`, and that arrival's event.
         """
         event = self._next_event(state)
-        job = self.parts.jobs.fetch(state, event)
+        job = stepping.fetch(self.parts.step, state, event)
         return as_update(job, self.engine.train(job), state.arrivals), event
 
     def server_step(self, state: State, update: Update) -> State:
@@ -170,50 +178,12 @@ class Simulation:
                 f"This update is arrival {update.index}, but the state awaits {state.arrivals}."
             )
         # The update may have been edited since its job checked it.
-        before = state.stats, state.kept.get(event.client, state.initial_kept)
+        before = state.stats, of_client(state, event.client).kept
         conform("The update", (update.kept,), kept=before[1])
         loss = checked_loss(update.delta, before, (update.stats, update.kept), update.loss)
-        later, receipt = self._server_block(state, [update.replace(loss=loss)], [event])
-        return self._answer(settle(state, later, receipt, self.parts), event)[0]
-
-    def _server_block(
-        self, state: State, updates: list[Update], events: list[Event]
-    ) -> tuple[State, Receipt]:
-        """For one arrival, or for consecutive ones in a round."""
-        state, losses = self.parts.server.buffer(state, updates, events, self.engine.adder)
-        state = reply(state, [change for event in events[:-1] for change in event.before])
-        state, finite = self._follow(state, events[-1])
-        return state, Receipt(events, losses, finite)
-
-    def _follow(self, state: State, event: Event) -> tuple[State, Any]:
-        """The replies after an arrival, and any new version with whether it is finite."""
-        state, finite = reply(state, event.before), None
-        if event.committed:
-            state, finite = self.parts.server.close_round(state, self.engine.commit)
-        return reply(state, event.after), finite
-
-    def _answer(
-        self, state: State, event: Event, executor: Executor | None = None
-    ) -> tuple[State, Event]:
-        """Answers the policy's questions and does what it then says, up to the next arrival."""
-        while question := event.question:
-            if question.probes:
-                losses = self.engine.probe(state, question.subjects, executor)
-            else:
-                losses = [(state.losses or EMPTY)[arrival] for arrival in question.subjects]
-            state = state.replace(answers=state.answers.plus(losses))
-            had_committed, event = event.committed, self._last_event(state)
-            # Replies that were made before the question are made again, which changes nothing.
-            if had_committed:
-                state = reply(state, event.after)
-                continue
-            state, finite = self._follow(state, event)
-            if event.committed:
-                state = settle_round(state, event, finite, self.parts)
-        return state, event
-
-    def _last_event(self, state: State) -> Event:
-        return event_before(self.schedule.given(state.answers), state.arrivals)
+        later, info = stepping.serve(self.engine, state, [update.replace(loss=loss)], [event])
+        state = stepping.read(self.engine, state, later, [event], info)
+        return stepping.answer(self.engine, state, event)[0]
 
     def _next_event(self, state: State) -> Event:
         check_state(self.parts, state)
@@ -257,7 +227,7 @@ class Simulation:
         if not isinstance(plan, Plan):
             raise errors.ArgumentError("plan", "must come from sim.plan.")
         entropy = mixed(self._entropy, self.parts.initial_model[0])
-        return scan(self.parts, plan, state, algorithm, entropy)
+        return self._scanner.scan(plan, state, algorithm, entropy)
 
     def evaluate(self, state: State) -> Row:
         """The `test_loss`, `test_accuracy` and other metrics of the newest version in `state`."""
@@ -285,16 +255,16 @@ class Simulation:
             predicting.require_shared_model(self.algorithm.client)
         else:
             trained.client_state(client)  # which checks the index
-            kept = trained.kept.get(client, trained.initial_kept)
-        training, initial = self.parts.jobs.training, self.parts.initial_model
+            kept = of_client(trained, client).kept
+        training, initial = self.parts.training, self.parts.initial_model
         return predicting.predictor(training, initial, trained, kept)
 
     def client_epsilons(self, state: State) -> np.ndarray:
         """Each client's epsilon in `state`. A row's `epsilon` is the largest of them."""
         check_model(self.parts, state)
-        if not (self.parts.accountant and state.ledger.account):
+        if not (self.parts.accountant and state.account):
             raise errors.InputError("client_epsilons needs a simulation with privacy.")
-        return self.parts.accountant.of_clients(state.ledger.account)
+        return self.parts.accountant.of_clients(state.account)
 
     def _try_report(self) -> None:
         """Finds a bad name or value before any training."""
@@ -342,7 +312,7 @@ class Simulation:
         for last, row in steps:  # noqa: B007
             if row:
                 report(row)
-        if last.version > state.version and last.version % self.parts.eval_every:
+        if last.version > state.version and last.version % self.parts.evaluator.settings.every:
             report(make_row(last, self.evaluate(last)))
         return last, rows
 
@@ -371,13 +341,13 @@ class Simulation:
         (errors.NON_NEGATIVE | errors.NONE).check(time=time)
         (errors.FRACTION | errors.NONE).check(accuracy=accuracy)
         if accuracy is not None:
-            self.parts.require_accuracy("accuracy")
+            self.parts.evaluator.require_accuracy("accuracy", self.parts.shapes)
         check_state(self.parts, state)
-        blocks = self._server_block, self._answer
-        stepping: Any = run_ahead(self.engine, blocks, state, rounds, time, every_arrival)
         if not every_arrival and self.engine.compiled:
-            stepping = contextlib.nullcontext(self._driver.steps(state, rounds, time, every_round))
-        with stepping as steps:
+            steps = self._driver.steps(state, rounds, time, every_round)
+        else:
+            steps = pipeline.steps(self.engine, state, rounds, time, every_arrival)
+        with contextlib.closing(steps):
             for later, row in steps:
                 yield later, row
                 if row and accuracy is not None and row["test_accuracy"] >= accuracy:

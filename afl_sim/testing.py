@@ -103,7 +103,7 @@ def _check(
             ) from error
     found = advance(second, restored, 3 * buffer_size)
     outcomes = [
-        (state.params, dict(state.kept), sim.evaluate_clients(state))
+        (state.params, dict(state.clients), sim.evaluate_clients(state))
         for sim, state in ((first, expected), (second, found))
     ]
     if not all(map(_are_equal, *map(jax.tree.leaves, outcomes))):

@@ -6,7 +6,7 @@ import hypothesis
 import jax
 import pytest
 
-from afl_sim.execution import sharing, tuning
+from afl_sim.drivers import sharing, tuning
 
 # The second device stands for an accelerator.
 jax.config.update("jax_platforms", "cpu")
@@ -68,7 +68,7 @@ KERNELS = collections.OrderedDict()
 @pytest.fixture(autouse=True)
 def shared_kernels(request, monkeypatch):
     """Tests share kernels as a sweep's cells do, unless they are about compiling."""
-    is_exempt = request.module.__name__ in ("test_sharing", "test_execution", "test_edges")
+    is_exempt = request.module.__name__ in ("test_kernel_cache", "test_host", "test_boundaries")
     if is_exempt or "optimized" in request.fixturenames:
         return
     original = sharing.KernelCache.__init__

@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import afl_sim as afl
 from afl_sim import main
+from afl_sim.core import asm
 from afl_sim.experiment import cli
 from afl_sim.experiment.checkpointing import checkpoints, packing
 
@@ -191,3 +193,25 @@ def has_rows(folder, count):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+class Normed(nnx.Module):
+    def __init__(self, input_shape, num_classes, rngs, momentum=0.0):
+        self.norm = nnx.BatchNorm(input_shape[0], momentum=momentum, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.head = nnx.Linear(input_shape[0], num_classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.dropout(self.norm(x)))
+
+
+def write_config(path, *lines):
+    body = "".join(f"    {line}\n" for line in ["config = afl.Config()", *lines, "return config"])
+    path.write_text(f"import jax\nimport afl_sim as afl\n\ndef get_config():\n{body}")
+    return f"--config={path}"
+
+
+def state_contents(state):
+    clients = range(len(state.asm.lookup))
+    own = [(state.memory(client), state.client_state(client)) for client in clients]
+    return dict(asm.snapshots(state.asm)), own, state.asm.lookup, state.skipped_updates, state.time

@@ -17,24 +17,23 @@ from afl_sim.experiment.settings.config import settings
 
 LAYERS = [
     "base",
-    "timing",
+    "timing rewrites",
     "data",
     "models",
     "clients",
     "aggregators",
-    "methods algorithms privacy",
+    "algorithms privacy",
     "core",
-    "execution",
-    "scanning",
+    "drivers",
     "simulation",
     "experiment.checkpointing",
     "experiment.settings experiment.plots experiment.__init__",
     "experiment.storage",
     "experiment.running",
-    "experiment.sweeping experiment.cli experiment.imitation",
+    "experiment.sweeping experiment.cli experiment.torch_commands",
     "testing main sweep __init__",
 ]
-INTERNAL = {"ledger", "kept", "initial_kept", "losses"}
+INTERNAL = {"clients", "newcomer", "tally", "counts", "account", "losses"}
 # Users get these from the package, and never construct them.
 GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics, asm.ASM)
 GIVEN += (afl.timing.Server, afl.timing.Job, afl.models.Predictor, afl.Plan)

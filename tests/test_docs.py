@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 import shlex
 
 import nbclient
@@ -59,6 +60,14 @@ def test_links_lead_somewhere(page):
 def test_every_setting_is_listed_with_its_default():
     listed = re.findall(r"^\| `(\S+)` \| `(\S+)` \|", (ROOT / "docs/config.md").read_text(), re.M)
     assert dict(listed) == {path: str(value) for path, value in settings(afl.Config()).items()}
+
+
+def test_the_tables_of_declared_settings_are_current():
+    updated, text = (
+        runpy.run_path(ROOT / "scripts/settings_tables.py")["updated"],
+        (ROOT / "docs/config.md").read_text(),
+    )
+    assert updated(text.replace("`fedadam`", "`outdated`")) == text
 
 
 def test_the_reference_has_every_public_name_and_the_citation_this_version():

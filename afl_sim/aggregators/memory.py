@@ -1,5 +1,7 @@
 """Rules that remember something of each client, and so undo the bias towards fast ones."""
 
+from typing import Any, NamedTuple
+
 import jax
 import optax
 
@@ -7,6 +9,18 @@ from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, Update
 from afl_sim.aggregators.streaming import MeanState, mean
 from afl_sim.base import errors
 from afl_sim.base.records import Tree
+
+
+class CachedMeanState(NamedTuple):
+    inner: MeanState
+    cached_sum: Tree  # of all clients' latest deltas, before the round
+    num_clients: Any
+
+
+class ControlVariatesState(NamedTuple):
+    inner: Tree
+    mean_variate: Tree
+    share: Any  # 1 / N
 
 
 def model_average() -> Aggregator:
@@ -33,18 +47,19 @@ def cached_mean(
 
     def init(params: Tree, population: Population) -> Tree:
         cached = optax.tree.zeros_like(params)
-        return inner.init(params, population), cached, float(population.num_clients)
+        return CachedMeanState(
+            inner.init(params, population), cached, float(population.num_clients)
+        )
 
-    def add(state: Tree, latest: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        buffer, *rest = state
+    def add(state: CachedMeanState, latest: Tree, update: Update, arrival: Arrival) -> Tree:
         change = update.replace(delta=optax.tree.sub(update.delta, latest))
-        return (inner.add(buffer, None, change, arrival)[0], *rest), update.delta
+        return state._replace(inner=inner.add(state.inner, None, change, arrival)[0]), update.delta
 
-    def commit(state: tuple[MeanState, Tree, jax.Array], params: Tree, key: jax.Array) -> Tree:
+    def commit(state: CachedMeanState, params: Tree, key: jax.Array) -> Tree:
         buffer, cached, clients = state
         total = optax.tree.add_scale(buffer.total, buffer.divisor / clients, cached)
         params, cleared = inner.commit(buffer._replace(total=total), params, key)
-        return params, (cleared, optax.tree.add(cached, buffer.total), clients)
+        return params, CachedMeanState(cleared, optax.tree.add(cached, buffer.total), clients)
 
     return Aggregator(init, add, commit, init_memory=optax.tree.zeros_like)
 
@@ -58,8 +73,8 @@ def control_variates(inner: Aggregator) -> Aggregator:
         raise errors.ArgumentError("inner", "must not have memory or shared state of its own.")
 
     def init(params: Tree, population: Population) -> Tree:
-        mean_variate = optax.tree.zeros_like(params)
-        return inner.init(params, population), mean_variate, 1 / population.num_clients
+        zeros, share = optax.tree.zeros_like(params), 1 / population.num_clients
+        return ControlVariatesState(inner.init(params, population), zeros, share)
 
     def add(state: Tree, variate: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
         buffer, mean_variate, share = state
@@ -69,10 +84,16 @@ def control_variates(inner: Aggregator) -> Aggregator:
         change = optax.tree.where(update.learning_rate > 0, change, optax.tree.zeros_like(change))
         buffer, _ = inner.add(buffer, None, update, arrival)
         mean_variate = optax.tree.add_scale(mean_variate, share, change)
-        return (buffer, mean_variate, share), optax.tree.add(variate, change)
+        return ControlVariatesState(buffer, mean_variate, share), optax.tree.add(variate, change)
 
     def commit(state: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        params, buffer = inner.commit(state[0], params, key)
-        return params, (buffer, *state[1:])
+        params, buffer = inner.commit(state.inner, params, key)
+        return params, state._replace(inner=buffer)
 
-    return Aggregator(init, add, commit, optax.tree.zeros_like, lambda own: own[1], inner.traffic)
+    return inner.replace(
+        init=init,
+        add=add,
+        commit=commit,
+        init_memory=optax.tree.zeros_like,
+        share=lambda state: state.mean_variate,
+    )

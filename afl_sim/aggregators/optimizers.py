@@ -1,25 +1,33 @@
 """Server optimizers as their papers define them. optax's own correct for bias; these do not."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim.base import errors
 from afl_sim.base.records import Tree
 
 SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]  # (v, g^2) -> v
 
 
+class Moments(NamedTuple):
+    m: Tree
+    v: Tree
+    peak: Tree  # of v, for AMSGrad
+
+
+class CorrectedMoments(NamedTuple):
+    rounds: jax.Array
+    moments: Tree
+
+
 def adam_moment(b2: float) -> SecondMoment:
-    errors.DECAY.check(b2=b2)
     return lambda v, square: b2 * v + (1 - b2) * square
 
 
 def yogi_moment(b2: float) -> SecondMoment:
-    errors.DECAY.check(b2=b2)
     return lambda v, square: v - (1 - b2) * square * jnp.sign(v - square)
 
 
@@ -30,14 +38,12 @@ def adaptive(
 
     v starts at eps^2. With `amsgrad` it starts at 0, and the step uses its largest value so far.
     """
-    errors.DECAY.check(b1=b1)
-    errors.POSITIVE.check(eps=eps)
 
     def init(params: Tree) -> Tree:
         zeros = optax.tree.zeros_like(params)
         if amsgrad:
-            return zeros, zeros, zeros
-        return zeros, optax.tree.full_like(params, eps**2), None
+            return Moments(zeros, zeros, zeros)
+        return Moments(zeros, optax.tree.full_like(params, eps**2), None)
 
     def update(gradient: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         m, v, peak = state
@@ -45,7 +51,7 @@ def adaptive(
         v = jax.tree.map(lambda v, g: moment(v, g * g), v, gradient)
         peak = jax.tree.map(jnp.maximum, peak, v) if amsgrad else None
         step = jax.tree.map(lambda m, v: m / (_root(v) + eps), m, peak if amsgrad else v)
-        return optax.tree.scale(-learning_rate, step), (m, v, peak)
+        return optax.tree.scale(-learning_rate, step), Moments(m, v, peak)
 
     return optax.GradientTransformation(init, update)
 
@@ -67,12 +73,15 @@ def corrected_amsgrad(
     inner = adaptive(1.0, b1, eps, adam_moment(b2), amsgrad=True)
 
     def update(gradient: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        count, (_, moments) = state[0] + 1, inner.update(gradient, state[1])
-        m, peak = (optax.tree.bias_correction(moments[i], b, count) for i, b in ((0, b1), (2, b2)))
+        count, moments = state.rounds + 1, Moments._make(inner.update(gradient, state.moments)[1])
+        m = optax.tree.bias_correction(moments.m, b1, count)
+        peak = optax.tree.bias_correction(moments.peak, b2, count)
         step = jax.tree.map(lambda m, v: -learning_rate * m / (_root(v) + eps), m, peak)
-        return step, (count, moments)
+        return step, CorrectedMoments(count, moments)
 
-    return optax.GradientTransformation(lambda params: (jnp.int32(0), inner.init(params)), update)
+    return optax.GradientTransformation(
+        lambda params: CorrectedMoments(jnp.int32(0), inner.init(params)), update
+    )
 
 
 def _root(v: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ The robust rules' guarantees count updates, not clients: a fast client can fill 
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,14 @@ from afl_sim.base.records import Tree, conform
 TRIM = errors.Accepts(
     "a number of at least 0 and below 0.5", lambda v: errors.DECAY.test(v) and v < 0.5
 )
+BYZANTINE = errors.whole(0, 10**6)
 _NETWORK_LIMIT = 32  # the largest buffer that is sorted by an unrolled network
+
+
+class BufferedState(NamedTuple):
+    filled: Any
+    rows: tuple[Tree, Arrival]
+    size: RoundSize | None  # where rounds differ in it
 
 
 def buffered(reduce: Callable[[Tree, Arrival], Tree], learning_rate: float = 1.0) -> Aggregator:
@@ -39,16 +47,15 @@ def buffered(reduce: Callable[[Tree, Arrival], Tree], learning_rate: float = 1.0
         blank = (params, Arrival(zero, zero, zero, zero, jax.random.key(0)))
         size = population.buffer_size
         rows = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), blank)
-        return (0, rows, RoundSize()) if population.rounds_vary else (0, rows)
+        return BufferedState(0, rows, RoundSize() if population.rounds_vary else None)
 
-    def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        count, rows, *size = state
-        rows = jax.tree.map(lambda rows, x: rows.at[count].set(x), rows, (update.delta, arrival))
-        return (count + 1, rows, *size), memory
+    def add(state: BufferedState, memory: Tree, update: Update, arrival: Arrival) -> Tree:
+        new = update.delta, arrival
+        rows = jax.tree.map(lambda rows, x: rows.at[state.filled].set(x), state.rows, new)
+        return BufferedState(state.filled + 1, rows, state.size), memory
 
-    def commit(state: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        _, rows, *size = state
-        rows = jax.tree.map(lambda x: x[: size[0].count], rows) if size else rows
+    def commit(state: BufferedState, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+        rows = jax.tree.map(lambda x: x[: state.size and state.size.count], state.rows)
         (step,) = conform("The buffered function", (reduce(*rows),), params=params)
         return optax.tree.add_scale(params, learning_rate, step), optax.tree.zeros_like(state)
 
@@ -111,7 +118,7 @@ def krum(learning_rate: float = 1.0, byzantine: int | None = None) -> Aggregator
         byzantine: f, the number of bad updates to withstand. It needs B >= 2f + 3, and is by
             default the largest that does.
     """
-    (errors.ROUNDS | errors.NONE).check(byzantine=byzantine)
+    (BYZANTINE | errors.NONE).check(byzantine=byzantine)
 
     def neighbours(size: int, is_cap: bool) -> int:
         bad = max(1, (size - 3) // 2) if byzantine is None else byzantine

@@ -33,6 +33,11 @@ class MeanState(NamedTuple):
     divided_by: _DividedBy
 
 
+class MixingState(NamedTuple):
+    share: jax.Array
+    trained: Tree
+
+
 def mean(
     optimizer: optax.GradientTransformation | None = None,
     *,
@@ -68,7 +73,7 @@ def mean(
     def add(state: MeanState, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
         with traced(_WEIGHT):
             factor = jnp.asarray(weight(arrival) if weight else 1, float)
-        increase = factor if divisor == "weights" else state.divided_by == "count"
+        increase = factor if state.divided_by == "weights" else int(state.divided_by == "count")
         return state._replace(
             total=optax.tree.add_scale(state.total, factor, update.delta),
             divisor=state.divisor + increase,
@@ -80,7 +85,7 @@ def mean(
         updates, moments = server.update(
             gradient, state.optimizer, params, max_staleness=state.max_staleness
         )
-        fixed = state.divisor * (divisor != "weights" and state.divided_by != "count")
+        fixed = jnp.zeros(()) if state.divided_by in ("weights", "count") else state.divisor
         zeros = optax.tree.zeros_like(params)
         cleared = MeanState(zeros, fixed, jnp.int32(0), moments, state.divided_by)
         return optax.apply_updates(params, updates), cleared
@@ -101,16 +106,16 @@ def mixing(weight: Weight) -> Aggregator:
                 "FedAsync mixes every arrival into the model at once, so schedule.buffer_size "
                 f"(or sample_size) must be 1, not {population.buffer_size}."
             )
-        return jnp.zeros(()), params
+        return MixingState(jnp.zeros(()), params)
 
     def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
         with traced(_WEIGHT):
             share = jnp.asarray(weight(arrival), float)
-        return (share, optax.tree.add(update.start, update.delta)), memory
+        return MixingState(share, optax.tree.add(update.start, update.delta)), memory
 
     def commit(state: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
         share, trained = state
         params = optax.tree.add_scale(params, share, optax.tree.sub(trained, params))
-        return params, (jnp.zeros(()), trained)
+        return params, MixingState(jnp.zeros(()), trained)
 
     return Aggregator(init, add, commit)

@@ -1,5 +1,6 @@
 """Changes to an update before the rule sees it: functions `(delta, arrival) -> delta`."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 
@@ -13,7 +14,7 @@ from afl_sim.aggregators.protocol import Aggregator, Arrival, Update
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, conform
 from afl_sim.base.tracing import traced
-from afl_sim.base.traffic import Traffic, effect_of, having, in_turn
+from afl_sim.base.traffic import Compressor, Traffic, effect_of, in_turn
 
 __all__ = ["chain", "clip", "flip_sign", "gaussian_noise", "quantize", "top_k"]
 
@@ -27,25 +28,30 @@ def transformed(aggregator: Aggregator, *transforms: Transform) -> Aggregator:
         >>> from afl_sim.aggregators import mean
         >>> rule = transformed(mean(divisor="buffer"), clip(1.0), gaussian_noise(0.01))
     """
+    effect = in_turn(effect_of(*transforms), aggregator.traffic)
+    return aggregator.replace(add=_TransformedAdd(aggregator.add, transforms), traffic=effect)
 
-    def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        delta, (*keys, last) = update.delta, jax.random.split(arrival.key, len(transforms) + 1)
-        for transform, key in zip(transforms, keys, strict=True):
+
+@dataclasses.dataclass(frozen=True)
+class _TransformedAdd:
+    add: Callable[..., tuple[Tree, Tree]]
+    transforms: tuple[Transform, ...]
+
+    def __call__(self, state: Tree, memory: Tree, update: Update, arrival: Arrival) -> Tree:
+        delta, (*keys, last) = update.delta, jax.random.split(arrival.key, len(self.transforms) + 1)
+        for transform, key in zip(self.transforms, keys, strict=True):
             with traced("algorithm.transform"):
                 changed = transform(delta, arrival.replace(key=key))
             (delta,) = conform("A transform", (changed,), delta=delta)
-        return aggregator.add(state, memory, update.replace(delta=delta), arrival.replace(key=last))
-
-    vars(add)["made_of"] = aggregator.add, transforms
-    return aggregator.replace(add=add, traffic=in_turn(effect_of(*transforms), aggregator.traffic))
+        return self.add(state, memory, update.replace(delta=delta), arrival.replace(key=last))
 
 
 def split_transforms(rule: Aggregator) -> tuple[Aggregator, list[tuple[Transform, ...]]]:
     """Undoes each `transformed` around a rule, and gives their transforms, outermost first."""
-    if not (found := getattr(rule.add, "made_of", None)) or hasattr(rule.add, "__wrapped__"):
+    if not isinstance(rule.add, _TransformedAdd):
         return rule, []
-    inner, rest = split_transforms(rule.replace(add=found[0]))
-    return inner, [found[1], *rest]
+    inner, rest = split_transforms(rule.replace(add=rule.add.add))
+    return inner, [rule.add.transforms, *rest]
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -57,21 +63,21 @@ def chain(*transforms: Transform) -> Transform:
             (delta,) = conform("A transform", (own(delta, arrival.replace(key=key)),), delta=delta)
         return delta
 
-    return having(effect_of(*transforms), transform)
+    return Compressor(effect_of(*transforms), transform)
 
 
 def clip(max_norm: float) -> Transform:
     """Scales a delta down to an L2 norm of `max_norm` over all parameters."""
     errors.POSITIVE.check(max_norm=max_norm)
     scale = _flat(lambda x, arrival: x * (max_norm / jnp.maximum(jnp.linalg.norm(x), max_norm)))
-    return having(in_turn(), scale)
+    return Compressor(in_turn(), scale)
 
 
 def gaussian_noise(std: float) -> Transform:
     """Adds normal noise of that `std` to each value. For an epsilon, use `afl.Privacy`."""
     errors.NON_NEGATIVE.check(std=std)
     add = _flat(lambda x, arrival: x + std * jax.random.normal(arrival.key, x.shape, x.dtype))
-    return having(Traffic.dense, add)
+    return Compressor(Traffic.dense, add)
 
 
 def top_k(fraction: float) -> Transform:
@@ -86,7 +92,7 @@ def top_k(fraction: float) -> Transform:
         kept = min(traffic.values, _count_kept(fraction, traffic.model_values))
         return traffic.replace(values=kept, index_bytes=4)
 
-    return having(sparse, _flat(keep))
+    return Compressor(sparse, _flat(keep))
 
 
 def _count_kept(fraction: float, size: int) -> int:
@@ -106,14 +112,16 @@ def quantize(bits: int) -> Transform:
         level = jnp.floor(place + jax.random.uniform(arrival.key, x.shape, x.dtype))
         return jnp.where(x == 0, 0, low + gap * jnp.minimum(level, 2**bits - 1))
 
-    return having(lambda own: own.replace(value_bytes=bits / 8, header_bytes=8), _flat(round_off))
+    return Compressor(
+        lambda own: own.replace(value_bytes=bits / 8, header_bytes=8), _flat(round_off)
+    )
 
 
 def flip_sign(clients: Iterable[int], scale: float = 1.0) -> Transform:
     """An attack: the `clients` with those indices send minus `scale` times their delta."""
     errors.POSITIVE.check(scale=scale)
     attackers = np.fromiter(clients, np.int32)
-    return having(
+    return Compressor(
         in_turn(),
         lambda delta, arrival: optax.tree.scale(
             jnp.where((attackers == arrival.client).any(), -1.0 * scale, 1.0), delta

@@ -3,13 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from afl_sim.base.records import Record, Tree, names_of
-
-Function = TypeVar("Function")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +63,23 @@ def of_model(params: Tree, shared_bytes: int) -> Traffic:
     ).dense()
 
 
-def having(effect: Effect, transform: Function) -> Function:
-    """A transform stays a plain function, and carries its effect as an attribute."""
-    vars(transform)["effect_on_traffic"] = effect
-    return transform
+@dataclasses.dataclass(frozen=True)
+class Compressor:
+    """A transform whose effect on the traffic is known."""
+
+    effect: Effect
+    transform: Callable[[Tree, Any], Tree]
+
+    def __call__(self, delta: Tree, arrival: Any) -> Tree:
+        return self.transform(delta, arrival)
+
+
+def unknown(traffic: Traffic) -> Traffic:
+    return traffic.dense().replace(is_guess=True)
 
 
 def effect_of(*transforms: Any) -> Effect:
-    def unknown(traffic: Traffic) -> Traffic:
-        return traffic.dense().replace(is_guess=True)
-
-    return in_turn(*(getattr(own, "effect_on_traffic", unknown) for own in transforms))
+    return in_turn(*(own.effect if isinstance(own, Compressor) else unknown for own in transforms))
 
 
 def in_turn(*effects: Effect | None) -> Effect:

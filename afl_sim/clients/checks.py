@@ -26,7 +26,7 @@ def check_training(training: Training, model: tuple[Tree, Tree]) -> None:
         losses, _ = example_losses(task, *model, batch, jax.random.key(0))
         return losses, task.metrics and example_metrics(task, *model, batch)
 
-    batch = training.batch_shapes(client.batch_size)
+    batch = training.batch_shapes()
     broadcasts.check("The loss or a metric", scores, model, batch)
     if client.epochs is not None and (data.sizes % client.batch_size).any():
         _check_short_batches(training, model)

@@ -11,6 +11,7 @@ import optax
 from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree
 from afl_sim.base.traffic import Effect
+from afl_sim.clients import composition
 from afl_sim.models.layer_order import Layer
 
 HOOKS = ("init_state", "begin", "update_state", "finish", "personal")
@@ -36,6 +37,7 @@ class LocalStep(Record):
         size: n_i.
         relative_size: s_i = N n_i / n.
         learning_rate: the job's.
+        delta: in `finish`, what the job would send without it.
     """
 
     start: Tree
@@ -50,6 +52,7 @@ class LocalStep(Record):
     size: Any = None
     relative_size: Any = None
     learning_rate: Any = None
+    delta: Tree = None
 
 
 Rule = Callable[[Tree, Tree, LocalStep], Tree]
@@ -108,11 +111,24 @@ class Client(Record):
         for name in HOOKS:
             (errors.FUNCTION | errors.NONE).check(**{name: getattr(self, name)})
 
+    def wrap(self, name: str, *, nest: bool = False, **hooks: Any) -> "Client":
+        """This client inside a further method. Any number compose, as optax's transformations do.
 
-def then(client: Client, rule: Rule) -> Client:
-    """Applies `rule` after the client's own."""
-    own = client.rule or (lambda gradient, params, local: gradient)
-    return client.replace(rule=lambda g, params, local: rule(own(g, params, local), params, local))
+        The method's `begin` comes before this client's, and its other hooks after. So its `finish`
+        finds in `local.delta` what this client would send. Only one may give a personal model.
+
+        Args:
+            name: if both keep a state, a client's is `{name: the method's, "own": this one's}`.
+            nest: gives it that form even if this one keeps none.
+            hooks: any of `init_state`, `begin`, `rule`, `update_state`, `finish`, `personal` and
+                `traffic`. Each sees the method's own state alone.
+
+        Examples:
+            >>> client = Client().wrap("decay", rule=lambda g, z, local: optax.tree.add(g, z))
+        """
+        if choose := self.for_layers:
+            return self.replace(for_layers=lambda own: choose(own).wrap(name, nest=nest, **hooks))
+        return self.replace(**composition.compose(self, Client(**hooks), name, nest))
 
 
 def count_steps(client: Client, sizes: np.ndarray) -> np.ndarray:

@@ -10,13 +10,15 @@ import numpy as np
 import optax
 
 from afl_sim.base import errors, records
-from afl_sim.base.records import Tree
+from afl_sim.base.records import Record, Tree
 from afl_sim.base.seeding import Stream
 from afl_sim.base.tracing import traced
-from afl_sim.clients.client import Client, LocalStep
+from afl_sim.clients.client import Client, LocalStep, count_steps
 from afl_sim.data.dataset import Batch
 from afl_sim.data.federated import Data, draw_epochs, draw_steps
 from afl_sim.models.task import REAL, Task, example_losses, example_weights
+from afl_sim.timing import Event
+from afl_sim.timing.workload import Workload
 
 _RATE_ADVICE = "Write it as in jnp.where(version < 2, 0.1, 0.01), or use one of optax's schedules."
 
@@ -75,7 +77,7 @@ class Result(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Training:
+class Training(Record):
     """A job is `begin`, then `step` for each batch of its `plan`, then `finish`."""
 
     task: Task
@@ -185,16 +187,33 @@ class Training:
         client, params, state, steps = self.client, progress.params, progress.state, progress.steps
         delta = optax.tree.sub(params, job.start)
         if client.finish:
+            local = self._local(job, state, steps, Stream.FINISH).replace(delta=delta)
             with traced("client.finish"):
-                own = client.finish(params, state, self._local(job, state, steps, Stream.FINISH))
+                own = client.finish(params, state, local)
             delta, state = records.conform("client.finish", own, delta=delta, state=state)
         sent, held = (job.stats, progress.stats) if client.keeps_stats else (progress.stats, None)
         kept = job.kept and Kept(state, held)
         loss = checked_loss(delta, (job.stats, job.kept), (sent, kept), progress.loss / steps)
         return Result(delta, sent, loss, steps, self._learning_rate(job), kept)
 
-    def batch_shapes(self, size: int) -> Batch:
-        """Stands for a batch of that size, where a function is only traced."""
+    def ids(self, seed: int, event: Event) -> tuple[int, ...]:
+        """The `JobIds` of an arrival."""
+        size = self.data.sizes.item(event.client)
+        return seed, event.client, event.job, event.start_version, size, event.steps or 0
+
+    @property
+    def is_chained(self) -> bool:
+        """Whether a job depends on its client's previous arrival, and not on a version alone."""
+        return bool(self.client.reads_memory or self.client.init_state or self.client.keeps_stats)
+
+    def workload(self, job_bytes: tuple[int, int] = (0, 0), is_private: bool = False) -> Workload:
+        sizes, steps = self.data.sizes.view(), count_steps(self.client, self.data.sizes)
+        sizes.flags.writeable = steps.flags.writeable = False  # policies get them
+        return Workload(sizes, steps, self.client.batch_size, *job_bytes, is_private)
+
+    def batch_shapes(self, size: int | None = None) -> Batch:
+        """Stands for a batch, by default a local step's, where a function is only traced."""
+        size = size or self.client.batch_size
         return {
             key: jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
             for key, x in self.data.train.items()

@@ -8,8 +8,8 @@ from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
 from afl_sim.clients.client import count_steps
 from afl_sim.data import Data
-from afl_sim.timing.events import ARRIVE, COMMIT, START, Happening
-from afl_sim.timing.schedule import Schedule, Traits, for_workload, happenings
+from afl_sim.timing.events import ARRIVE, COMMIT, START, Action
+from afl_sim.timing.schedule import Schedule, Traits, actions, for_workload
 from afl_sim.timing.workload import Workload
 
 
@@ -27,9 +27,9 @@ def rearranged(
         data = _pooled(data)
     count = data.num_clients
 
-    def play(workload: object = None) -> Iterator[Happening]:
+    def play(workload: object = None) -> Iterator[Action]:
         yield from ((START, 0.0, own, None) for own in range(count))
-        for time in (own[1] for own in happenings(federated) if own[0] == COMMIT):
+        for time in (own[1] for own in actions(federated) if own[0] == COMMIT):
             yield from ((ARRIVE, time, own, None) for own in range(count))
             yield COMMIT, time, 0, None
             yield from ((START, time, own, None) for own in range(count))

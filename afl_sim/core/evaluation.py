@@ -1,5 +1,6 @@
 """Metrics over the test and validation examples, for all of them and for each client."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -9,11 +10,15 @@ import jax
 import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, conform
+from afl_sim.base.records import Record, Tree, conform
 from afl_sim.base.tracing import traced
 from afl_sim.clients.job import Kept, Training
+from afl_sim.core import batch_sizes
 from afl_sim.core.asm import Snapshot
-from afl_sim.core.state import Row, State
+from afl_sim.core.columns import Report
+from afl_sim.core.counts import Row
+from afl_sim.core.state import State
+from afl_sim.core.step import Shapes
 from afl_sim.data.dataset import Batch
 from afl_sim.models.summaries import Scored
 from afl_sim.models.task import LOGITS, example_metrics, example_weights
@@ -24,7 +29,27 @@ WEIGHTS = ""  # their name among the scores
 TEST, VALIDATION, CLIENT = "test", "validation", "client"  # the passes, and their columns' prefixes
 
 
-class Portion(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation(Record):
+    """What is recorded, and when. `Simulation` explains each, mostly with `eval_` before it."""
+
+    every: int
+    batch_size: int
+    per_class: bool
+    per_client: bool
+    totals: bool
+    shared_model: bool
+    report: Report | None
+
+    def __post_init__(self) -> None:
+        errors.EVERY.check(eval_every=self.every)
+        errors.COUNT.check(eval_batch_size=self.batch_size)
+        errors.BOOLEAN.check(eval_per_client=self.per_client, eval_totals=self.totals)
+        errors.BOOLEAN.check(test_shared_model=self.shared_model)
+        (errors.FUNCTION | errors.NONE).check(report=self.report)
+
+
+class EvalBatch(NamedTuple):
     """One batch of a pass, and the state of the client whose personal model scores it."""
 
     name: str
@@ -34,20 +59,16 @@ class Portion(NamedTuple):
 
 
 class Evaluator:
-    """An evaluation is `score` on each of its `portions`, and then `combine`."""
+    """An evaluation is `score` on each of its `batches`, and then `combine`."""
 
-    def __init__(
-        self, training: Training, batch_size: int, per_class: bool, per_client: bool, shared: bool
-    ):
-        errors.COUNT.check(eval_batch_size=batch_size)
-        errors.BOOLEAN.check(eval_per_client=per_client, test_shared_model=shared)
+    def __init__(self, training: Training, settings: Evaluation) -> None:
         task, client, data = training.task, training.client, training.data
-        self.data, self.per_class, self.per_client = data, per_class, per_client
-        self._largest_batch, self.batch_size = batch_size, min(batch_size, _count(data.test))
+        self.data, self.settings = data, settings
+        self.batch_size = min(settings.batch_size, _count(data.test))
         self.summaries = task.summaries or {}
         self.is_personal = bool(client.personal or client.keeps_stats)
-        self._tests_shared, self.passes = shared, [TEST, VALIDATION] if data.validation else [TEST]
-        if per_client and self.is_personal and shared:
+        self.passes = [TEST, VALIDATION] if data.validation else [TEST]
+        if settings.per_client and self.is_personal and settings.shared_model:
             self.passes.append(CLIENT)
 
         def score(
@@ -65,23 +86,18 @@ class Evaluator:
 
         self.score, self._frozen = jax.jit(score), task.frozen
 
-    def of(self, training: Training) -> "Evaluator":
-        """One with the same settings."""
-        settings = self._largest_batch, self.per_class, self.per_client, self._tests_shared
-        return Evaluator(training, *settings)
-
     def scores_personally(self, name: str) -> bool:
-        return self.is_personal and not (name == TEST and self._tests_shared)
+        return self.is_personal and not (name == TEST and self.settings.shared_model)
 
-    def portions(self, state: State, only_clients: bool = False) -> list[Portion]:
+    def batches(self, state: State, only_clients: bool = False) -> list[EvalBatch]:
         names = [CLIENT if self.is_personal else TEST] if only_clients else self.passes
-        return [portion for name in names for portion in self._portions(name, state)]
+        return [batch for name in names for batch in self._batches(name, state)]
 
-    def batch(self, portion: Portion) -> Batch:
+    def examples(self, batch: EvalBatch) -> Batch:
         # A slice copies nothing.
-        rows: Any = portion.rows
-        rows = slice(rows[0], rows[-1] + 1) if portion.is_fixed else rows
-        return {key: array[rows] for key, array in self._examples(portion.name).items()}
+        rows: Any = batch.rows
+        rows = slice(rows[0], rows[-1] + 1) if batch.is_fixed else rows
+        return {key: array[rows] for key, array in self._set(batch.name).items()}
 
     def trace(self, snapshot: Snapshot, batch_size: int, kept: Kept | None = None) -> Any:
         batch = {
@@ -92,15 +108,19 @@ class Evaluator:
         }
         return self.score.trace(snapshot.params, snapshot.stats, batch, kept, self._frozen)
 
-    def combine(self, portions: list[Portion], scores: list[Scores]) -> Row:
-        passes, row = self._by_example(portions, scores), dict[str, Any]()
+    def require_accuracy(self, argument: str, shapes: Shapes) -> None:
+        if "accuracy" not in self.trace(shapes.snapshot, self.batch_size).out_info:
+            raise errors.ArgumentError(argument, "needs a task with a metric named accuracy.")
+
+    def combine(self, batches: list[EvalBatch], scores: list[Scores]) -> Row:
+        passes, row = self._by_example(batches, scores), dict[str, Any]()
         for name in (name for name in (TEST, VALIDATION) if name in passes):
             row |= {f"{name}_{k}": v for k, v in self._of_set(name, *passes[name]).items()}
-        if self.per_class:
+        if self.settings.per_class:
             weights, values = passes[TEST]
             shares = _by_group(np.where(weights > 0, self.data.test["y"], -1), weights, values)[0]
             row["test_accuracy_per_class"] = shares["accuracy"].tolist()
-        if self.per_client:
+        if self.settings.per_client:
             means, totals = self._by_client(*passes.get(CLIENT, passes[TEST]))
             for name, values in means.items():
                 # A client with one class has no AUC.
@@ -108,8 +128,8 @@ class Evaluator:
                 row |= _spread(name, values[counts], totals[counts])
         return row
 
-    def combine_by_client(self, portions: list[Portion], scores: list[Scores]) -> Scores:
-        (found,), clients = self._by_example(portions, scores).values(), self.data.test_clients
+    def combine_by_client(self, batches: list[EvalBatch], scores: list[Scores]) -> Scores:
+        (found,), clients = self._by_example(batches, scores).values(), self.data.test_clients
         examples = np.bincount(clients[clients >= 0], minlength=self.data.num_clients)
         return self._by_client(*found)[0] | {"examples": examples}
 
@@ -124,7 +144,7 @@ class Evaluator:
         }
         if not (self.summaries and total):
             return means | dict.fromkeys(self.summaries, math.nan)
-        rows, y = rows[weights[rows] > 0], self._examples(name)["y"]
+        rows, y = rows[weights[rows] > 0], self._set(name)["y"]
         scored = Scored(means["loss"], values.get(LOGITS, weights)[rows], y[rows])
         return means | {key: summary(scored) for key, summary in self.summaries.items()}
 
@@ -137,11 +157,11 @@ class Evaluator:
                 means[name][client] = found[name]
         return means, totals
 
-    def probe_portions(self, clients: list[int]) -> list[Portion]:
+    def probe_batches(self, clients: list[int]) -> list[EvalBatch]:
         """Those clients' training examples in a row, with the last batch filled up."""
         rows, size = np.concatenate(list(map(self.data.examples, clients))), self.batch_size
-        batches = np.resize(rows, (math.ceil(len(rows) / size), size))
-        return [Portion(_PROBE, batch, None) for batch in batches]
+        filled = np.resize(rows, (math.ceil(len(rows) / size), size))
+        return [EvalBatch(_PROBE, own, None) for own in filled]
 
     def combine_probe(self, clients: list[int], scores: list[Scores]) -> np.ndarray:
         places = np.repeat(np.arange(len(clients)), self.data.sizes[clients])
@@ -150,28 +170,30 @@ class Evaluator:
         weights = values.get(WEIGHTS, np.ones(len(places)))
         return _by_group(places, weights, {"loss": values["loss"]})[0]["loss"]
 
-    def _examples(self, name: str) -> Batch:
+    def _set(self, name: str) -> Batch:
         if name == _PROBE:
             return self.data.train
         return (self.data.validation if name == VALIDATION else None) or self.data.test
 
-    def _portions(self, name: str, state: State) -> Iterator[Portion]:
-        count = _count(self._examples(name))
-        size = min(self._largest_batch, count)
+    def _batches(self, name: str, state: State) -> Iterator[EvalBatch]:
+        count = _count(self._set(name))
+        size = min(self.settings.batch_size, count)
         if not self.scores_personally(name):
-            for portion in _in_batches(name, np.arange(count), size, None):
-                yield portion._replace(is_fixed=True)
+            for batch in _in_batches(name, np.arange(count), size, None):
+                yield batch._replace(is_fixed=True)
             return
         # Clients that have not arrived share one model, and so can share batches too.
         groups, rest = self._groups[name], np.ones(count, bool)
         typical = 2 ** math.ceil(math.log2(count / len(groups)))
-        for client in sorted(groups.keys() & state.kept.keys()):
+        for client in sorted(groups.keys() & state.clients.keys()):
             rest[groups[client]] = False
-            yield from _in_batches(name, groups[client], min(size, typical), state.kept[client])
+            yield from _in_batches(
+                name, groups[client], min(size, typical), state.clients[client].kept
+            )
         if (of_nobody := groups.get(-1)) is not None:
             rest[of_nobody] = False
             yield from _in_batches(name, of_nobody, size, None)
-        yield from _in_batches(name, np.flatnonzero(rest), size, state.initial_kept)
+        yield from _in_batches(name, np.flatnonzero(rest), size, state.newcomer.kept)
 
     @functools.cached_property
     def _groups(self) -> dict[str, dict[int, np.ndarray]]:
@@ -187,30 +209,44 @@ class Evaluator:
         return {name: rows(clients) for name, clients in owners.items() if clients is not None}
 
     def _by_example(
-        self, portions: list[Portion], scores: list[Scores]
+        self, batches: list[EvalBatch], scores: list[Scores]
     ) -> dict[str, tuple[np.ndarray, Scores]]:
         """Each pass's weights and values, with the loss first."""
         names, passes = sorted(scores[0], key=lambda name: (name != "loss", name)), {}
-        for name in dict.fromkeys(portion.name for portion in portions):
-            count = _count(self._examples(name))
+        for name in dict.fromkeys(batch.name for batch in batches):
+            count = _count(self._set(name))
             passes[name] = {key: np.empty((count, *scores[0][key].shape[1:])) for key in names}
-        for portion, own in zip(portions[::-1], jax.device_get(scores)[::-1], strict=True):
-            for key, values in passes[portion.name].items():
-                values[portion.rows[::-1]] = own[key][::-1]  # of repeats, the first counts
+        for batch, own in zip(batches[::-1], jax.device_get(scores)[::-1], strict=True):
+            for key, values in passes[batch.name].items():
+                values[batch.rows[::-1]] = own[key][::-1]  # of repeats, the first counts
         return {
             name: (values.pop(WEIGHTS, np.ones(len(values["loss"]))), values)
             for name, values in passes.items()
         }
 
 
+def fitted_evaluator(training: Training, settings: Evaluation, shapes: Shapes) -> Evaluator:
+    """With batches that fit in memory. Its traces find the faults of users' functions."""
+    evaluator = Evaluator(training, settings)
+    trace = functools.partial(evaluator.trace, shapes.snapshot)
+    first = trace(size := evaluator.batch_size)
+    if (fits := batch_sizes.fitting(size, first.jaxpr, lambda n: trace(n).jaxpr)) < size:
+        evaluator = Evaluator(training, settings.replace(batch_size=fits))
+    if evaluator.is_personal:
+        evaluator.trace(shapes.snapshot, evaluator.batch_size, shapes.client.kept)
+    if settings.per_class:
+        evaluator.require_accuracy("eval_per_class", shapes)
+    return evaluator
+
+
 def _count(examples: Batch) -> int:
     return len(next(iter(examples.values())))
 
 
-def _in_batches(name: str, rows: np.ndarray, size: int, kept: Kept | None) -> Iterator[Portion]:
+def _in_batches(name: str, rows: np.ndarray, size: int, kept: Kept | None) -> Iterator[EvalBatch]:
     """The last batch reaches back, so that one shape serves all and no example is made up."""
     for first in range(0, len(rows), size):
-        yield Portion(
+        yield EvalBatch(
             name, np.resize(rows[max(0, min(first, len(rows) - size)) :][:size], size), kept
         )
 

@@ -1,47 +1,64 @@
-"""What privacy needs of a simulation's parts beside its rule."""
+"""Privacy as an addition to a simulation's parts, and what it needs of them."""
 
 import itertools
 
 import jax
 
+from afl_sim.base import errors
 from afl_sim.base.records import Tree
 from afl_sim.base.tracing import all_equations, propagate
 from afl_sim.clients.job import Training
-from afl_sim.core.jobs import Jobs
-from afl_sim.core.server import Server, Shapes
+from afl_sim.core import traces
+from afl_sim.core.parts import Parts
 from afl_sim.models.task import example_losses
-from afl_sim.privacy.settings import RULE, NotPrivateError
-from afl_sim.timing import Schedule
+from afl_sim.privacy.accountant import Accountant
+from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 
 _ARRIVALS_TRIED = 1000
 
 
-def check_parts(
-    training: Training, model: tuple[Tree, Tree], schedule: Schedule, skip_nonfinite: bool
-) -> None:
-    if skip_nonfinite:
+def with_privacy(parts: Parts, privacy: Privacy) -> Parts:
+    if not isinstance(privacy, Privacy):
+        raise errors.ArgumentError("privacy", "must be an afl.Privacy.")
+    _check(parts)
+    accountant = Accountant(
+        privacy,
+        parts.step.rule,
+        model=parts.initial_model,
+        population=parts.step.population,
+        schedule=parts.schedule,
+        workload=parts.workload,
+        has_client_state=parts.training.is_chained,
+    )
+    parts = parts.replace(step=parts.step.replace(rule=accountant.rule), accountant=accountant)
+    _refuse_side_channels(parts)
+    return parts.with_columns(lambda own: accountant.columns(own.account) if own.account else {})
+
+
+def _check(parts: Parts) -> None:
+    if parts.step.skip_nonfinite:
         raise NotPrivateError(
             "skip_nonfinite", "what is skipped, and so a divisor, would depend on the data"
         )
-    if not training.client.keeps_stats and _learns_statistics(training, model):
+    training = parts.training
+    if not training.client.keeps_stats and _learns_statistics(training, parts.initial_model):
         raise NotPrivateError(
             "this model",
             "the server averages its statistics, such as BatchNorm's, without noise. Use GroupNorm "
             "or LayerNorm, or set client.keeps_stats",
         )
-    if schedule.traits.is_custom:  # a policy is refused when it asks, which is best found now
-        list(itertools.islice(schedule, _ARRIVALS_TRIED))
+    if parts.schedule.traits.is_custom:  # a policy is refused when it asks, which is best found now
+        list(itertools.islice(parts.schedule, _ARRIVALS_TRIED))
 
 
-def refuse_side_channels(jobs: Jobs, server: Server, shapes: Shapes) -> None:
+def _refuse_side_channels(parts: Parts) -> None:
     """A mutable array or a callback could carry a client's data past the noise."""
-    add, commit = server.trace(shapes)
-    traces = [("a job", own) for own in jobs.trace(shapes)] + [(RULE, add), (RULE, commit)]
-    for subject, traced in traces:
-        for equation in all_equations(traced.jaxpr):
-            if equation.effects or "callback" in equation.primitive.name:
-                name = equation.primitive.name
-                raise NotPrivateError(subject, f"it has a side effect or a callback, in `{name}`")
+    for subject, trace in (("a job", traces.of_client), (RULE, traces.of_server)):
+        for traced in trace(parts.step, parts.shapes):
+            for equation in all_equations(traced.jaxpr):
+                if "callback" in (name := equation.primitive.name) or equation.effects:
+                    reason = f"it has a side effect or a callback, in `{name}`"
+                    raise NotPrivateError(subject, reason)
 
 
 def _learns_statistics(training: Training, model: tuple[Tree, Tree]) -> bool:
@@ -50,7 +67,7 @@ def _learns_statistics(training: Training, model: tuple[Tree, Tree]) -> bool:
         return example_losses(training.task, params, stats, batch, jax.random.key(0))[1]
 
     params, stats = model
-    jaxpr = jax.make_jaxpr(after)(stats, params, training.batch_shapes(training.client.batch_size))
+    jaxpr = jax.make_jaxpr(after)(stats, params, training.batch_shapes())
     count = len(jax.tree.leaves(stats))
     private = [place >= count for place in range(len(jaxpr.in_avals))]
     return any(propagate(jaxpr.jaxpr, private, lambda equation, facts: any(facts), False))

@@ -1,8 +1,7 @@
 """Everything that a simulation needs in order to go on."""
 
-import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 from immutables import Map
@@ -12,49 +11,34 @@ from afl_sim.base.logs import EMPTY, Log
 from afl_sim.base.records import Record, Tree
 from afl_sim.clients.job import Kept
 from afl_sim.core.asm import ASM, Snapshot, count_clients, snapshots, with_snapshots
+from afl_sim.core.counts import Counts, Row
 from afl_sim.privacy.accountant import Account
-from afl_sim.timing.events import Totals
-
-Row = dict[str, Any]  # one round's metrics
 
 
-class Ledger(NamedTuple):
-    """What the simulation itself gathers over the open round, beside the aggregator."""
+class ClientState(NamedTuple):
+    """All that belongs to one client."""
 
-    buffer_size: int
-    stats: Tree  # the mean of the clients', weighted by size
-    last_round: Row | None = None  # all of its row but the evaluation
-    totals: Totals = Totals()  # since the start
-    size_sum: int = 0
-    accepted: int = 0
-    loss_sum: float = 0.0
-    staleness_sum: int = 0
-    staleness_max: int = 0
-    buffered: int = 0  # arrivals
-    account: Account | None = None  # of privacy, up to the last round
+    memory: Tree  # the aggregator's
+    kept: Kept | None
 
 
-class Lazy(abc.ABC):
-    """Stands in a `State` for the rule's state, whose arrays are made when someone reads them."""
+class Tally(NamedTuple):
+    """What the step gathers from the updates, beside the aggregator."""
 
-    shapes: Tree
+    stats: Tree  # the mean of the round's, weighted by size
+    size_sum: Any
+    accepted: Any
+    loss_sum: Any
+    train_loss: Any  # of the last round
+    skipped_updates: Any
+    skipped_rounds: Any
 
-    @abc.abstractmethod
-    def value(self) -> Tree:
-        """The arrays, which stay valid."""
 
+class Buffer(NamedTuple):
+    """The server's arrays that an arrival changes."""
 
-class _ReadsLazy:
-    """A field that gives the value of a `Lazy` that it was set to."""
-
-    def __get__(self, state: Any, owner: type) -> Tree:
-        if state is None:
-            return self
-        held = unread_aggregator(state)
-        return held.value() if isinstance(held, Lazy) else held
-
-    def __set__(self, state: Any, value: Tree) -> None:
-        vars(state)["aggregator"] = value
+    aggregator: Tree
+    tally: Tally
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,29 +50,21 @@ class State(Record):
         time: of the last arrival.
         asm: the lookup and the history.
         aggregator: the rule's own state, with its buffer.
-        memories: of the clients that have arrived so far, if the rule has any.
-        initial_memory: that of all other clients.
         answers: what the policy has been told, for `schedule.given`.
-        ledger: for afl_sim's own use. It may change in any release.
-        kept: for afl_sim's own use. It may change in any release.
-        initial_kept: for afl_sim's own use. It may change in any release.
-        losses: for afl_sim's own use. It may change in any release.
-        skipped_updates: how many were left out for not being finite.
-        skipped_rounds: the same for rounds.
+        clients: for afl_sim's own use, as are the fields after it. They may change in any release.
     """
 
     arrivals: int
     time: float
     asm: ASM
     aggregator: Tree
-    memories: Map[int, Tree]
-    initial_memory: Tree
-    ledger: Ledger
-    skipped_updates: int = 0
-    skipped_rounds: int = 0
-    kept: Map[int, Kept] = Map()  # noqa: RUF009
-    initial_kept: Kept | None = None
     answers: Log = EMPTY
+    _: dataclasses.KW_ONLY
+    clients: Map[int, ClientState]  # those that have arrived, if anything belongs to clients
+    newcomer: ClientState  # all others
+    tally: Tally
+    counts: Counts
+    account: Account | None = None  # of privacy, up to the last round
     losses: Log | None = None  # of all arrivals, where a policy may ask for them
 
     @property
@@ -106,111 +82,98 @@ class State(Record):
         """The current version's untrained state, such as BatchNorm statistics."""
         return current(self).stats
 
+    @property
+    def skipped_updates(self) -> int:
+        """How many updates were left out for not being finite."""
+        return _as_number(self.tally.skipped_updates)
+
+    @property
+    def skipped_rounds(self) -> int:
+        """How many rounds were left out for not being finite."""
+        return _as_number(self.tally.skipped_rounds)
+
+    @property
+    def memories(self) -> dict[int, Tree]:
+        """The aggregator's memory of each client that has arrived so far, if it has any."""
+        return {c: own.memory for c, own in self.clients.items() if own.memory is not None}
+
+    @property
+    def initial_memory(self) -> Tree:
+        """The memory of all other clients."""
+        return self.newcomer.memory
+
     def memory(self, client: int) -> Tree:
         """What the aggregator remembers of that `client`, or None without `init_memory`."""
-        return self.memories.get(client, self.initial_memory)
+        return of_client(self, client).memory
 
     def client_state(self, client: int) -> Tree:
         """What that `client` keeps between its jobs, or None without `init_state`."""
         errors.whole(0, count_clients(self.asm) - 1).check(client=client)
-        kept = self.kept.get(int(client), self.initial_kept)
+        kept = of_client(self, int(client)).kept
         return kept and kept.state
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with those fields changed."""
-        return type(self)(**vars(self) | changes)  # without reading a `Lazy`
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"aggregator": self.aggregator}
 
     def __repr__(self) -> str:
         return f"State(version={self.version}, arrivals={self.arrivals}, time={self.time:g})"
-
-
-State.aggregator = _ReadsLazy()
-
-
-class _Counts:
-    """The static part of a state as a pytree. It is equal at one point of one schedule."""
-
-    def __init__(self, state: State) -> None:
-        ledger, versions = state.ledger, tuple(sorted(snapshots(state.asm)))
-        self.keys = versions, tuple(sorted(state.memories)), tuple(sorted(state.kept))
-        last = {**(ledger.last_round or {}), "train_loss": None}
-        counts = ledger.buffer_size, ledger.totals, ledger.staleness_sum, ledger.staleness_max
-        held = map(id, (ledger.account, state.losses, state.answers))
-        where = state.arrivals, state.time, state.asm.lookup.tobytes(), *last.values()
-        self._identity = *where, *counts, *held, self.keys
-        arrays = dict.fromkeys(["aggregator", "memories", "initial_memory", "kept", "initial_kept"])
-        history = with_snapshots(state.asm, {})
-        self.state = state.replace(asm=history, ledger=ledger._replace(stats=None), **arrays)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Counts) and self._identity == other._identity
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-
-def _flatten(state: State) -> tuple[tuple[Any, ...], _Counts]:
-    counts, ledger = _Counts(state), state.ledger
-    stores = snapshots(state.asm), state.memories, state.kept
-    rows = [[store[key] for key in keys] for store, keys in zip(stores, counts.keys, strict=True)]
-    numbers: list[Any] = [ledger.size_sum, ledger.accepted, ledger.loss_sum]
-    numbers += (
-        state.skipped_updates,
-        state.skipped_rounds,
-        (ledger.last_round or {}).get("train_loss"),
-    )
-    arrays = state.aggregator, state.initial_memory, state.initial_kept, ledger.stats
-    return (rows, arrays, numbers), counts
-
-
-def _unflatten(counts: _Counts, children: Any) -> State:
-    rows, (aggregator, initial_memory, initial_kept, stats), numbers = children
-    history, memories, kept = (
-        Map(zip(*own, strict=True)) for own in zip(counts.keys, rows, strict=True)
-    )
-    size_sum, accepted, loss_sum, updates, rounds, train_loss = map(_as_number, numbers)
-    state, last_round = counts.state, counts.state.ledger.last_round
-    ledger = state.ledger._replace(
-        stats=stats,
-        size_sum=size_sum,
-        accepted=accepted,
-        loss_sum=loss_sum,
-        last_round=last_round and last_round | {"train_loss": train_loss},
-    )
-    return state.replace(
-        asm=with_snapshots(state.asm, history),
-        aggregator=aggregator,
-        memories=memories,
-        initial_memory=initial_memory,
-        kept=kept,
-        initial_kept=initial_kept,
-        ledger=ledger,
-        skipped_updates=updates,
-        skipped_rounds=rounds,
-    )
-
-
-def _as_number(leaf: Any) -> Any:
-    has_value = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return leaf.item() if has_value and not leaf.ndim else leaf
-
-
-jax.tree_util.register_pytree_node(State, _flatten, _unflatten)
-
-
-def unread_aggregator(state: State) -> Tree | Lazy:
-    return vars(state)["aggregator"]
 
 
 def current(state: State) -> Snapshot:
     return snapshots(state.asm)[state.version]
 
 
+def of_client(state: State, client: int) -> ClientState:
+    return state.clients.get(client, state.newcomer)
+
+
+def has_client_states(state: State) -> bool:
+    return state.newcomer.memory is not None or state.newcomer.kept is not None
+
+
 def make_row(state: State, metrics: Row) -> Row:
     """The row of the state's current version, given its evaluation."""
-    record = state.ledger.last_round or {}
-    when = {"round": state.version, "arrivals": record["arrivals"], "time": record["time"]}
-    return {**when, **metrics, **record}
+    last = state.counts.last_round or {}
+    when = {"round": state.version, "arrivals": last["arrivals"], "time": last["time"]}
+    return {**when, **metrics, "train_loss": float(state.tally.train_loss), **last}
+
+
+def _as_number(array: Any) -> Any:
+    return array if isinstance(array, jax.core.Tracer) or array.ndim else array.item()
+
+
+class _Static:
+    """The part of a state that is no array. It is equal at one point of one schedule."""
+
+    def __init__(self, state: State) -> None:
+        self.keys = tuple(sorted(snapshots(state.asm))), tuple(sorted(state.clients))
+        counts = state.counts._replace(last_round=None), *(state.counts.last_round or {}).values()
+        logs = map(id, (state.account, state.losses, state.answers))
+        where = state.arrivals, state.time, state.asm.lookup.tobytes()
+        self._identity = *where, *counts, *logs, self.keys
+        arrays = dict.fromkeys(["aggregator", "clients", "newcomer", "tally"])
+        self.state = state.replace(asm=with_snapshots(state.asm, {}), **arrays)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+
+def _flatten(state: State) -> tuple[tuple[Any, ...], _Static]:
+    static = _Static(state)
+    history = [snapshots(state.asm)[version] for version in static.keys[0]]
+    clients = [state.clients[client] for client in static.keys[1]]
+    return (history, clients, state.aggregator, state.newcomer, state.tally), static
+
+
+def _unflatten(static: _Static, children: Any) -> State:
+    history, clients, aggregator, newcomer, tally = children
+    return static.state.replace(
+        asm=with_snapshots(static.state.asm, dict(zip(static.keys[0], history, strict=True))),
+        clients=Map(zip(static.keys[1], clients, strict=True)),
+        aggregator=aggregator,
+        newcomer=newcomer,
+        tally=tally,
+    )
+
+
+jax.tree_util.register_pytree_node(State, _flatten, _unflatten)

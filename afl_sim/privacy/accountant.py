@@ -55,6 +55,7 @@ class Accountant:
         self,
         privacy: Privacy,
         rule: Aggregator,
+        *,
         model: tuple[Tree, Tree],
         population: Population,
         schedule: Schedule,

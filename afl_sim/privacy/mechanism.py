@@ -32,9 +32,9 @@ class PrivateState(NamedTuple):
     secret: jax.Array | None  # the noise's key, unless `privacy.seed` stands for it
 
 
-def with_secret(state: PrivateState, entropy: bytes) -> PrivateState:
-    """The key is no constant of any kernel, as those are cached."""
-    if state.secret is None:
+def with_secret(state: Tree, entropy: bytes) -> Tree:
+    """For the state of any rule. The key is no constant of any kernel, as those are cached."""
+    if not isinstance(state, PrivateState) or state.secret is None:
         return state
     return state._replace(secret=jnp.frombuffer(entropy, jnp.uint32, len(state.secret)))
 

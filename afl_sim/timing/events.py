@@ -14,7 +14,7 @@ IDLE = -1  # in place of a version: the client has no job
 START, ARRIVE, DISCARD, COMMIT, LOSE, ASK = range(6)
 # Kind, time, client, and a detail or None: the steps that a job is started with, the time at which
 # one that was held back had ended, or the question.
-Happening = tuple[int, float, int, Any]
+Action = tuple[int, float, int, Any]
 Assignment = tuple[int, int]  # client, version
 _OPENING: tuple[Any, ...] = (0.0, IDLE, 0, 0, 0)
 _NO_COMMIT: tuple[Any, ...] = (None, 0)
@@ -104,14 +104,14 @@ class Totals(NamedTuple):
         return Totals(total, most, discarded, lost, started)
 
 
-def fold(happenings: Iterable[Happening], num_clients: int) -> Iterator[Event]:
-    """Groups happenings by arrival. An event is complete when the next arrival is seen.
+def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
+    """Groups actions by arrival. An event is complete when the next arrival is seen.
 
     The first is the opening, which has no arrival. At each question, the event so far comes too.
     """
     held, jobs, steps = [IDLE] * num_clients, [0] * num_clients, dict[int, int]()
     version = discarded = lost = started = 0
-    # The fields of the arrival so far. A record for each happening would take most of the time.
+    # The fields of the arrival so far. A record for each action would take most of the time.
     arrival, before, after = _OPENING, list[Assignment](), list[Assignment]()
     counts: tuple[Any, ...] = (0, 0, None)
     commit, changes = _NO_COMMIT, list[Assignment]()
@@ -122,7 +122,7 @@ def fold(happenings: Iterable[Happening], num_clients: int) -> Iterator[Event]:
         first = *arrival, commit is not _NO_COMMIT, counts[0], *lists
         return tuple.__new__(Event, (*first, *counts[1:], *commit, question, lookup))
 
-    for kind, time, client, detail in happenings:
+    for kind, time, client, detail in actions:
         if kind == START:
             held[client], started = version, started + 1
             if detail:

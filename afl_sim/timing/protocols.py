@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
 from afl_sim.timing.clocks import Clocks, always_busy, draw_weights, has_transfers
-from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Happening
+from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Action
 from afl_sim.timing.schedule import Play, Schedule, Traits
 from afl_sim.timing.server import Policy, Server, play
 from afl_sim.timing.workload import Workload
@@ -115,7 +115,7 @@ def asynchronous(
             elif job and server.take(job):
                 limit(job.client)
 
-    def play_busy(workload: Workload | None) -> Iterator[Happening]:
+    def play_busy(workload: Workload | None) -> Iterator[Action]:
         jobs = zip(always_busy(clocks, workload), itertools.repeat(True))
         return restarting(jobs, clocks.num_clients, buffer_size, reply)
 
@@ -130,7 +130,7 @@ def asynchronous(
 
 def restarting(
     jobs: Iterable[tuple[tuple[float, int], bool]], num_clients: int, buffer_size: int, reply: str
-) -> Iterator[Happening]:
+) -> Iterator[Action]:
     """Async mode if every client starts again at once. A job is ((time, client), taken)."""
     yield from ((START, 0.0, client, None) for client in range(num_clients))
     arrivals = 0

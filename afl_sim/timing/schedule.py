@@ -13,10 +13,10 @@ import numpy as np
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
 from afl_sim.timing.cursors import Cursors
-from afl_sim.timing.events import ASK, IDLE, Event, Happening, UnansweredError, fold
+from afl_sim.timing.events import ASK, IDLE, Action, Event, UnansweredError, fold
 from afl_sim.timing.workload import Workload
 
-Play = Callable[[Workload | None], Iterator[Happening]]
+Play = Callable[[Workload | None], Iterator[Action]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Schedule:
         self._opening: Event | None = None  # kept if it depends on no answer
 
     def __iter__(self) -> Iterator[Event]:
-        return itertools.islice(fold(happenings(self), self.num_clients), 1, None)
+        return itertools.islice(fold(actions(self), self.num_clients), 1, None)
 
     def given(self, answers: Log) -> "Schedule":
         """The schedule of a policy that asks for losses, as far as these `answers` decide it."""
@@ -106,7 +106,7 @@ class Schedule:
     def statistics(self, rounds: int, *, time: float | None = None) -> Statistics:
         """Describes the first `rounds` rounds, or fewer if `time` passes first. Trains nothing."""
         errors.ROUNDS.check(rounds=rounds)
-        events = fold(happenings(self), self.num_clients)
+        events = fold(actions(self), self.num_clients)
         lookup = np.asarray(next(events).lookup).tolist()
         # The server holds its own version, and IDLE never leaves.
         holders = {0: lookup.count(0) + 1, IDLE: lookup.count(IDLE) + 1}
@@ -143,14 +143,14 @@ def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
     return Schedule(schedule._play, *arguments, schedule.traits, workload)
 
 
-def happenings(schedule: Schedule) -> Iterator[Happening]:
+def actions(schedule: Schedule) -> Iterator[Action]:
     """A fresh playing, without its questions."""
     playing, heard = schedule._play(schedule._workload), 0
-    for happening in playing:
-        if happening[0] == ASK:
-            heard = happening[3].hear(schedule._answers, heard)
+    for action in playing:
+        if action[0] == ASK:
+            heard = action[3].hear(schedule._answers, heard)
         else:
-            yield happening
+            yield action
 
 
 def event_before(schedule: Schedule, arrivals: int) -> Event:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from afl_sim.base import errors
 from afl_sim.base.seeding import Stream
 from afl_sim.timing.clocks import Clocks, draw_weights, job_ends
-from afl_sim.timing.events import ARRIVE, ASK, COMMIT, DISCARD, LOSE, START, Happening, Question
+from afl_sim.timing.events import ARRIVE, ASK, COMMIT, DISCARD, LOSE, START, Action, Question
 from afl_sim.timing.jobs import Job, PolicyError, Request, Running
 from afl_sim.timing.pool import Pool
 from afl_sim.timing.workload import Workload, known
@@ -61,7 +61,7 @@ class Server:
         self._to_put_back: dict[int, float | None] = {}  # with the time at which it was drawn
         self._resting: dict[int, float] = {}  # until that version
         self._rests_ending: dict[float, list[int]] = {}
-        self._happenings: list[Happening] = []
+        self._actions: list[Action] = []
         self._request: Request | None = None
         self._waited_in_vain = False
         self._started = self._started_by_last_take = self._arrivals = self._calls = 0
@@ -155,7 +155,7 @@ class Server:
         number = self._started = self._started + 1
         self._open[client], self._running = (number, job), self._running.set(number, job)
         self._untimed.append((number, job, share))
-        self._happenings.append((START, self._time, client, None if share == 1 else steps))
+        self._actions.append((START, self._time, client, None if share == 1 else steps))
         return job
 
     def wait(self, until: float | None = None, *, online: bool = False) -> Any:
@@ -211,7 +211,7 @@ class Server:
         if not self._buffered:
             return
         self._version, self._buffered = self._version + 1, 0
-        self._happenings.append((COMMIT, self._time, 0, None))
+        self._actions.append((COMMIT, self._time, 0, None))
         ending = dict.fromkeys(self._rests_ending.pop(self._version, ()))
         rested = [client for client in ending if self._resting.get(client) == self._version]
         for client in rested:
@@ -284,7 +284,7 @@ class Server:
         number, _ = self._open.pop(job.client)
         if job.end_time is None:
             self._running, self._to_put_back[job.client] = self._running.delete(number), None
-        self._happenings.append((kind, self._time, job.client, job.end_time))
+        self._actions.append((kind, self._time, job.client, job.end_time))
 
     def _is_open(self, job: Job) -> bool:
         return job.client in self._open and self._open[job.client][1] is job
@@ -343,7 +343,7 @@ class Server:
         raise PolicyError(f"At time {self._time:g}, the policy {mistake}.")
 
 
-def play(policy: Policy, server: Server) -> Iterator[Happening]:
+def play(policy: Policy, server: Server) -> Iterator[Action]:
     """Runs the policy. Whoever gets a question has to answer it before reading on."""
     steps, result = policy(server), None
     if not isinstance(steps, Generator):
@@ -365,13 +365,13 @@ def play(policy: Policy, server: Server) -> Iterator[Happening]:
             result = request.result()
         except _NobodyReturnsError:
             break
-        happenings, server._happenings = server._happenings, []
+        actions, server._actions = server._actions, []
         server._waited_in_vain = result is None
-        yield from happenings
+        yield from actions
         if isinstance(question := result, Question):
             if question.subjects:
                 yield ASK, server._time, 0, question
             result = question.answer if question.subjects else np.zeros(0)
     if server._request is not None:
         server._request.complain()
-    yield from server._happenings
+    yield from server._actions

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from afl_sim.base import errors
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, LOSE, START, UnansweredError
-from afl_sim.timing.schedule import Schedule, happenings
+from afl_sim.timing.schedule import Schedule, actions
 
 ARRIVED, DISCARDED, RUNNING, LOST, COMMITTED = "arrived discarded running lost committed".split()  # noqa: SIM905
 _OUTCOMES = {ARRIVE: ARRIVED, DISCARD: DISCARDED, LOSE: LOST}
@@ -29,7 +29,7 @@ def spans(schedule: Schedule, rounds: int) -> Iterator[Span]:
     held: dict[int, tuple[int, float, int | None]] = {}
     version, now, last = 0, 0.0, 0
     try:
-        for kind, moment, client, detail in happenings(schedule):
+        for kind, moment, client, detail in actions(schedule):
             if kind == ARRIVE and version == rounds:
                 break
             now = moment

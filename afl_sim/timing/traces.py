@@ -9,7 +9,7 @@ import numpy as np
 
 from afl_sim.base import cells, errors, tables
 from afl_sim.timing import timeline
-from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, IDLE, START, Happening
+from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, IDLE, START, Action
 from afl_sim.timing.protocols import REPLY, restarting
 from afl_sim.timing.schedule import Schedule, Traits
 
@@ -93,7 +93,7 @@ def replay(
         cells.refuse(table["outcome"], outcomes == _COMMITTED, "needs the column start_version")
     traits = Traits(rounds_vary=bool((outcomes == _COMMITTED).any()), is_finite=True)
 
-    def play(workload: object = None) -> Iterator[Happening]:
+    def play(workload: object = None) -> Iterator[Action]:
         if versions is None and mode == "async":
             ended = (
                 ((t, c), outcome == _ARRIVED) for _, t, c, outcome in jobs if outcome != _RUNNING
@@ -115,7 +115,7 @@ def _play_versions(
     buffer_size: int,
     mode: str,
     table: Any,
-) -> Iterator[Happening]:
+) -> Iterator[Action]:
     """Each job starts as soon as its version exists and its client is free."""
     if versions is None:
         arrived = np.array([outcome == _ARRIVED for *_, outcome in jobs])
@@ -130,7 +130,7 @@ def _play_versions(
     version, buffered = 0, 0
     commits_by_count = all(outcome != _COMMITTED for *_, outcome in jobs)
 
-    def starts(time: float) -> Iterator[Happening]:
+    def starts(time: float) -> Iterator[Action]:
         for client in waiting.pop(version, []):
             yield START, time, client, int(steps[upcoming[client][0][0]]) or None
 

@@ -12,7 +12,7 @@ import numpy as np
 import threadpoolctl
 
 import afl_sim as afl
-from afl_sim.execution.machines import count_cores
+from afl_sim.drivers.machines import count_cores
 from afl_sim.experiment import cli
 
 

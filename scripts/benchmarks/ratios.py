@@ -16,7 +16,8 @@ import psutil
 from ours import advance, config_for
 
 import afl_sim as afl
-from afl_sim.execution import kernels, tuning, workers
+from afl_sim.drivers import tuning
+from afl_sim.drivers.host import kernels, workers
 from afl_sim.experiment.sweeping import sweeps
 
 Work = Callable[[], object]
@@ -55,7 +56,7 @@ def with_mean_of_buffer(config: afl.Config) -> afl.Config:
 
 
 def paths(folder: str, repeats: int) -> dict[str, float]:
-    """How much longer a run takes without each path of `execution/`."""
+    """How much longer a run takes without each path of `drivers/`."""
 
     def tuned(**values: float) -> contextlib.AbstractContextManager:
         return mock.patch.multiple(tuning, **values)
@@ -82,13 +83,13 @@ def paths(folder: str, repeats: int) -> dict[str, float]:
         "reading values late (`logreg`)": (
             logreg,
             200,
-            mock.patch("afl_sim.execution.engine.Workers", WithoutLag),
+            mock.patch("afl_sim.drivers.engine.Workers", WithoutLag),
         ),
         "adding in place (`mlp`, `buffered`, B = 100)": (large, 2, tuned(MAX_MODELS_COPIED=10**6)),
         "a batch in one call (`logreg`, batched)": (
             batched,
             50,
-            mock.patch("afl_sim.execution.batched.Batched._needs_no_moves", lambda self: False),
+            mock.patch("afl_sim.drivers.host.batched.Batched._needs_no_moves", lambda self: False),
         ),
     }
     return {

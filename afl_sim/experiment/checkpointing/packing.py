@@ -2,24 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from immutables import Map
 
+from afl_sim.aggregators import Arrival
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree, is_key, to_host, widen
 from afl_sim.core import asm
 from afl_sim.core.asm import Snapshot
-from afl_sim.core.state import Row, State, current
-from afl_sim.experiment.checkpointing.formats import is_later_field
+from afl_sim.core.counts import Counts, RoundStats, Row
+from afl_sim.core.state import ClientState, State, Tally, current
+from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION
 from afl_sim.timing.events import Totals
 
 _Path = list[list[Any]]  # of a leaf: ["key", name] or ["index", number] for each level
-_COUNTS = ("size_sum", "accepted", "loss_sum", "staleness_sum", "staleness_max")
+_SUMS = ("size_sum", "accepted", "loss_sum")
 _SAME_PATHS = {"tally": "stats", "best_params": "params", "best_stats": "stats"}
 
 Arrays = dict[str, np.ndarray]
@@ -35,35 +38,37 @@ class Best:
 
 def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
     snapshots = asm.snapshots(state.asm)
-    versions, clients = sorted(snapshots), sorted(state.memories or state.kept)  # either has all
+    versions, clients = sorted(snapshots), sorted(state.clients)
+    stored, tally = [state.newcomer, *(state.clients[client] for client in clients)], state.tally
     kept = [best.model] if best and best.model else []
     groups = {
         "params": [snapshots[version].params for version in versions],
         "stats": [snapshots[version].stats for version in versions],
         "shared": [snapshots[version].shared for version in versions],
         "aggregator": [state.aggregator],
-        "memories": [state.initial_memory, *map(state.memory, clients)],
-        "kept": [state.initial_kept, *map(state.kept.get, clients)],
-        "tally": [state.ledger.stats],
+        "memories": [own.memory for own in stored],
+        "kept": [own.kept for own in stored],
+        "tally": [tally.stats],
         "best_params": [params for params, _ in kept],
         "best_stats": [stats for _, stats in kept],
     }
     arrays = {"lookup": state.asm.lookup, "clients": np.array(clients, np.int32)}
     arrays |= {"answers": state.answers.to_array(), "losses": (state.losses or EMPTY).to_array()}
-    if account := state.ledger.account:
+    if account := state.account:
         arrays |= {"spent": account.spent.table(), "contenders": account.spent.contenders}
     for name, trees in groups.items():
         for index, leaves in enumerate(zip(*map(jax.tree.leaves, trees), strict=True)):
             arrays[f"{name}_{index}"] = stacked = np.stack([to_host(leaf) for leaf in leaves])
             if (stacked != stacked).any():
                 raise errors.DivergenceError(f"NaN in the {name} in round {state.version + 1}.")
+    _, open_round, last_round, _ = state.counts
     record = {
         "arrivals": state.arrivals,
         "time": state.time,
         "versions": versions,
-        "tally": {name: getattr(state.ledger, name) for name in _COUNTS},
-        "totals": state.ledger.totals._asdict(),
-        "last_round": state.ledger.last_round,
+        "tally": {name: getattr(tally, name).item() for name in _SUMS} | open_round._asdict(),
+        "totals": state.counts.totals._asdict(),
+        "last_round": last_round and last_round | {"train_loss": float(tally.train_loss)},
         "clipped_share": account.clipped_share if account and state.version else None,
         "skipped_updates": state.skipped_updates,
         "skipped_rounds": state.skipped_rounds,
@@ -83,32 +88,31 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
     versions, clients = record["versions"], arrays.get("clients", np.zeros(0, int)).tolist()
     parts = [trees(name, part, len(versions)) for name, part in current(like)._asdict().items()]
     snapshots = dict(zip(versions, map(Snapshot, *parts), strict=True))
-    initial_memory, *memories = trees("memories", like.initial_memory, 1 + len(clients))
-    initial_kept, *kept = trees("kept", like.initial_kept, 1 + len(clients))
-    if (account := like.ledger.account) and versions[-1]:
+    memories = trees("memories", like.newcomer.memory, 1 + len(clients))
+    newcomer, *known = map(ClientState, memories, trees("kept", like.newcomer.kept, len(memories)))
+    if (account := like.account) and versions[-1]:
         spent = account.spent.restored(versions[-1], arrays["spent"], arrays["contenders"])
         account = account._replace(spent=spent, clipped_share=record["clipped_share"])
+    last_round, sums = dict(record["last_round"] or {}), record["tally"]
+    numbers = *map(sums.get, _SUMS), last_round.pop("train_loss", np.nan)
+    numbers += record["skipped_updates"], record["skipped_rounds"]
+    typed = (np.asarray(x, own.dtype) for x, own in zip(numbers, like.tally[1:], strict=True))
+    tally = Tally(trees("tally", like.stats, 1)[0], *typed)
+    buffered = record["arrivals"] - last_round.get("arrivals", 0)
+    open_round = RoundStats(buffered, sums["staleness_sum"], sums["staleness_max"])
+    totals = Totals(**record.get("totals", {}))
     state = State(
-        record["arrivals"],
-        record["time"],
-        asm.create(versions[-1], snapshots, arrays["lookup"]),
-        trees("aggregator", like.aggregator, 1)[0],
-        Map(zip(clients, memories, strict=True) if initial_memory is not None else ()),
-        initial_memory,
-        like.ledger._replace(
-            stats=trees("tally", like.stats, 1)[0],
-            last_round=record["last_round"],
-            totals=Totals(**record.get("totals", {})),
-            buffered=record["arrivals"] - (record["last_round"] or {}).get("arrivals", 0),
-            account=account,
-            **record["tally"],
-        ),
-        record["skipped_updates"],
-        record["skipped_rounds"],
-        Map(zip(clients, kept, strict=True) if initial_kept else ()),
-        initial_kept,
-        EMPTY.plus(arrays.get("answers", ())),
-        None if like.losses is None else EMPTY.plus(arrays.get("losses", ())),
+        arrivals=record["arrivals"],
+        time=record["time"],
+        asm=asm.create(versions[-1], snapshots, arrays["lookup"]),
+        aggregator=trees("aggregator", like.aggregator, 1)[0],
+        answers=EMPTY.plus(arrays.get("answers", ())),
+        clients=Map(zip(clients, known, strict=True)),
+        newcomer=newcomer,
+        tally=jax.device_put(tally, home),
+        counts=Counts(like.counts.buffer_size, open_round, last_round or None, totals),
+        account=account,
+        losses=None if like.losses is None else EMPTY.plus(arrays.get("losses", ())),
     )
     model = None
     if record["best_is_kept"]:
@@ -142,32 +146,24 @@ def _stored_places(
     name: str, template: Tree, arrays: Arrays, record: dict[str, Any]
 ) -> list[int | None]:
     """Where each leaf is stored. None is a field that is newer than the checkpoint."""
-    paths, later = _paths(template), list(_in_later_fields(template))
+    paths, release = _paths(template), record.get("format_version", FORMAT_VERSION)
     stored = record["paths"].get(_SAME_PATHS.get(name, name))
-    if stored is None:  # format 1 names the model's leaves only
-        stored = [path for path, is_later in zip(paths, later, strict=True) if not is_later]
-        if f"{name}_{len(stored)}" in arrays:
+    if (name == "aggregator" and release < 3) or stored is None:
+        # The rules' states had no names then, but the same order. Format 1's arrivals had no time.
+        nodes = jax.tree.leaves(template, lambda node: isinstance(node, Arrival))
+        marks = [_time_marked(own) if isinstance(own, Arrival) else False for own in nodes]
+        counter = itertools.count()
+        places = [None if new and release == 1 else next(counter) for new in jax.tree.leaves(marks)]
+        if f"{name}_{next(counter)}" in arrays:
             raise _mismatch(name)
-    known = {repr(path): place for place, path in enumerate(stored)}
-    places = [known.pop(repr(path), None) for path in paths]
-    odd = [stored[place] for place in known.values()]
-    odd += [
-        path for path, *found in zip(paths, places, later, strict=True) if found == [None, False]
-    ]
-    if odd:
+        return places
+    if odd := [path for path in (*stored, *paths) if path not in stored or path not in paths]:
         raise _mismatch(name, f": only one of them has {'.'.join(str(k) for _, k in odd[0])!r}")
-    return places
+    return list(map(stored.index, paths))
 
 
-def _in_later_fields(node: Tree) -> Iterator[bool]:
-    """For each leaf, whether it lies in a field that a record of ours has gained since format 1."""
-    for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
-        if not path:
-            yield False
-        elif is_later_field(node, getattr(path[0], "name", "")):
-            yield from [True] * len(jax.tree.leaves(child))
-        else:
-            yield from _in_later_fields(child)
+def _time_marked(arrival: Arrival) -> Tree:
+    return jax.tree.map_with_path(lambda path, _: path[0].name == "time", arrival)
 
 
 def plain_tree(arrays: Arrays, record: dict[str, Any], name: str) -> Tree:

@@ -14,9 +14,10 @@ import jax
 
 from afl_sim.base import errors
 from afl_sim.base.records import count_bytes
-from afl_sim.core.belonging import follows
-from afl_sim.core.state import Row, current, make_row
-from afl_sim.execution.machines import agree
+from afl_sim.core.compatibility import follows
+from afl_sim.core.counts import Row
+from afl_sim.core.state import current, make_row
+from afl_sim.drivers.machines import agree
 from afl_sim.experiment.checkpointing import checkpoints, packing
 from afl_sim.experiment.checkpointing.packing import Best
 from afl_sim.experiment.running import observers, plan, summaries
@@ -127,7 +128,7 @@ class Invocation:
         self._best = best if self._sim.data.validation else None
         if "totals" not in checkpoint.record:  # format 1
             totals = Totals().plus(itertools.islice(self._sim.schedule, self._state.arrivals))
-            self._state = self._state.replace(ledger=self._state.ledger._replace(totals=totals))
+            self._state = self._state.replace(counts=self._state.counts._replace(totals=totals))
         self._rows = checkpoint.metrics
         for row in map(json.loads, self._rows.splitlines()):
             self._row, self._peak = row, max(self._peak, row, key=summaries.accuracy)
@@ -187,7 +188,7 @@ class Invocation:
             every_round=False,
         )
         progress = observers.Progress(self._state, stop.rounds, self._writes)
-        version_bytes, rule_bytes, *own_bytes = map(count_bytes, self._sim.parts.shapes)
+        version_bytes, rule_bytes, client_bytes = map(count_bytes, self._sim.parts.shapes)
         saved, alone = time.monotonic(), jax.process_count() == 1
         with contextlib.closing(steps), contextlib.closing(progress):
             for state, row in steps:
@@ -203,9 +204,8 @@ class Invocation:
                 progress.update(state, row)
                 if row and self._is_out_of_patience():
                     break
-                versions = (state.ledger.last_round or {}).get("live_versions", 1)
-                seen = len(state.memories or state.kept)
-                size = versions * version_bytes + seen * sum(own_bytes) + rule_bytes
+                versions = (state.counts.last_round or {}).get("live_versions", 1)
+                size = versions * version_bytes + len(state.clients) * client_bytes + rule_bytes
                 late = self._deadline.near(size, self._closing_seconds())
                 due = interval is not None and time.monotonic() - saved >= interval
                 if not votes:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 import tqdm
 
 from afl_sim.base import errors
-from afl_sim.core.state import Row, State
+from afl_sim.core.counts import Row
+from afl_sim.core.state import State
 from afl_sim.experiment.running.summaries import figure
 from afl_sim.experiment.storage.folder import Folder
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
-from afl_sim.execution.machines import host_memory_limit
-from afl_sim.execution.memory import peak_bytes
+from afl_sim.core import traces
+from afl_sim.drivers.machines import host_memory_limit
+from afl_sim.drivers.memory import peak_bytes
 from afl_sim.experiment.settings.build import Built
 from afl_sim.timing import Statistics
 from afl_sim.timing.events import UnansweredError
@@ -29,7 +30,7 @@ def statistics(built: Built, rounds: int | None, answers: Log = EMPTY) -> Statis
 def check(built: Built) -> None:
     """Finds before any work what would otherwise end the run in its first round, or for memory."""
     parts = built.simulation.parts
-    parts.server.trace(parts.shapes)
+    traces.of_server(parts.step, parts.shapes)
     _check_memory(built)
 
 
@@ -68,8 +69,8 @@ def outline(built: Built) -> list[str]:
         whose = "the server's model" if config.test_shared_model else "each client's own model"
         rule += f", tested with {whose}"
     parameters = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.shapes.snapshot.params))
-    frozen = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.jobs.training.task.frozen))
-    names, job_bytes = built.dataset.feature_names, sim.parts.reporter.job_bytes
+    frozen = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.training.task.frozen))
+    names, job_bytes = built.dataset.feature_names, sim.parts.job_bytes
     policy, size, traits = config.schedule.policy, sim.schedule.buffer_size, sim.schedule.traits
     kind = "custom policy" if callable(policy) else policy or config.schedule.mode
     return [

@@ -10,7 +10,7 @@ import jax
 
 import afl_sim
 from afl_sim.base import errors, tables
-from afl_sim.core.state import Row
+from afl_sim.core.counts import Row
 from afl_sim.experiment.running import plan
 from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together

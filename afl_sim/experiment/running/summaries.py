@@ -4,7 +4,8 @@ import logging
 import math
 from typing import Any
 
-from afl_sim.core.state import Row, State
+from afl_sim.core.counts import Row
+from afl_sim.core.state import State
 from afl_sim.models.summaries import NAMED
 
 _log = logging.getLogger(__name__)

@@ -11,12 +11,14 @@ import optax
 
 from afl_sim import aggregators, algorithms
 from afl_sim.algorithms import Algorithm
+from afl_sim.algorithms.compression import error_feedback
 from afl_sim.base import errors
+from afl_sim.base.declarations import declared
 from afl_sim.clients import Client
 from afl_sim.clients.client import HOOKS
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
-from afl_sim.execution.options import Execution
+from afl_sim.drivers.options import Execution
 from afl_sim.experiment.settings import datasets, initial, schedules, targets, tasks
 from afl_sim.experiment.settings.config import (
     AlgorithmConfig,
@@ -27,7 +29,6 @@ from afl_sim.experiment.settings.config import (
     validate,
 )
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.methods.compression import error_feedback
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.simulation import Simulation
 
@@ -100,10 +101,10 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
         )
     _warn_of_idle_settings(given, config)
-    if config.algorithm.upload_bytes is not None and not simulation.parts.reporter.job_bytes:
+    if config.algorithm.upload_bytes is not None and not simulation.parts.job_bytes:
         _log.warning("algorithm.upload_bytes has no effect without count_bytes or a bandwidth.")
     if config.stop.accuracy is not None:
-        simulation.parts.require_accuracy("stop.accuracy")
+        simulation.parts.evaluator.require_accuracy("stop.accuracy", simulation.parts.shapes)
     return Built(simulation, dataset, config, scaling, signature)
 
 
@@ -196,7 +197,7 @@ def _client(config: ClientConfig) -> Client:
 
 def _algorithm(config: AlgorithmConfig, client: Client) -> Algorithm:
     make = getattr(algorithms, str(config.name))
-    known, whose = algorithms.declared_settings(make), config.name
+    known, whose = declared(make), config.name
     if config.aggregator is not None:
         known = {name: setting for name, setting in known.items() if setting.of_client}
         whose = f"{config.name} with algorithm.aggregator"

@@ -2,15 +2,18 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import numpy as np
 import optax
 
 from afl_sim import algorithms, models
-from afl_sim.aggregators import Aggregator, robust
-from afl_sim.base import errors
+from afl_sim.aggregators import Aggregator
+from afl_sim.algorithms.protocol import UPLOAD_BYTES
+from afl_sim.base import declarations, errors
 from afl_sim.base.errors import (
     BOOLEAN,
     COUNT,
@@ -25,9 +28,8 @@ from afl_sim.base.errors import (
     one_of,
 )
 from afl_sim.clients.client import OPTIMIZER
-from afl_sim.core.transfers import UPLOAD_BYTES
 from afl_sim.data import files, holdouts, options, partitions
-from afl_sim.execution.options import PARALLEL_CLIENTS
+from afl_sim.drivers.options import PARALLEL_CLIENTS
 from afl_sim.experiment.settings import extras
 from afl_sim.experiment.settings.extras import Extra
 from afl_sim.models.flax_tasks import IGNORED_LABEL, METRICS, TRAINABLE
@@ -95,6 +97,28 @@ class Section:
             path = f"{section}.{name}".lstrip(".")
             raise UnknownFieldError(f"There is no setting {path}.{errors.suggestion(name, names)}")
         object.__setattr__(self, name, value)
+
+    if TYPE_CHECKING:  # for the fields that `_with_settings_of` adds
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+Group = TypeVar("Group", bound=Section)
+
+
+def _with_settings_of(module: Any) -> Callable[[type[Group]], type[Group]]:
+    """Gives a section a field for each setting that a function of that module declares."""
+
+    def extend(section: type[Group]) -> type[Group]:
+        for name, own in declarations.merged(declarations.by_name(module).values()).items():
+            ranges = {setting.accepts.words: setting.accepts for setting in own}
+            kinds = {kind for setting in own for kind in get_args(setting.kind) or [setting.kind]}
+            kind, *others = kinds - {type(None)}
+            section.__annotations__[name] = Mixed if others else kind | None
+            setattr(section, name, _setting(None, functools.reduce(operator.or_, ranges.values())))
+        return section
+
+    return extend
 
 
 class UnknownFieldError(errors.InputError, AttributeError):
@@ -179,6 +203,7 @@ class ClientConfig(Section):
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
+@_with_settings_of(policies)
 class ScheduleConfig(Section):
     mode: str = _setting("async", traces.MODE)
     buffer_size: int | None = _setting(None, errors.BUFFER)
@@ -209,37 +234,15 @@ class ScheduleConfig(Section):
     download: Mixed = _setting(None, POSITIVE | _PER_CLIENT)
     devices: str | None = _setting(None, PATH)
     policy: Mixed = _setting(None, one_of(policies.__all__) | FUNCTION)
-    candidates: int | None = _setting(None, errors.CLIENTS)
-    exploration: float | None = _setting(None, errors.number(0, 1))
-    preferred_duration: float | None = _setting(None, POSITIVE)
-    min_steps: int | None = _setting(None, COUNT)
-    max_steps: int | None = _setting(None, COUNT)
-    restart_staleness: int | None = _setting(None, errors.EVERY)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
+@_with_settings_of(algorithms)
 class AlgorithmConfig(Section):
     name: str | None = _setting(None, one_of(algorithms.__all__))
     aggregator: Mixed = _setting(None, _AGGREGATOR)
     transform: Mixed = _setting(None, FUNCTION)
     error_feedback: bool = _setting(False, BOOLEAN)
-    server_learning_rate: float | None = _setting(None, POSITIVE)
-    momentum: float | None = _setting(None, DECAY)
-    b1: float | None = _setting(None, DECAY)
-    b2: float | None = _setting(None, DECAY)
-    eps: float | None = _setting(None, POSITIVE)
-    mu: float | None = _setting(None, NON_NEGATIVE)
-    alpha: float | None = _setting(None, POSITIVE)
-    staleness_weight: Mixed = _setting(None, algorithms.STALENESS_WEIGHT)
-    staleness_decay: float | None = _setting(None, NON_NEGATIVE)
-    staleness_threshold: float | None = _setting(None, NON_NEGATIVE)
-    trim: float | None = _setting(None, robust.TRIM)
-    byzantine: int | None = _setting(None, errors.whole(0, 10**6))
-    bias_correction: bool | None = _setting(None, BOOLEAN)
-    local_layers: str | None = _setting(None, algorithms.LAYERS)
-    weighting: str | None = _setting(None, algorithms.WEIGHTING)
-    client_bits: int | None = _setting(None, algorithms.BITS)
-    server_bits: int | None = _setting(None, algorithms.BITS)
     upload_bytes: Mixed = _setting(None, UPLOAD_BYTES)
 
 
@@ -407,10 +410,9 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
     def within(names: str, section: str = "schedule") -> str:
         return " ".join(f"{section}.{name}" for name in names.split())
 
-    for name in policies.__all__:
+    for name, own in declarations.by_name(policies).items():
         if schedule.policy != name:
-            options = " ".join(getattr(policies, name).__kwdefaults__)
-            yield f"unless schedule.policy is {name}", within(options)
+            yield f"unless schedule.policy is {name}", within(" ".join(own))
     if schedule.policy is not None:
         of_modes = "concurrency reply max_staleness sampling weights over_selection deadline"
         yield "with schedule.policy", within(f"arrivals {of_modes} max_jobs min_separation")

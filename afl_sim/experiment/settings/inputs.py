@@ -11,11 +11,11 @@ import numpy as np
 from afl_sim.base import errors
 from afl_sim.data import Dataset, layouts, preprocessing
 from afl_sim.data.dataset import Batch, Notes
-from afl_sim.execution.interpreter import with_rules
 from afl_sim.experiment.settings.config import Config
 from afl_sim.models import ends
 from afl_sim.models.task import Task, example_losses, initial_model
 from afl_sim.privacy.settings import NotPrivateError
+from afl_sim.rewrites.interpreter import with_rules
 
 _CONVOLUTIONAL = ("cnn", "mcmahan_cnn", "resnet18", "mobilenet_v2")
 _DISCRETE = ("convert_element_type", "floor", "round", "eq", "ne")

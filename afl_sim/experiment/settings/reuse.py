@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from afl_sim.data.dataset import Notes
-from afl_sim.execution.sharing import KernelCache
+from afl_sim.drivers.sharing import KernelCache
 
 Result = TypeVar("Result")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from afl_sim import timing
 from afl_sim.base import errors
+from afl_sim.base.declarations import declared
 from afl_sim.clients import Client
 from afl_sim.clients.client import count_steps
 from afl_sim.data import Data, Dataset
@@ -51,7 +52,7 @@ def _of_policy(own: ScheduleConfig, clocks: timing.Clocks, cap: int) -> timing.S
     policy = own.policy
     if isinstance(policy, str):
         policy = getattr(policies, policy)
-        given = {k: v for k in policy.__kwdefaults__ if (v := getattr(own, k)) is not None}
+        given = {k: v for k in declared(policy) if (v := getattr(own, k)) is not None}
         policy = functools.partial(policy, **given)
     # A group may be everyone. A buffer of 1 stays, as for FedAsync.
     if own.policy == "fedcompass" and cap > 1:

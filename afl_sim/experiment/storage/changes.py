@@ -141,35 +141,23 @@ def _changed_code(
     suspects = sorted({path for name in changed for path in computations.sources(name, objects)})
     if not suspects:
         return None
-    old, new = stored_settings(stored), stored_settings(wanted)
-
-    def edited(*digests: str) -> list[str]:
-        return [p for p in suspects if any(old[p][digest] != new[p][digest] for digest in digests)]
-
     same_tools = stored.get("toolchain") == wanted["toolchain"]
     if same_tools and not changed_versions(stored, wanted):
-        return edited("code", "assembly") or suspects, f"the {changed[0]} computes something else"
+        return suspects, f"the {changed[0]} computes something else"
     if "schedule" in changed and "schedule" in stored.get("computations", {}):
         evidence = f"the schedule has other arrivals{numpy_hint(stored, wanted)}"
         return computations.sources("schedule", objects), evidence
     # Another toolchain traces the same code differently, so weaker evidence has to do.
-    # Bytecode belongs to one minor version of Python.
-    python = {d["versions"]["python"].rpartition(".")[0] for d in (stored, wanted)}
-    # Where another afl_sim has put users' code together, its digest is of another order.
-    released = {d["versions"]["afl_sim"] for d in (stored, wanted)}
-    reassembled = edited("assembly") if len(released) > 1 else []
-    if len(python) == 1 and (own := [p for p in edited("code") if p not in reassembled]):
-        return own, "under other versions, even a harmless edit counts"
     rounds, agrees = (0, True) if stored.get("code_changes") else _replay(sim, folder)
     if not agrees:
         return suspects, f"round {rounds} now gives other losses than are stored"
-    checks = ["its bytecode"] * (len(python) == 1 and not edited("code"))
-    checks += [f"a replay to round {rounds}"] * (rounds > 0)
     _log.warning(
         "This run was stored under other versions or on another machine, so a change to %s may "
         "go unseen. %s",
         " or ".join(suspects),
-        f"It was checked by {' and '.join(checks)} only." if checks else "It cannot be checked.",
+        f"It was checked by a replay to round {rounds} only."
+        if rounds
+        else "It cannot be checked.",
     )
     return None
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from afl_sim.base.logs import EMPTY, Log
+from afl_sim.core import traces
 from afl_sim.experiment.storage import jaxprs
 from afl_sim.simulation import Simulation
 from afl_sim.timing import Schedule
@@ -73,15 +74,17 @@ def digest_all(sim: Simulation, objects: Collection[str], stored: Computations) 
         named = [(jax.tree_util.keystr(path), jaxprs.digest_array(x)) for path, x in leaves]
         found["initial model"] = jaxprs.digest_of(named)
     if sources("job", objects):
-        found["job"] = jaxprs.digest_of(*map(jaxprs.digest, parts.jobs.trace(parts.shapes)))
+        found["job"] = jaxprs.digest_of(
+            *map(jaxprs.digest, traces.of_client(parts.step, parts.shapes))
+        )
     if sources("server", objects):
-        server = parts.server.without_skipping()  # which a resume may turn on
-        start = jax.jit(server.initial_arrays).trace(*parts.shapes.snapshot[:2])
-        traces = start, *server.trace(parts.shapes)
-        found["server"] = jaxprs.digest_of(*map(jaxprs.digest, traces))
+        step = parts.step.replace(skip_nonfinite=False)  # which a resume may turn on
+        found["server"] = jaxprs.digest_of(
+            *map(jaxprs.digest, traces.of_server(step, parts.shapes))
+        )
     if sources("evaluation", objects):
         size = found["eval_batch_size"] = stored.get("eval_batch_size", parts.evaluator.batch_size)
-        traced = parts.evaluator.trace(parts.shapes.snapshot, size, parts.shapes.kept)
+        traced = parts.evaluator.trace(parts.shapes.snapshot, size, parts.shapes.client.kept)
         found["evaluation"] = jaxprs.digest(traced)
     if sources("schedule", objects):
         found["schedule"] = _first_arrivals(sim.schedule, stored.get("schedule"))

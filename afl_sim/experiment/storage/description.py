@@ -15,13 +15,12 @@ import numpy as np
 import afl_sim
 from afl_sim.base import errors
 from afl_sim.data import Data
-from afl_sim.execution.machines import count_cores
+from afl_sim.drivers.machines import count_cores
 from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.settings.config import Config, assign, clone, config_file, settings
 from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
-from afl_sim.experiment.storage.fingerprints import fingerprint
 from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.models import weights
 
@@ -34,7 +33,7 @@ Description = dict[str, Any]
 
 
 def as_json(config: Config) -> dict[str, Any]:
-    """Every setting by its dotted name. A Python object is a dict with its fingerprint."""
+    """Every setting by its dotted name. A Python object is a dict with its name."""
 
     def convert(path: str, value: Any) -> Any:
         if path in PATHS and errors.PATH.test(value):
@@ -50,14 +49,14 @@ def as_json(config: Config) -> dict[str, Any]:
             return str(value)  # which JSON has no number for
         if value is None or isinstance(value, int | float | str):
             return value
-        return {"python": getattr(value, "__name__", type(value).__name__), **fingerprint(value)}
+        return {"python": getattr(value, "__name__", type(value).__name__)}
 
     return {path: convert(path, value) for path, value in settings(config).items()}
 
 
 def describe(built: Built, before_use: dict[str, Any], stored: Description | None) -> Description:
-    """`before_use` is `as_json` from before the build, as tracing may change users' objects."""
-    values = as_json(built.config) | {k: v for k, v in before_use.items() if isinstance(v, dict)}
+    """`before_use` is `as_json` from before the build, which fills in what was left open."""
+    values = as_json(built.config)
     description: Description = {"format_version": FORMAT_VERSION}
     for path, value in values.items():
         section, _, name = path.rpartition(".")
@@ -82,7 +81,7 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
         "earlier_defaults": (stored or {}).get("earlier_defaults", {}),
         "noise_multiplier": built.simulation.privacy and built.simulation.privacy.noise_multiplier,
         "contents": contents,
-        "frozen": weights.digests(built.simulation.parts.jobs.training.task.frozen),
+        "frozen": weights.digests(built.simulation.parts.training.task.frozen),
         "computations": computations.digest_all(built.simulation, objects, earlier),
         "code_changes": [],
         "versions": versions,

@@ -4,7 +4,9 @@ Each value is named by a digest of the operation that gives it and of that opera
 names, the order of independent lines, helper functions and unused values make no difference.
 """
 
+import contextlib
 import hashlib
+import inspect
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +16,6 @@ import numpy as np
 from jax.extend import core
 
 from afl_sim.base.records import is_key, to_host
-from afl_sim.experiment.storage.fingerprints import fingerprint
 
 # These only call another jaxpr. Gradients are traced already, so their custom rules are too.
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
@@ -77,7 +78,8 @@ def _setting(key: str, value: Any) -> object:
     if isinstance(value, np.ndarray | jax.Array):
         return digest_array(value)
     if key == "callback":  # Python that JAX cannot see into
-        return fingerprint(getattr(value, "callback_func", value))
+        with contextlib.suppress(OSError, TypeError):
+            return inspect.getsource(getattr(value, "callback_func", value))
     return None if callable(value) else re.sub(r" at 0x\w+", "", repr(value))
 
 

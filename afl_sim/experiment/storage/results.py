@@ -26,7 +26,7 @@ class Run:
 
     Attributes:
         path: the folder.
-        config: an `afl.Config`, with a dict of fingerprints in place of each Python object.
+        config: an `afl.Config`, with `{"python": its name}` in place of each Python object.
         summary: the content of `summary.json`.
         class_names: what the data calls each label.
         feature_names: a table's features, in their order.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from afl_sim.base import errors
-from afl_sim.core.reports import ROUND_COLUMNS
+from afl_sim.core.columns import ROUND_COLUMNS
 from afl_sim.experiment.settings.build import assemble
 from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone
 from afl_sim.experiment.settings.reuse import Reuse

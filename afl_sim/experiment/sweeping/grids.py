@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from afl_sim import algorithms
-from afl_sim.base import errors
+from afl_sim.base import declarations, errors
 from afl_sim.experiment.settings import extras
 from afl_sim.experiment.settings.config import Config, resolved
 from afl_sim.experiment.settings.config_files import load_with_flags
@@ -90,9 +90,7 @@ def _applying(tuned: list[_Grid], variant: dict[str, str], config: Config) -> li
 def _has_setting(config: Config, path: str) -> bool:
     """Only the rules' own settings are not common to all configs."""
     section, _, name = path.partition(".")
-    declared = {
-        rule: algorithms.declared_settings(getattr(algorithms, rule)) for rule in algorithms.__all__
-    }
+    declared = declarations.by_name(algorithms)
     if section != "algorithm" or not any(name in own for own in declared.values()):
         return True
     setting = declared.get(str(resolved(config).algorithm.name), {}).get(name)

@@ -1,11 +1,8 @@
 """Many runs in one folder, and their comparison."""
 
-import contextlib
 import dataclasses
-import itertools
 import logging
 import pathlib
-import re
 import time
 import traceback
 from collections.abc import Mapping, Sequence
@@ -14,15 +11,14 @@ from typing import TYPE_CHECKING, Any
 from afl_sim.base import errors, tables
 from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.running import runner
-from afl_sim.experiment.settings.config import Config, resolved, validate
+from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.experiment.storage import changes
-from afl_sim.experiment.storage.description import Description, as_json
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping import fairness, report, slurm
-from afl_sim.experiment.sweeping.cells import SEEDS, Cell, label_of
+from afl_sim.experiment.sweeping.cells import Cell, label_of
 from afl_sim.experiment.sweeping.choosing import Outcome, listed_metric
+from afl_sim.experiment.sweeping.differences import differences
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,12 +62,12 @@ def run_sweep(
         cells = [
             Cell(name, tuned, config)
             for name, group in lists.items()
-            for tuned, config in zip(_differences(group), group, strict=True)
+            for tuned, config in zip(differences(group), group, strict=True)
         ]
     else:
         configs = list(configs)
         cells = [
-            Cell(n, "", c, label_of(n)) for n, c in zip(_differences(configs), configs, strict=True)
+            Cell(n, "", c, label_of(n)) for n, c in zip(differences(configs), configs, strict=True)
         ]
     return run_cells(cells, workdir, report.View(against, target, metric, last, band), slurm)
 
@@ -105,7 +101,7 @@ def run_cells(
         if not (root.path / _MARK).exists():
             (root.path / _MARK).touch()
     with root.locked():
-        calls = list(zip((c.config for c in cells), _folders(cells, root.path), strict=True))
+        calls = [(cell.config, root.path.absolute() / cell.folder) for cell in cells]
         # All are checked first, so that a sweep that is refused changes nothing.
         todo = [(config, path) for config, path in calls if not _is_finished(config, path, reuse)]
         results: dict[pathlib.Path, tuple[str, str]] = {}
@@ -125,31 +121,6 @@ def run_cells(
             outcomes.append(Outcome(cell, path.name, status, reason, run))
         with root.writing():
             return report.write(outcomes, root.path, view)
-
-
-def _folders(cells: Sequence[Cell], root: pathlib.Path) -> list[pathlib.Path]:
-    """A name may hold a digest of source, so after a harmless edit the run has another name."""
-    paths = [root.absolute() / cell.folder for cell in cells]
-    spare = sorted({file.parent for file in root.absolute().glob("*/config.json")} - set(paths))
-    for index, cell in enumerate(cells):
-        if spare and not paths[index].exists() and re.search(r"-[0-9a-f]{8}\b", cell.folder):
-            with contextlib.suppress(errors.InputError):  # the cell will report that itself
-                if found := _find_run(cell.config, spare):
-                    spare.remove(found)
-                    paths[index] = found
-    return paths
-
-
-def _find_run(config: Config, folders: Sequence[pathlib.Path]) -> pathlib.Path | None:
-    wanted: dict[str, Description] = {}
-    for path in folders:
-        if stored := Folder(path).description():
-            reading = repr(stored["earlier_defaults"])
-            if reading not in wanted:
-                wanted[reading] = runner.build_like(config, stored).description
-            if changes.is_surely_same(stored, wanted[reading]):
-                return path
-    return None
 
 
 def _is_finished(config: Config, path: pathlib.Path, reuse: Reuse) -> bool:
@@ -173,23 +144,3 @@ def _run_cell(config: Config, path: pathlib.Path, reuse: Reuse | None = None) ->
         traceback.print_exc()
         return "failed", repr(error)
     return run.summary["status"], run.summary["reason"]
-
-
-def _differences(configs: Sequence[Config]) -> list[str]:
-    """For each config, the settings other than seeds in which the list is not uniform."""
-    for config in configs:
-        validate(config)
-    given, values = [as_json(c) for c in configs], [as_json(resolved(c)) for c in configs]
-    paths = [path for path in dict.fromkeys(itertools.chain(*values)) if path not in SEEDS]
-
-    def differs(path: str, settings: list[dict[str, Any]]) -> bool:
-        return any(own.get(path) != settings[0].get(path) for own in settings)
-
-    varied = [path for path in paths if differs(path, given) and differs(path, values)]
-
-    def text(value: Any) -> str:
-        if isinstance(value, dict):
-            return f"{value['python']}-{value['code'][:4]}{value['assembly'][:4]}"
-        return str(value)
-
-    return [", ".join(f"{path}={text(own.get(path))}" for path in varied) for own in values]

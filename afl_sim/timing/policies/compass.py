@@ -3,12 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Generator
-from typing import Any
+from typing import Annotated, Any
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import checked
 from afl_sim.timing.jobs import Job
 from afl_sim.timing.server import Server
 
+Steps = Annotated[int | None, errors.COUNT]
 _NEWEST_WEIGHT, _PATIENCE = 0.9, 1.5  # in the estimate of a speed; times the expected duration
 
 
@@ -21,8 +23,9 @@ class _Group:
     arrived: list[Job] = dataclasses.field(default_factory=list)  # held until it commits
 
 
+@checked
 def fedcompass(
-    server: Server, *, min_steps: int | None = None, max_steps: int | None = None
+    server: Server, *, min_steps: Steps = None, max_steps: Steps = None
 ) -> Generator[Any, Any, None]:
     """Groups arrive together, by taking from Qmin to Qmax steps (Li et al., arXiv 2309.14675).
 
@@ -32,9 +35,9 @@ def fedcompass(
     that a client is set to, and Qmin is `min_steps`, by default a fifth of it. A full buffer is
     committed at once.
     """
-    (errors.COUNT | errors.NONE).check(max_steps=max_steps)
     most = max_steps or int(server.steps.max())
-    (errors.whole(1, most) | errors.NONE).check(min_steps=min_steps)
+    if (min_steps or 1) > most:
+        raise errors.ArgumentError("min_steps", f"must be at most max_steps, which is {most:,}.")
     compass = _Compass(server, min_steps or max(1, round(most / 5)), most)
     for client in range(server.num_clients):
         server.start(client, most)

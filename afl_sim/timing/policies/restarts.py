@@ -3,21 +3,22 @@
 import collections
 import math
 from collections.abc import Generator
-from typing import Any
+from typing import Annotated, Any
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import checked
 from afl_sim.timing.server import Server
 
 
+@checked
 def ringmaster(
-    server: Server, *, restart_staleness: int | None = None
+    server: Server, *, restart_staleness: Annotated[int | None, errors.EVERY] = None
 ) -> Generator[Any, Any, None]:
     """Async, but a running job is restarted once its staleness reaches R (arXiv 2501.16168).
 
     R is `restart_staleness`, by default N / B rounded up, which is async mode's mean staleness.
     The client that fills the buffer gets the new version. The paper has B = 1 and one step.
     """
-    (errors.EVERY | errors.NONE).check(restart_staleness=restart_staleness)
     limit = restart_staleness or math.ceil(server.num_clients / server.buffer_size)
     oldest_first = collections.deque(map(server.start, range(server.num_clients)))
     while True:

@@ -3,35 +3,43 @@
 import itertools
 import math
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import checked
 from afl_sim.timing.jobs import Job
 from afl_sim.timing.server import Server
 
-EXPLORATION = errors.number(0, 1)
 _EXPLORATION_DECAY, _LEAST_EXPLORATION = 0.98, 0.3
 _PREFERRED_PERCENTILE = 30  # FedScale's. Oort's own code starts at 10, and raises it as it goes
 
 
-def power_of_choice(server: Server, *, candidates: int | None = None) -> Generator[Any, Any, None]:
+@checked
+def power_of_choice(
+    server: Server, *, candidates: Annotated[int | None, errors.CLIENTS] = None
+) -> Generator[Any, Any, None]:
     """Of d clients drawn by their size, the B with the highest loss train (Cho et al. 2020).
 
     d is `candidates`, by default 2B. The loss is the current model's, on all of a client's training
     examples. Probing takes no simulated time, and its bytes are not counted.
     """
     size = server.buffer_size
-    (errors.whole(size, 10**7) | errors.NONE).check(candidates=candidates)
+    if (candidates or size) < size:
+        raise errors.ArgumentError("candidates", f"must be at least the buffer size, {size:,}.")
     server.set_weights(server.sizes)
     while (drawn := server.draw(candidates or 2 * size)) or server.offline:
         losses = yield server.probe(drawn)
         yield from _round(server, [drawn[i] for i in np.argsort(-losses, kind="stable")[:size]])
 
 
+@checked
 def oort(
-    server: Server, *, exploration: float = 0.9, preferred_duration: float | None = None
+    server: Server,
+    *,
+    exploration: Annotated[float, errors.number(0, 1)] = 0.9,
+    preferred_duration: Annotated[float | None, errors.POSITIVE] = None,
 ) -> Generator[Any, Any, None]:
     """Trains the clients of the highest utility, and explores unseen ones (Lai et al. 2021).
 
@@ -46,8 +54,6 @@ def oort(
     mean. It also knows the durations of unseen clients, adapts T, clips u, can keep a blacklist,
     and draws among the best where we take them.
     """
-    EXPLORATION.check(exploration=exploration)
-    (errors.POSITIVE | errors.NONE).check(preferred_duration=preferred_duration)
     reward, last_round, duration = np.zeros((3, server.num_clients))
     seen, size, least = np.zeros(0, int), server.buffer_size, min(exploration, _LEAST_EXPLORATION)
     examples = np.minimum(server.sizes, server.steps * server.batch_size)

@@ -1,0 +1,57 @@
+"""The field's algorithms by name, each a client and an aggregator.
+
+N clients, a buffer of B; x is the model, delta = z - start a job's update, t its staleness, n_i
+the client's size and eta the server's learning rate. `plain`, `area` and `mifa` scale the client's
+step by s_i = N n_i / n, and all others by 1.
+
+Two arguments recur:
+
+- `client`: how a job trains, as an `afl.Client`. The algorithm adds what its paper changes.
+- `server_learning_rate`: eta. `fedasync` and `feddyn` have none, and for `area` it must be 1.
+
+In a config, each keyword argument is a field of `algorithm`.
+
+Examples:
+    >>> from afl_sim import Client
+    >>> client = Client(learning_rate=0.05, steps=10)
+    >>> algorithm = fedbuff(client, server_learning_rate=0.5, staleness_weight="hinge")
+    >>> algorithm.client.steps
+    10
+"""
+
+from afl_sim.algorithms.asynchronous import area, ca2fl, fadas, fedasync, fedbuff, fedvarp, mifa
+from afl_sim.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedyogi, plain
+from afl_sim.algorithms.compression import qafel
+from afl_sim.algorithms.drift import feddyn, fednova, fedprox, scaffold
+from afl_sim.algorithms.personal import centralized, ditto, fedbn, fedper, local
+from afl_sim.algorithms.protocol import Algorithm as Algorithm
+from afl_sim.algorithms.robust import krum, median, trimmed_mean
+
+__all__ = [
+    "area",
+    "ca2fl",
+    "centralized",
+    "ditto",
+    "fadas",
+    "fedadagrad",
+    "fedadam",
+    "fedasync",
+    "fedavg",
+    "fedavgm",
+    "fedbn",
+    "fedbuff",
+    "feddyn",
+    "fednova",
+    "fedper",
+    "fedprox",
+    "fedvarp",
+    "fedyogi",
+    "krum",
+    "local",
+    "median",
+    "mifa",
+    "plain",
+    "qafel",
+    "scaffold",
+    "trimmed_mean",
+]

@@ -1,0 +1,77 @@
+"""The hooks of two client methods as those of one. `Client.wrap` gives the rules."""
+
+from typing import Any
+
+import jax
+
+from afl_sim.base import errors, traffic
+from afl_sim.base.records import Tree
+
+
+def compose(inner: Any, outer: Any, name: str, nest: bool) -> dict[str, Any]:
+    if inner.personal and outer.personal:
+        raise errors.InputError(
+            f"The method {name} gives each client a personal model, and so does its client."
+        )
+    is_nested = nest or bool(inner.init_state and outer.init_state)
+
+    def split(state: Tree) -> list[Tree]:
+        if is_nested:
+            return [state["own"], state[name]]
+        return [None, state] if outer.init_state else [state, None]
+
+    def join(states: list[Tree]) -> Tree:
+        if is_nested:
+            return {"own": states[0], name: states[1]}
+        return states[1] if outer.init_state else states[0]
+
+    def calls(hook: str, local: Any) -> list[tuple[int, Any, Any]]:
+        """For each method that has the hook: its place, its function, and what it knows."""
+        functions = getattr(inner, hook), getattr(outer, hook)
+        keys, states = [local.key] * 2, split(local.state)
+        if hook == "finish" and (is_nested or all(functions)):
+            keys = list(jax.random.split(local.key))
+        elif all(functions):
+            keys[1] = jax.random.fold_in(local.key, 1)
+        places = (place for place, function in enumerate(functions) if function)
+        return [(i, functions[i], local.replace(state=states[i], key=keys[i])) for i in places]
+
+    def init_state(params: Tree) -> Tree:
+        return join([own.init_state and own.init_state(params) for own in (inner, outer)])
+
+    def begin(params: Tree, state: Tree, local: Any) -> Tree:
+        for _, hook, view in reversed(calls("begin", local)):
+            params = hook(params, view.state, view)
+        return params
+
+    def rule(gradient: Tree, params: Tree, local: Any) -> Tree:
+        for _, hook, view in calls("rule", local):
+            gradient = hook(gradient, params, view)
+        return gradient
+
+    def update_state(params: Tree, state: Tree, local: Any) -> Tree:
+        states = split(state)
+        for place, hook, view in calls("update_state", local):
+            states[place] = hook(params, view.state, view)
+        return join(states)
+
+    def finish(params: Tree, state: Tree, local: Any) -> tuple[Tree, Tree]:
+        states, delta = split(state), local.delta
+        for place, hook, view in calls("finish", local):
+            delta, states[place] = hook(params, view.state, view.replace(delta=delta))
+        return delta, join(states)
+
+    def personal(params: Tree, state: Tree) -> Tree:
+        own, method = split(state)
+        return outer.personal(params, method) if outer.personal else inner.personal(params, own)
+
+    hooks = [init_state, begin, rule, update_state, finish, personal]
+    used = {
+        f.__name__: f for f in hooks if getattr(inner, f.__name__) or getattr(outer, f.__name__)
+    }
+    return used | {"traffic": traffic.in_turn(effect_of(inner), effect_of(outer))}
+
+
+def effect_of(client: Any) -> traffic.Effect | None:
+    """What a `finish` sends is unknown, unless the client says it."""
+    return client.traffic or (traffic.unknown if client.finish else None)

@@ -1,0 +1,1 @@
+"""The two ways to call the step: from the host, and in a compiled loop."""

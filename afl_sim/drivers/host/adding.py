@@ -1,0 +1,77 @@
+"""Two ways to call the step's `add` for several arrivals: in one kernel, or one by one."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from afl_sim.aggregators import Update
+from afl_sim.base.records import Tree, count_bytes
+from afl_sim.core.parts import Parts
+from afl_sim.core.state import Buffer, ClientState
+from afl_sim.core.step import Step
+from afl_sim.drivers import loops, tuning
+from afl_sim.drivers.sharing import Jit
+
+Added = tuple[Buffer, list[ClientState], Any]  # and the losses
+
+
+class Adder(NamedTuple):
+    add: Callable[[Buffer, list[ClientState], list[Update], np.ndarray], Added]
+    capacity: int  # the arrivals that it takes at once, among which no client's state may repeat
+    is_grouped: bool
+
+
+def choose(parts: Parts, platform: str, may_group: bool, job_operations: float, jit: Jit) -> Adder:
+    (snapshot, buffer, client), size = map(count_bytes, parts.shapes), parts.schedule.buffer_size
+    small = tuning.SMALL_MODEL_BYTES_ON_CPU if platform == "cpu" else tuning.SMALL_MODEL_BYTES
+    if may_group and max(snapshot, client, buffer / tuning.SMALL_MODELS_IN_A_SMALL_STATE) <= small:
+        capacity = math.ceil(size / math.ceil(size / tuning.MAX_ADDS_IN_A_GROUP))
+        return Adder(_grouped(parts.step, capacity, platform, jit), capacity, True)
+    is_large = buffer > max(small, tuning.MAX_MODELS_COPIED * snapshot)
+    capacity = min(size, int(tuning.OPERATIONS_BETWEEN_COPIES / job_operations)) if is_large else 1
+    return Adder(_one_by_one(parts.step, jit), max(1, capacity), False)
+
+
+def _one_by_one(step: Step, jit: Jit) -> Callable[..., Added]:
+    """Nobody sees the buffer between two of these adds, so all but the first write in place."""
+    copying, overwriting = jit(step.add), jit(step.add, donate_argnums=(0,))
+
+    def add(buffer: Buffer, clients: list[ClientState], updates: list[Update], ids: Any) -> Added:
+        later, losses = list[ClientState](), []
+        for arguments in zip(clients, updates, ids, strict=True):
+            buffer, client, loss = (overwriting if later else copying)(buffer, *arguments)
+            later.append(client)
+            losses.append(loss)
+        return buffer, later, losses
+
+    return add
+
+
+def _grouped(step: Step, capacity: int, platform: str, jit: Jit) -> Callable[..., Added]:
+    def turn(buffer: Buffer, arguments: Tree) -> tuple[Buffer, Tree]:
+        buffer, *outputs = step.add(buffer, *arguments)
+        return buffer, outputs
+
+    @jit
+    def add_several(buffer: Buffer, clients: Any, updates: Any, ids: jax.Array) -> Added:
+        clients, updates = loops.stack(clients), loops.stack(updates)
+        # The loop ends before the padding, whose ids are all 0, or where the run is to end.
+        goes_on = ids.any(axis=1) & (jnp.isfinite(updates.loss) | step.skip_nonfinite)
+        count, outputs = jnp.cumprod(goes_on).sum(), [clients, updates.loss]
+        buffer, (later, losses) = loops.scan_first(
+            count, turn, buffer, (clients, updates, ids), outputs, platform
+        )
+        return buffer, loops.unstack(later, capacity), losses
+
+    def add(buffer: Buffer, clients: list[ClientState], updates: list[Update], ids: Any) -> Added:
+        padded = np.zeros((capacity, ids.shape[1]), np.uint32)
+        padded[: len(ids)] = ids
+        return add_several(
+            buffer, loops.pad(clients, capacity), loops.pad(updates, capacity), padded
+        )
+
+    return add

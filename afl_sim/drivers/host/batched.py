@@ -1,0 +1,159 @@
+"""Many jobs in one call: `vmap` on each device, sharded over all devices and hosts."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from afl_sim.base.records import Tree
+from afl_sim.clients.client import count_steps
+from afl_sim.clients.job import Job, Result, Training
+from afl_sim.core.evaluation import Scores
+from afl_sim.data.dataset import Batch
+from afl_sim.drivers import loops, tuning
+from afl_sim.drivers.host.executor import Pending, finished, pending
+from afl_sim.drivers.host.kernels import Kernels
+
+_JOBS, _EVERYWHERE = PartitionSpec("jobs"), PartitionSpec()
+_stack_jobs, _unstack = jax.jit(loops.stack_jobs), jax.jit(loops.unstack, static_argnums=1)
+
+
+class Batched:
+    """Every host runs the same server on the same results, and trains only its share of jobs.
+
+    A batch's width is its number of jobs, with any padding.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        example: Job,
+        max_width: int,
+        buffer_size: int,
+        devices: Sequence[Any],
+        home: Any,
+    ) -> None:
+        self._training, self._devices, self._home = training, devices, home
+        # Three widths, and so few compilations. A sync round has B jobs ready, and never more.
+        each = max_width // len(devices)
+        least = min(each, -(-buffer_size // len(devices)))
+        shares = least, round(math.sqrt(least * each)), each
+        self._widths = sorted({share * len(devices) for share in shares})
+        mesh = Mesh(np.array(devices), ("jobs",))
+        self._split, self._whole = NamedSharding(mesh, _JOBS), NamedSharding(mesh, _EVERYWHERE)
+        shard = functools.partial(jax.shard_map, mesh=mesh, out_specs=_JOBS, check_vma=False)
+        self._frozen = jax.tree.map(self._everywhere, training.task.frozen)
+
+        def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+            mapped = functools.partial(_for_each_job, function)
+            kernel = jax.jit(shard(mapped, in_specs=(_EVERYWHERE, _JOBS)))
+            return lambda *arguments: kernel(self._frozen, arguments)
+
+        self.kernels = Kernels(training, example, devices[0].platform, jit, many=True)
+        self.look_ahead = tuning.LOOK_AHEAD * max_width
+        self.read_lag = tuning.BATCHED_READ_LAG if self.kernels.short else 0
+        self._take = jax.jit(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
+        self._replicate = jax.jit(lambda tree: tree, out_shardings=self._whole)
+        self._at_home = jax.jit(self._all_at_once) if self._needs_no_moves() else None
+
+    def launch(self, ready: dict[int, Job], needed: list[int]) -> dict[int, Pending]:
+        launched: dict[int, Pending] = {}
+        # Nothing starts before it is needed, since more jobs may become ready by then.
+        while missing := [index for index in needed if index not in launched]:
+            # The longest job sets a batch's cost, so only jobs within a factor of 2 go together.
+            length = self._length(ready[missing[0]])
+            rest = sorted(ready.keys() - launched.keys())
+            alike = [index for index in rest if self._length(ready[index]) == length]
+            width = self._choose_width(len(set(missing).intersection(alike)), len(alike))
+            results = self._train([ready[index] for index in alike[:width]], width)
+            launched |= pending(alike[:width], finished(results))
+        return launched
+
+    def evaluate(self, score: Callable[[], Scores]) -> Future[Scores]:
+        if self._split.is_fully_addressable:
+            return finished(score())
+        # Hosts that round differently must still stop at the same round.
+        return finished(multihost_utils.broadcast_one_to_all(jax.device_get(score())))
+
+    def _needs_no_moves(self) -> bool:
+        """With nothing to move between devices, a batch is one call in place of dozens."""
+        return list(self._devices) == [self._home] and self.kernels.compiled_whole
+
+    def _choose_width(self, needed: int, ready: int) -> int:
+        """A full batch if one holds the needed jobs: those left over will fill a later one."""
+        full = [width for width in self._widths if needed <= width <= ready]
+        return max(full) if full else next((w for w in self._widths if w > ready), self._widths[-1])
+
+    def _train(self, jobs: list[Job], width: int) -> list[Result]:
+        plans = [self._training.plan(job) for job in jobs]
+        steps = max(len(counts) for _, counts in plans)
+        indices = np.zeros((width, steps, self._training.client.batch_size), np.int32)
+        counts = np.zeros((width, steps), np.int32)
+        for row, (own_indices, own_counts) in enumerate(plans):
+            indices[row, : len(own_counts)] = own_indices
+            counts[row, : len(own_counts)] = own_counts
+        jobs, usual = loops.pad(jobs, width), not any(job.ids.steps for job in jobs)
+        if self._at_home and usual:
+            return self._at_home(*loops.split_ids(jobs), self._examples, indices, self._frozen)
+        plan = indices, counts, self._gather, self._put
+        result = self.kernels.train(self._stack(jobs), *plan, usual_steps=usual)
+        local = jax.tree.map(lambda x: x.addressable_data(0), self._replicate(result))
+        return _unstack(jax.device_put(local, self._home), width)
+
+    def _all_at_once(
+        self, without_ids: Tree, ids: Any, examples: Batch, indices: Any, frozen: Tree
+    ) -> Tree:
+        jobs = loops.stack_jobs(without_ids, ids)
+        results = _for_each_job(self.kernels.on_batches, frozen, (jobs, _take(examples, indices)))
+        return loops.unstack(results, len(ids))
+
+    def _stack(self, jobs: list[Job]) -> Job:
+        each, shards = len(jobs) // len(self._devices), []
+        for place, device in enumerate(self._devices):
+            if device in self._split.addressable_devices:
+                share = loops.split_ids(jobs[place * each : (place + 1) * each])
+                shards.append(jax.device_put(_stack_jobs(*share), device))
+
+        def join(*parts: jax.Array) -> jax.Array:
+            shape = (len(jobs), *parts[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, self._split, list(parts))
+
+        return jax.tree.map(join, *shards)
+
+    def _gather(self, indices: np.ndarray) -> Batch:
+        return self._take(self._examples, self._put(indices))
+
+    def _put(self, array: np.ndarray, sharding: NamedSharding | None = None) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, sharding or self._split, array.__getitem__)
+
+    def _everywhere(self, array: jax.Array) -> jax.Array:
+        if len(self._devices) == 1:
+            return jax.device_put(array, self._devices[0])
+        return self._put(np.asarray(array), self._whole)
+
+    @functools.cached_property
+    def _examples(self) -> Batch:
+        examples = self._training.data.train
+        if self._at_home:
+            return jax.device_put(examples, self._home)
+        return {key: self._put(x, self._whole) for key, x in examples.items()}
+
+    def _length(self, job: Job) -> int:
+        if job.ids.steps or self._training.client.epochs is None:
+            return int(job.ids.steps).bit_length()
+        return int(count_steps(self._training.client, np.array(job.ids.size))).bit_length()
+
+
+def _for_each_job(function: Callable[..., Any], frozen: Tree, arguments: tuple[Any, ...]) -> Any:
+    """All jobs share one copy of the frozen parameters."""
+    return jax.vmap(lambda job, *rest: function(job._replace(frozen=frozen), *rest))(*arguments)
+
+
+def _take(examples: Batch, indices: jax.Array) -> Batch:
+    return {key: array[indices] for key, array in examples.items()}

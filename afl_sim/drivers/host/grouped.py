@@ -1,0 +1,71 @@
+"""Short jobs of a small model on a CPU, several to a call."""
+
+import collections
+import contextlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from afl_sim.base.records import Tree
+from afl_sim.clients.job import Job, Result, Training
+from afl_sim.data.dataset import Batch
+from afl_sim.drivers import loops, tuning
+from afl_sim.drivers.host.kernels import Kernels
+from afl_sim.drivers.sharing import Jit
+
+
+class GroupedJobs:
+    """Trains up to `capacity` jobs, one after another, and does not wait for them."""
+
+    def __init__(self, training: Training, kernels: Kernels, jit: Jit) -> None:
+        self.capacity = tuning.JOBS_IN_A_GROUP
+        self._training, self._kernels, self._call = training, kernels, jit(self._one_by_one)
+        # Fresh memory for each call would cost a tenth of the rate in page faults.
+        self._lent: collections.deque[tuple[Batch, Any]] = collections.deque()
+
+    def train(self, jobs: list[Job]) -> list[Result]:
+        indices, batches = np.array([self._training.plan(job)[0] for job in jobs]), self._buffers()
+        for key, array in self._training.data.train.items():
+            array.take(indices, 0, batches[key][: len(jobs)], "clip")  # "raise" would copy twice
+        without_ids, ids = loops.split_ids(loops.pad(jobs, self.capacity))
+        ids[len(jobs) :] = 0
+        results = self._call(without_ids, ids, batches)
+        self._lent.append((batches, results[-1].loss))
+        return results[: len(jobs)]
+
+    def _buffers(self) -> Batch:
+        """JAX reads them in place, so they are free again only when their call has ended."""
+        with contextlib.suppress(IndexError):
+            batches, loss = self._lent.popleft()
+            if loss.is_ready():
+                return batches
+            self._lent.appendleft((batches, loss))
+        client = self._training.client
+        return {
+            key: _aligned((self.capacity, client.steps, client.batch_size, *x.shape[1:]), x.dtype)
+            for key, x in self._training.data.train.items()
+        }
+
+    def _one_by_one(self, without_ids: list[Tree], ids: jax.Array, batches: Batch) -> list[Result]:
+        # The steps of all jobs in a row, so that no job's batches are copied out.
+        steps = {key: x.reshape(-1, *x.shape[2:]) for key, x in batches.items()}
+
+        def train(first: jax.Array, job: Job) -> tuple[jax.Array, Result]:
+            result = self._kernels.all_steps(job, lambda step: loops.row(steps, first + step))
+            return first + int(self._training.client.steps), result
+
+        jobs = loops.stack_jobs(without_ids, ids)
+        count = ids.any(axis=1).sum()  # the ids of padding are all 0, and no client's size is
+        shapes = self._kernels.result_shapes
+        blank = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), shapes)
+        results = loops.scan_first(count, train, jnp.int32(0), jobs, blank, "cpu")[1]
+        return loops.unstack(results, self.capacity)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX copies an array that does not start at a multiple of 64."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)

@@ -1,0 +1,255 @@
+"""All that a seed decides about some rounds, as a pytree."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from afl_sim.base import errors
+from afl_sim.base.records import Record, Tree
+from afl_sim.core import asm, traces
+from afl_sim.core.evaluation import TEST, VALIDATION
+from afl_sim.core.parts import Parts
+from afl_sim.core.state import State
+from afl_sim.data.dataset import Batch
+from afl_sim.drivers import sharing
+from afl_sim.drivers.scan import stretches
+from afl_sim.drivers.scan.rounds import Layout
+from afl_sim.drivers.scan.scores import Owners
+from afl_sim.drivers.scan.stretches import Rounds, Stretch
+from afl_sim.models.task import example_losses
+from afl_sim.timing.events import UnansweredError
+from afl_sim.timing.schedule import stretch as events_of
+
+TRAIN = "train"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin(Record):
+    """What a plan keeps on the host.
+
+    Attributes:
+        parts: of the simulation that made it.
+        start: the state that it follows. Only its counts are used.
+        rows: the rounds that are evaluated, counted from the plan's first.
+        slots: how many there are for versions, and for clients.
+        account: of privacy, after the last round.
+    """
+
+    parts: Parts
+    start: State
+    stretch: Stretch
+    layout: Layout
+    rows: tuple[int, ...]
+    slots: tuple[int, int]
+    account: Any
+    is_stacked: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Plan(Record):
+    """Some rounds of a simulation, for `Simulation.scan`: arrivals, batches, keys and version 0.
+
+    It is a pytree that `Simulation.plan` makes, and its fields are for afl_sim's own use.
+    """
+
+    rounds: Rounds
+    initial_model: Tree
+    owners: dict[str, Owners]
+    columns: dict[str, Any]  # those that are known without training
+    examples: dict[str, Batch] | None  # preprocessed, if stacked plans differ in them
+    num_examples: Any
+    origin: Origin = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"Plan(rounds={len(self.origin.stretch.live_versions)})"
+
+
+def make(parts: Parts, rounds: int | None, time: float | None, after: State | None) -> Plan:
+    _refuse_host_metrics(parts)
+    try:
+        start = after or _opening(parts)
+        events = list(events_of(parts.schedule, start.arrivals, rounds, time))
+        if events and events[-1].question:
+            raise UnansweredError
+    except UnansweredError:
+        raise errors.InputError(
+            "schedule.policy asks for losses, so its arrivals cannot be planned. Use sim.run."
+        ) from None
+    if not events:
+        raise errors.InputError("There is no arrival to plan within those limits.")
+    stretch = stretches.follow(start.asm, events, start.clients.keys())
+    arrays = stretches.as_arrays(parts, stretch, start.arrivals, start.counts.open_round.arrivals)
+    count, every = len(stretch.live_versions), parts.evaluator.settings.every
+    rows = [r for r in range(count) if (start.version + r + 1) % every == 0 or r == count - 1]
+    sizes = np.unique(arrays.size[arrays.size > 0]).tolist()
+    layout = Layout(
+        tuple(sizes) if parts.schedule.traits.rounds_vary else (),
+        has_gaps=bool((arrays.index < 0).any()),
+        may_stay_open=not events[-1].committed,
+        steps_vary=bool((arrays.counts < arrays.examples.shape[-1]).any()),
+    )
+    columns, account = _known_columns(parts, start, stretch, rows)
+    slots = max(stretch.slots.values()) + 1, len(stretch.clients) + 1
+    origin = Origin(parts, start, stretch, layout, tuple(rows), slots, account)
+    data = parts.training.data
+    clients = {TEST: data.test_clients, VALIDATION: data.validation_clients}
+    owners = {k: _owners(own, stretch) for k, own in clients.items() if own is not None}
+    return Plan(arrays, parts.initial_model, owners, columns, None, len(data.clients), origin)
+
+
+def examples_of(parts: Parts) -> dict[str, Batch]:
+    data = parts.training.data
+    sets = {TRAIN: data.train, TEST: data.test, VALIDATION: data.validation}
+    return {name: own for name, own in sets.items() if own is not None}
+
+
+def _refuse_host_metrics(parts: Parts) -> None:
+    names = [f"model.metrics={name}" for name in parts.evaluator.summaries]
+    if parts.report or names:
+        name = "report" if parts.report else names[0]
+        raise errors.InputError(f"{name} is computed on the host, so a scan cannot. Use sim.run.")
+
+
+def _opening(parts: Parts) -> State:
+    """The first state, without its arrays."""
+    return parts.opening(asm.create(0, {}, parts.schedule.initial_lookup()), None, None, None)
+
+
+def _owners(clients: np.ndarray, stretch: Stretch) -> Owners:
+    slots = np.array([stretch.clients.get(client, 0) for client in clients.tolist()], np.int32)
+    return Owners(clients.astype(np.int32), slots, np.ones(len(clients), np.float32))
+
+
+def _known_columns(
+    parts: Parts, state: State, stretch: Stretch, rows: list[int]
+) -> tuple[dict[str, np.ndarray], Any]:
+    """Also gives the account of privacy at the end. It depends on the schedule alone."""
+    found: list[dict[str, Any]] = []
+    accounts: Any = itertools.repeat(None)
+    if parts.accountant and state.account:
+        before = events_of(
+            parts.schedule, state.arrivals - state.counts.open_round.arrivals, 1, None
+        )
+        events = [
+            *itertools.islice(before, state.counts.open_round.arrivals),
+            *itertools.chain(*stretch.events),
+        ]
+        accounts = parts.accountant.accounts(state.account, iter(events))
+    account, version = state.account, state.version
+    for first, last in itertools.pairwise([-1, *rows]):
+        events = list(itertools.chain(*stretch.events[first + 1 : last + 1]))
+        *_, account = itertools.islice(accounts, last - first)
+        counts = state.counts.after(events, state.arrivals, stretch.live_versions[last])
+        state = state.replace(arrivals=state.arrivals + len(events), counts=counts, account=account)
+        found.append(
+            parts.completed(state, {"round": version + last + 1, **(counts.last_round or {})})
+        )
+    names = [name for name in (found or [{}])[0] if name != "clipped_share"]
+    types = dict.fromkeys(["bytes_up", "bytes_down"], float)  # which 32 bits may not hold
+    return {k: np.array([row[k] for row in found], types.get(k)) for k in names}, account
+
+
+def stack_plans(plans: Sequence[Plan]) -> Plan:
+    """One plan with a leading axis, for `jax.vmap(sim.scan)`.
+
+    Args:
+        plans: of as many first rounds each, from simulations that differ only in their seeds.
+    """
+    origins = [plan.origin for plan in plans]
+    if not origins or any(own.is_stacked or own.start.arrivals for own in origins):
+        raise errors.ArgumentError("plans", "must come from sim.plan, without after.")
+    first, layouts = origins[0], [own.layout for own in origins]
+    if len({(own.rows, len(own.stretch.events), own.layout.may_stay_open) for own in origins}) > 1:
+        raise errors.ArgumentError("plans", "must have the same rounds. Plan by rounds, not time.")
+    for own in origins[1:]:
+        require_alike(first.parts, own.parts)
+    if len({_algorithm_key(own.parts, first.parts) for own in origins}) > 1:
+        raise errors.InputError(
+            "The simulations of these plans differ in their algorithm or privacy.seed, and one "
+            "of them would scan all. To map over settings, give sim.scan an algorithm."
+        )
+    if not all(has_same_examples(first.parts, own.parts) for own in origins[1:]):
+        plans = [plan.replace(examples=_preprocessed(plan.origin.parts)) for plan in plans]
+    steps = {plan.rounds.counts.shape for plan in plans}
+    layout = Layout(
+        tuple(sorted({size for own in layouts for size in own.sizes})),
+        any(own.has_gaps for own in layouts),
+        layouts[0].may_stay_open,
+        len(steps) > 1 or any(own.steps_vary for own in layouts),
+    )
+    slots = tuple(np.max([own.slots for own in origins], axis=0).tolist())
+    origin = first.replace(layout=layout, slots=slots, is_stacked=True)
+    return jax.tree.map(_stack, *(plan.replace(origin=origin) for plan in plans))
+
+
+def _stack(*leaves: Any) -> jax.Array:
+    """Zeros fill shorter ones up: steps that are left out, and examples that do not count."""
+    shape = np.max(list(map(np.shape, leaves)), axis=0)
+    if all(np.shape(leaf) == tuple(shape) for leaf in leaves):
+        return jnp.stack(leaves)
+    return jnp.array([np.pad(own, [(0, n) for n in shape - own.shape]) for own in leaves])
+
+
+def require_alike(parts: Parts, other: Parts) -> None:
+    """Of two simulations whose plans one of them is to scan."""
+
+    def facts(own: Parts) -> dict[str, Any]:
+        client = own.training.client
+        return {
+            "number of clients or buffer size": (
+                own.schedule.num_clients,
+                own.schedule.buffer_size,
+            ),
+            "rounds of varying size": own.schedule.traits.rounds_vary,
+            "client.steps, epochs or batch_size": (client.steps, client.epochs, client.batch_size),
+            "privacy": own.accountant and own.accountant.terms,
+            "validation examples": own.training.data.validation is None,
+            "task. If that is fitted to the data, give them one data.seed": _task_key(own),
+        }
+
+    if parts is not other:
+        for (name, ours), theirs in zip(facts(parts).items(), facts(other).values(), strict=True):
+            if ours != theirs:
+                raise errors.InputError(f"The simulations of these plans differ in their {name}.")
+
+
+def _task_key(parts: Parts) -> Any:
+    training = parts.training
+    batch = jax.eval_shape(training.data.preprocess, training.batch_shapes(2))
+
+    def losses(model: Tree, batch: Batch) -> Any:
+        return example_losses(training.task, model[0], model[1], batch, jax.random.key(0))
+
+    return sharing.identity(jax.make_jaxpr(losses)(parts.initial_model, batch))
+
+
+def _algorithm_key(parts: Parts, first: Parts) -> Any:
+    """Traced on the first's data, so that only the algorithm can differ."""
+    training = first.training.replace(client=parts.training.client)
+    step = parts.with_examples(len(training.data.clients)).step.replace(training=training)
+    traced = *traces.of_server(step, parts.shapes), *traces.of_client(step, parts.shapes)
+    return tuple(sharing.identity(own.jaxpr) for own in traced)
+
+
+def has_same_examples(parts: Parts, other: Parts) -> bool:
+    def leaves(own: Parts) -> list[Any]:
+        data = own.training.data
+        scaled = data.preprocess({key: array[:64] for key, array in data.train.items()})
+        return jax.tree.leaves((examples_of(own), scaled))
+
+    return all(
+        a is b or np.array_equal(a, b) for a, b in zip(*map(leaves, (parts, other)), strict=True)
+    )
+
+
+def _preprocessed(parts: Parts) -> dict[str, Batch]:
+    data = parts.training.data
+    if data.augment:
+        raise errors.InputError("With data.augment, stacked plans need one data.seed.")
+    return {name: jax.device_get(data.preprocess(own)) for name, own in examples_of(parts).items()}

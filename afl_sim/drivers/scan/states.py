@@ -1,0 +1,69 @@
+"""From a state to dense arrays, and from those to a later state. The arrays may be tracers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from afl_sim.base.records import Tree, is_key
+from afl_sim.core import asm
+from afl_sim.core.state import Buffer, State, current, has_client_states, of_client
+from afl_sim.drivers.scan.rounds import Dense
+from afl_sim.drivers.scan.stretches import Stretch
+
+
+def to_dense(state: State, stretch: Stretch, versions: int, clients: int) -> Dense:
+    """With that many slots."""
+    snapshots = [asm.snapshots(state.asm)[version] for version in stretch.loaded]
+    known = [of_client(state, client) for client in (stretch.clients if state.clients else ())]
+    buffer, rows = Buffer(state.aggregator, state.tally), _stack([state.newcomer, *known], clients)
+    return Dense(_stack(snapshots, versions), current(state), buffer, rows)
+
+
+def advanced(state: State, dense: Dense, stretch: Stretch, span: range) -> State:
+    """The state after that `span` of the stretch's rounds."""
+    events = list(itertools.chain(*stretch.events[span.start : span.stop]))
+    made = range(span.start, span.stop - (not events[-1].committed))
+    version = state.version + len(made)
+    changes = {c: v for event in events for own in (event.before, event.after) for c, v in own}
+    new = sorted({own for own in changes.values() if state.version < own < version})
+    snapshots = dict(zip(new, _rows(dense.history, [stretch.slots[v] for v in new]), strict=True))
+    arrived = list({event.client for event in events}) if has_client_states(state) else []
+    clients = _rows(dense.clients, [stretch.clients[client] for client in arrived])
+    live_versions = stretch.live_versions[made[-1]] if made else 0
+    return state.replace(
+        arrivals=state.arrivals + len(events),
+        time=events[-1].time,
+        asm=asm.jump(state.asm, version, changes, snapshots | {version: dense.current}),
+        aggregator=dense.buffer.aggregator,
+        tally=dense.buffer.tally,
+        clients=state.clients.update(zip(arrived, clients, strict=True)),
+        counts=state.counts.after(events, state.arrivals, live_versions),
+        losses=None,  # so that no policy goes on from a state that cannot answer it
+    )
+
+
+def _on_host(leaves: Sequence[Any]) -> bool:
+    """Whether NumPy can move them, which is far faster than a call of JAX for each."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) and not is_key(leaves[0])
+
+
+def _stack(trees: list[Tree], count: int) -> Tree:
+    """Slots beyond the trees get the first."""
+    rows = np.append(np.arange(len(trees)), np.zeros(count - len(trees), int))
+    return jax.tree.map(lambda *own: (np if _on_host(own) else jnp).stack(own)[rows], *trees)
+
+
+def _rows(store: Tree, slots: list[int]) -> list[Tree]:
+    def rows(array: Any) -> list[Any]:
+        if not _on_host([array]):
+            return [array[slot] for slot in slots]
+        # Copies, since a view would keep all rows alive.
+        return jax.device_put([np.array(row) for row in np.asarray(array)[slots]], array.sharding)
+
+    leaves, structure = jax.tree.flatten(store)
+    columns = list(map(rows, leaves)) if slots else []
+    return [jax.tree.unflatten(structure, [own[i] for own in columns]) for i in range(len(slots))]

@@ -1,1 +1,0 @@
-"""Clients with state, written with the public fields of `Client` alone."""

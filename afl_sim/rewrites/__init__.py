@@ -1,0 +1,26 @@
+"""Replaces operations of a traced function with forms that are faster on a CPU.
+
+Each form equals its operation up to rounding, in its value and in its derivatives. It is chosen by
+shapes alone, so that runs repeat. All other operations pass through.
+"""
+
+import functools
+
+from afl_sim.rewrites import convolutions, interpreter, pooling, products, recurrence, sums
+
+_RULES: interpreter.Rules = {
+    "conv_general_dilated": convolutions.rule,
+    "dot_general": products.rule,
+    "reduce_window_max": pooling.max_rule,
+    "reduce_window_sum": pooling.sum_rule,
+    "reduce_sum": sums.rule,
+    "scan": recurrence.rule,
+}
+
+
+_RULES_FOR_BATCHES = {"conv_general_dilated": functools.partial(convolutions.rule, always=True)}
+
+
+def choose_rules(platform: str, batched: bool) -> interpreter.Rules:
+    """Apply them before differentiating: a traced gradient has lost the operations' form."""
+    return {**(_RULES if platform == "cpu" else {}), **(_RULES_FOR_BATCHES if batched else {})}

@@ -1,0 +1,76 @@
+"""Chooses a form for each convolution. The bounds between them are in `limits`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from afl_sim.rewrites import banded, fourier, limits
+from afl_sim.rewrites.interpreter import Scope
+
+Form = Callable[[jax.Array, jax.Array], jax.Array]  # (x, kernel), with the channels last
+
+
+def rule(equation: Any, scope: Scope, *, always: bool = False) -> list[jax.Array] | None:
+    """`always` makes a product of any, for a `vmap` that would make a grouped convolution of it."""
+    params, types = equation.params, [a.aval for a in (*equation.invars, *equation.outvars)]
+    alike = all(own.size and own.dtype == types[0].dtype for own in types)
+    if not alike or types[0].dtype not in ("float32", "float64") or types[0].ndim < 3:
+        return None
+    if params["batch_group_count"] > 1 or params["precision"] is not None:
+        return None
+    of_x, of_kernel, of_y = params["dimension_numbers"]
+    x_order, kernel_order = _channels_last(of_x), (*of_kernel[2:], of_kernel[1], of_kernel[0])
+    shapes = ([t.shape[a] for a in order] for t, order in zip(types, (x_order, kernel_order)))  # noqa: B905
+    if not (form := _choose(*shapes, params=params, always=always)):
+        return None
+    x, kernel = scope.operands(equation)
+    y = form(x.transpose(x_order), kernel.transpose(kernel_order))
+    return [y.transpose(np.argsort(_channels_last(of_y)).tolist())]
+
+
+def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return axes[0], *axes[2:], axes[1]
+
+
+def _choose(x: list[int], kernel: list[int], *, params: Any, always: bool) -> Form | None:
+    *taps, channels, _ = kernel
+    steps, groups = (
+        (params["window_strides"], params["rhs_dilation"]),
+        params["feature_group_count"],
+    )
+    margins = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(0, 0, 0), *((*pads, gap - 1) for pads, gap in margins), (0, 0, 0)]
+
+    def padded(form: Callable[..., jax.Array], *more: int) -> Form:
+        return lambda x, k: form(jax.lax.pad(x, np.zeros((), x.dtype), padding), k, *steps, *more)
+
+    if math.prod(taps) > limits.MAX_TAPS_WRITTEN_OUT:
+        return None
+    if groups > 1:
+        return padded(_depthwise) if channels == 1 else None
+    if channels <= limits.MAX_CHANNELS_BANDED and x[-2] <= limits.MAX_WIDTH_BANDED:
+        return padded(banded.convolve, min(limits.BANDED_TILE, taps[-1] ** 2))
+    dense = {*steps[0], *steps[1], *params["lhs_dilation"]} == {1}
+    margins_fit = all(0 <= n < t for t, pads in zip(taps, params["padding"]) for n in pads)  # noqa: B905
+    if dense and margins_fit and not always and _fourier_pays(x, kernel):
+        return functools.partial(fourier.convolve, padding=params["padding"])
+    return padded(banded.convolve, 1) if always else None
+
+
+def _fourier_pays(x: list[int], kernel: list[int]) -> bool:
+    """Otherwise the transforms cost more than they save."""
+    sides = len(x) == 4 and all(side in limits.FOURIER_SIDES for side in x[1:3])
+    work = math.prod(kernel) >= limits.MIN_FOURIER_KERNEL_SIZE and min(kernel[:2]) >= 5
+    return sides and work and x[0] in limits.FOURIER_BATCH_SIZES
+
+
+def _depthwise(x: jax.Array, kernel: jax.Array, strides: Any, dilation: Any) -> jax.Array:
+    counts = banded.count_outputs(x.shape, kernel.shape, strides, dilation)
+    x = jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1)
+    parts = banded.shifted(x, kernel.shape[:-2], counts, strides, dilation)
+    return functools.reduce(jnp.add, map(jnp.multiply, parts, kernel.reshape(len(parts), -1)))
