@@ -31,6 +31,7 @@ from afl_sim.drivers.scan import plans
 from afl_sim.drivers.scan.driver import Driver
 from afl_sim.drivers.scan.plans import Plan
 from afl_sim.drivers.scan.scan import Scanner
+from afl_sim.drivers.sharing import at_precision
 from afl_sim.models.predictor import Predictor
 from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
@@ -227,7 +228,8 @@ class Simulation:
         if not isinstance(plan, Plan):
             raise errors.ArgumentError("plan", "must come from sim.plan.")
         entropy = mixed(self._entropy, self.parts.initial_model[0])
-        return self._scanner.scan(plan, state, algorithm, entropy)
+        with at_precision(self.engine.precision):
+            return self._scanner.scan(plan, state, algorithm, entropy)
 
     def evaluate(self, state: State) -> Row:
         """The `test_loss`, `test_accuracy` and other metrics of the newest version in `state`."""

@@ -14,7 +14,10 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+
+from benchmarks.job import STOCK
 
 HERE = pathlib.Path(__file__).resolve().parent
 OURS = [sys.executable, str(HERE / "benchmarks/ours.py")]
@@ -28,14 +31,7 @@ LAYERS = {
     "resnet18": [784 * 9 * 64, 4 * 784 * 576 * 64]
     + [pixels * 32 * width**2 for pixels, width in [(196, 128), (49, 256), (16, 512)]],
 }
-# The same for the models of benchmarks/stock.py, with the examples in a step.
-STOCK = {
-    "2nn": (10, LAYERS["mlp"]),
-    "lenet": (64, [576 * 25 * 6, 64 * 150 * 16, 256 * 120, 120 * 84, 840]),
-    "cnn": (32, LAYERS["mcmahan_cnn"]),
-    "lstm": (10 * 80, [0, 264 * 1024, 512 * 1024, 256 * 90]),
-}
-RATIOS = ["paths", "costs", "sweep", "policies", "privacy"]
+RATIOS = ["paths", "costs", "policies", "privacy"]
 PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule", *RATIOS]
 
 
@@ -96,17 +92,14 @@ def count_operations(examples: int, layers: list[int]) -> int:
     return 2 * examples * (3 * sum(layers) - layers[0])
 
 
-def stock(options: argparse.Namespace, flops: float) -> None:
+def stock(options: argparse.Namespace) -> None:
     torch, rows = [peer("pfl", options.environments)[0], str(HERE / "benchmarks/peer_torch.py")], []
     ours = [sys.executable, str(HERE / "benchmarks/stock.py")]
-    for model, work in STOCK.items():
+    for model in options.models:
         commands = {"ours": [*ours, model], "torch": [*torch, model]}
-        commands["plain"] = [*ours, model, "plain"]
-        rate, theirs, plain = (r["rate"] for r in contest(commands, options.repeats).values())
-        share = f"{rate * count_operations(*work) / flops:.0%}"
-        rows.append([model, rate, theirs, rate / theirs, plain / theirs, share])
-    columns = ["steps/s", "PyTorch's", "times PyTorch", "without rewriting", "share of peak"]
-    table("Stock model", columns, rows)
+        rate, theirs = (r["rate"] for r in contest(commands, options.repeats).values())
+        rows.append([f"`{model}`", rate, theirs, rate / theirs])
+    table("Stock model", ["steps/s", "PyTorch's", "times PyTorch"], rows)
 
 
 def standard(model: str, options: argparse.Namespace, flops: float) -> None:
@@ -142,20 +135,45 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
     )
 
 
-def against_baseline(model: str, options: argparse.Namespace) -> None:
+def sweep_rate(prefix: list[str]) -> float:
+    """Cells in a second, for nine rates and five seeds of the tiny job, as a whole process."""
+    rates = ",".join(f"{0.005 * 1.5**power:.4f}" for power in range(9))
+    settings = ["num_clients=100", "schedule.buffer_size=1", "algorithm.name=fedbuff"]
+    settings += ["client.steps=1", "client.batch_size=8", "stop.rounds=5000", "eval_every=250"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*prefix, sys.executable, "-m", "afl_sim.sweep", "--workdir=sweep", "--vary=seed=0,1,2,3,4"]
+        command += [f"--vary=client.learning_rate={rates}", "--config.plots=false"]
+        began = time.time()
+        command += [f"--config.{setting}" for setting in settings]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return 45 / (time.time() - began)
+
+
+def against_baseline(part: str, options: argparse.Namespace) -> None:
     """The two take turns, each going first in half of them, and a ratio is the median of pairs."""
-    theirs = ["env", f"PYTHONPATH={options.baseline}", sys.executable]
-    theirs.append(str(options.baseline / "scripts/benchmarks/ours.py"))
+    ours = [sys.executable, str(HERE / "benchmarks/stock.py")] if part == "stock" else OURS
+    cases = {
+        "stock": {model: [model] for model in options.models},
+        "population": {"a million clients": ["population", str(10**6)]},
+        "sweep": {"45 cells": []},
+    }.get(part) or {
+        mode: ["standard", part, options.data, json.dumps({"schedule.mode": mode})]
+        for mode in ("async", "sync")
+    }
+
+    def rate(checkout: pathlib.Path, arguments: list[str]) -> float:
+        prefix = ["env", f"PYTHONPATH={checkout.absolute()}"]
+        return run([*prefix, *ours, *arguments])["rate"] if arguments else sweep_rate(prefix)
+
     rows = []
-    for mode in ("async", "sync"):
-        arguments = ["standard", model, options.data, json.dumps({"schedule.mode": mode})]
-        pairs = []
+    for name, arguments in cases.items():
+        pairs, checkouts = [], [HERE.parent, options.baseline]
         for turn in range(options.repeats):
             order = slice(None, None, -1 if turn % 2 else 1)
-            pairs.append([run([*own, *arguments])["rate"] for own in [OURS, theirs][order]][order])
+            pairs.append([rate(checkout, arguments) for checkout in checkouts[order]][order])
         medians = map(statistics.median, zip(*pairs, strict=True))
-        rows.append([mode, *medians, statistics.median(new / old for new, old in pairs)])
-    table(f"`{model}`", ["updates/s", "the baseline's", "ratio"], rows)
+        rows.append([name, *medians, statistics.median(new / old for new, old in pairs)])
+    table(f"`{part}`", ["in a second", "the baseline's", "ratio"], rows)
 
 
 def ratios(part: str, options: argparse.Namespace) -> None:
@@ -164,28 +182,25 @@ def ratios(part: str, options: argparse.Namespace) -> None:
     table(part, ["ratio"], [list(row) for row in figures.items()])
 
 
-def accelerator(model: str, options: argparse.Namespace) -> None:
-    rates = run([*OURS, "accelerator", model, options.data, str(options.repeats)])
-    rows = [[name, rate, rate / rates["one client at a time"]] for name, rate in rates.items()]
-    table(f"`{model}`", ["updates/s", "times one at a time"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {PARTS}, and resnet18")
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {PARTS}, resnet18 and sweep")
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no_peers", action="store_true")
-    parser.add_argument("--accelerator", action="store_true", help="batched against one at a time")
+    parser.add_argument("--models", nargs="+", default=list(STOCK), choices=STOCK, help="of stock")
     parser.add_argument("--baseline", type=pathlib.Path, help="another checkout to compare with")
     parser.add_argument("--environments", type=pathlib.Path, default=HERE.parent / ".peers")
     options = parser.parse_args()
-    if unknown := set(options.parts) - {*PARTS, *LAYERS}:
+    if unknown := set(options.parts) - {*PARTS, *LAYERS, "sweep"}:
         parser.error(f"unknown part {min(unknown)}")
-    if options.accelerator or options.baseline:
-        for model in filter(LAYERS.__contains__, options.parts):
-            (accelerator if options.accelerator else against_baseline)(model, options)
+    if options.baseline:
+        for part in options.parts:
+            if part in (*LAYERS, "stock", "population", "sweep"):
+                against_baseline(part, options)
         return
+    if "sweep" in options.parts:
+        parser.error("sweep needs --baseline")
     flops = run([*OURS, "limit"])["flops"]
     print(f"{len(os.sched_getaffinity(0))} cores; NumPy multiplies at {flops / 1e9:.0f} GFLOP/s.\n")
     for part in options.parts:
@@ -193,7 +208,7 @@ def main() -> None:
             standard(part, options, flops)
             continue
         if part == "stock":
-            stock(options, flops)
+            stock(options)
             continue
         if part in RATIOS:
             ratios(part, options)

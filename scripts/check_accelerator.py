@@ -1,12 +1,18 @@
 #!/usr/bin/env python3
-"""Compares an accelerator's results with the CPU's, which the tests cannot: they use CPUs only.
+"""Checks an accelerator against the CPU, and then times it. It needs no download.
 
-Each case runs four rounds on `digits`, batched and one client at a time. An error is the distance
-from the CPU's parameters, as a share of how far those have moved.
+An error is the distance from the CPU's parameters after a few rounds on `digits`, as a share of
+how far those have moved. The rates are of the standard job on random images. A part that would
+begin too late to end within eight minutes is left out, and the script then fails.
 """
 
 import argparse
+import functools
+import pathlib
 import sys
+import tempfile
+import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -15,7 +21,8 @@ from jax.flatten_util import ravel_pytree
 import afl_sim as afl
 from afl_sim.experiment import cli
 
-ROUNDS, TOLERANCE = 4, 1e-4  # at the highest precision
+ROUNDS, TOLERANCE = 4, 1e-4
+SECONDS_TIMED, LATEST_START = 2, 390
 CASES = {
     "logreg": {"model.name": "logreg", "algorithm.name": "area"},
     "mlp": {},
@@ -25,40 +32,132 @@ CASES = {
     "epochs": {"client.epochs": "2", "client.momentum": "0.5"},
     "host": {"execution.state_on_device": "False", "skip_nonfinite": "True"},
 }
+BATCHED, ALONE = {"execution.batched": "True"}, {"execution.parallel_clients": "1"}
+WAYS = {
+    "one client at a time": ALONE,
+    "batched": BATCHED,
+    "batched, with fast products": BATCHED | {"execution.precision": "fast"},
+    "batched, B = 1": BATCHED | {"schedule.buffer_size": "1"},
+    "batched, evaluating every round": BATCHED | {"eval_every": "1"},
+}
 
 
-def simulation(case: str, execution: afl.Execution | None = None) -> afl.Simulation:
-    settings = {"model.name": "mlp", "num_clients": "20", **CASES[case]}
-    config = cli.apply(afl.Config(), list(settings.items()))
-    sim = afl.build(config)
-    if execution is None:
-        return sim
-    return afl.Simulation(sim.task, sim.data, sim.schedule, sim.algorithm, execution=execution)
+def config_of(settings: dict[str, str]) -> afl.Config:
+    settings = {"model.name": "mlp", "num_clients": "20", **settings}
+    return cli.apply(afl.Config(), list(settings.items()))
 
 
-def change(sim: afl.Simulation) -> np.ndarray:
-    states = (start := sim.init()), sim.run(start, ROUNDS)[0]
-    first, last = (np.asarray(ravel_pytree(state.params)[0], float) for state in states)
-    return last - first
+def flat(params: object) -> np.ndarray:
+    return np.asarray(ravel_pytree(params)[0], float)
+
+
+def agrees(title: str, params: object, config: afl.Config) -> bool:
+    sim, cpu = afl.build(config), afl.Execution(devices=jax.devices("cpu")[:1])
+    sim = afl.Simulation(
+        sim.task,
+        sim.data,
+        sim.schedule,
+        sim.algorithm,
+        skip_nonfinite=config.skip_nonfinite,
+        execution=cpu,
+    )
+    first, last = flat(sim.init().params), flat(sim.run(sim.init(), ROUNDS)[0].params)
+    error = np.linalg.norm(flat(params) - last) / np.linalg.norm(last - first)
+    print(f"{title}: an error of {error:.1e}", flush=True)
+    return bool(error <= TOLERANCE)
+
+
+def check(case: str) -> bool:
+    results = []
+    for way in (BATCHED, ALONE):
+        sim = afl.build(config_of(CASES[case] | way))
+        first, again = (sim.run(sim.init(), ROUNDS)[0].params for _ in range(2))
+        bits = "the same" if np.array_equal(flat(first), flat(again)) else "other"
+        title = f"{case}, {sim.engine}, again with {bits} bits"
+        results.append(agrees(title, first, config_of(CASES[case])))
+    return all(results)
+
+
+def check_scan() -> bool:
+    sim = afl.build(config_of({}))
+    return agrees("scan", sim.scan(sim.plan(ROUNDS))[0].params, config_of({}))
+
+
+def sweep(cells: int, rounds: int, way: dict[str, str], folder: str) -> list[afl.Config]:
+    settings = {"model.name": "logreg", "stop.rounds": str(rounds), "eval_every": str(rounds)}
+    configs = [
+        config_of(settings | way | {"client.learning_rate": str(rate)})
+        for rate in np.geomspace(0.01, 0.3, cells)
+    ]
+    afl.run_sweep({str(place): config for place, config in enumerate(configs)}, folder)
+    return configs
+
+
+def check_sweep() -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        sweep(3, ROUNDS, BATCHED, folder)
+        runs = [afl.Run(path.parent) for path in sorted(pathlib.Path(folder).glob("*/config.json"))]
+        results = [agrees(f"sweep, {run.path.name}", run.params, run.config) for run in runs]
+    return len(results) == 3 and all(results)
+
+
+def time_sweep() -> bool:
+    for name, way in {"side by side": BATCHED, "one at a time": {"timeout": "1e9"}}.items():
+        with tempfile.TemporaryDirectory() as folder:
+            began = time.perf_counter()
+            sweep(16, 200, BATCHED | way, folder)
+            print(f"16 cells of 200 rounds, {name}: {time.perf_counter() - began:.1f} s")
+    return True
+
+
+def time_model(model: str, ways: int) -> bool:
+    rng, folder = np.random.default_rng(0), tempfile.TemporaryDirectory()
+    path = pathlib.Path(folder.name, "images.npz")
+    np.savez(path, x=rng.integers(256, size=(8000, 28, 28, 1), dtype="u1"), y=np.arange(8000) % 10)
+    job = {"data.path": str(path), "data.partition": "iid", "model.name": model}
+    job |= {"num_clients": "100", "client.steps": "10", "client.batch_size": "32"}
+    job |= {"client.learning_rate": "0.01", "eval_every": str(10**9)}
+    for name, way in list(WAYS.items())[:ways]:
+        sim = afl.build(config_of(job | way))
+        warm_up = 10 if "execution.batched" in way else 1  # until every width is compiled
+        state = first = jax.block_until_ready(sim.run(sim.init(), warm_up)[0])
+        began = time.perf_counter()
+        for state, _ in sim.stream(first, 10**9, every_arrival=False):
+            if time.perf_counter() - began > SECONDS_TIMED:
+                jax.block_until_ready(state.params)
+                break
+        rate = (state.arrivals - first.arrivals) / (time.perf_counter() - began)
+        print(f"{model}, {name}: {rate:,.1f} updates/s", flush=True)
+    folder.cleanup()
+    return True
+
+
+PARTS: dict[str, Callable[[], bool]] = {
+    **{case: functools.partial(check, case) for case in CASES},
+    "scan": check_scan,
+    "sweep": check_sweep,
+    "time_sweep": time_sweep,
+    **{
+        f"time_{model}": functools.partial(time_model, model, ways)
+        for model, ways in {"mlp": 5, "cnn": 3, "resnet18": 2}.items()
+    },
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {list(CASES)}")
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {list(PARTS)}")
+    parts, began, problems = parser.parse_args().parts, time.monotonic(), []
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"unknown part {min(unknown)}")
     cli.set_up_cache()
-    worst = 0.0
-    for case in parser.parse_args().cases:
-        expected = change(simulation(case, afl.Execution(devices=jax.devices("cpu")[:1])))
-        for precision in ("highest", "default"):
-            jax.config.update("jax_default_matmul_precision", precision)
-            for sim in (simulation(case), simulation(case, afl.Execution(parallel_clients=1))):
-                found = change(sim)
-                error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
-                again = "the same" if np.array_equal(found, change(sim)) else "other"
-                print(f"{case}, {precision}, {sim.engine}: {error:.1e}; again {again} bits")
-                worst = np.maximum(worst, error * (precision == "highest"))
-    if not worst <= TOLERANCE:
-        sys.exit(f"An error of {worst:.1e} at the highest precision is above {TOLERANCE}.")
+    print(f"JAX {jax.__version__} on {jax.devices()}")
+    for part in parts:
+        if time.monotonic() - began > LATEST_START:
+            problems.append(f"There was no time for {part}: give that name to run it alone.")
+        elif not PARTS[part]():
+            problems.append(f"The error of {part} is above {TOLERANCE}.")
+    sys.exit("\n".join(problems) or None)
 
 
 if __name__ == "__main__":

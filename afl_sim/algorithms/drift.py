@@ -129,7 +129,9 @@ def _normalised_mean(
         return FedNovaState(optax.tree.zeros_like(params), 0.0, 0.0)
 
     def add(state: FedNovaState, memory: Tree, update: Update, arrival: Arrival) -> Tree:
-        size, distance = arrival.size, _distance(optimizer(1.0), update.steps)
+        size, distance = arrival.size, update.steps
+        if optimizer is not optax.sgd:  # which spares an accelerator a loop of unknown length
+            distance = _distance(optimizer(1.0), update.steps)
         total = optax.tree.add_scale(state.total, size / distance, update.delta)
         return FedNovaState(total, state.work + size * distance, state.size + size), memory
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -84,6 +85,7 @@ class Training(Record):
     data: Data
     client: Client
     mean_size: Any = None  # in place of the data's
+    tune: Callable[[Any], Any] = lambda function: function  # gives an equal, faster function
 
     def plan_many(self, ids: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """`plan` for each row of packed ids, filled up with zeros to the longest or to `steps`."""
@@ -159,7 +161,7 @@ class Training(Record):
             total = weights.sum(where=counted)
             return (weights * losses).sum(where=counted) / jnp.where(total > 0, total, 1), stats
 
-        (value, stats), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+        (value, stats), gradient = self.tune(jax.value_and_grad(loss, has_aux=True))(params)
         local = self._local(job, kept := progress.state, progress.steps, Stream.JOB)
         local = local.replace(key=rule_key, gradient=jax.grad(lambda params: loss(params)[0]))
         if client.rule:

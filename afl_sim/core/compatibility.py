@@ -32,7 +32,7 @@ def check_model(parts: Parts, state: State) -> None:
 def check_state(parts: Parts, state: State) -> None:
     check_model(parts, state)
     _check_rule(parts, state)
-    if parts.schedule.traits.is_custom and state.losses is None:
+    if parts.schedule.traits.may_ask and state.losses is None:
         raise _foreign("it has not kept the losses that a policy may ask for")
     _check_arrivals(parts, state)
 

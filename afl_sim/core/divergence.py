@@ -12,7 +12,7 @@ _ADVICE = "Lower a learning rate, or set skip_nonfinite to skip and count these.
 
 def check(events: Sequence[Event], info: StepInfo) -> None:
     """For arrivals of one round. `info` is on the host, and may have losses of filler too."""
-    number = events[0].start_version + events[0].staleness + 1
+    number = events[0].round
     for event, loss in zip(events, info.losses, strict=False):
         if not math.isfinite(loss):
             raise DivergenceError(

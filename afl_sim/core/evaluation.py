@@ -48,6 +48,9 @@ class Evaluation(Record):
         errors.BOOLEAN.check(test_shared_model=self.shared_model)
         (errors.FUNCTION | errors.NONE).check(report=self.report)
 
+    def is_due(self, round_number: int) -> bool:
+        return round_number % self.every == 0
+
 
 class EvalBatch(NamedTuple):
     """One batch of a pass, and the state of the client whose personal model scores it."""

@@ -19,7 +19,7 @@ from afl_sim.base.tracing import traced
 from afl_sim.clients.checks import check_training
 from afl_sim.clients.client import Client
 from afl_sim.clients.job import Training
-from afl_sim.core import asm, columns
+from afl_sim.core import asm, columns, traces
 from afl_sim.core.columns import Columns, Report
 from afl_sim.core.counts import Counts, Row
 from afl_sim.core.evaluation import Evaluation, Evaluator, fitted_evaluator
@@ -64,6 +64,10 @@ class Parts(Record):
     @functools.cached_property
     def shapes(self) -> Shapes:
         return jax.eval_shape(self.step.init, *self.initial_model)
+
+    @functools.cached_property
+    def server_traces(self) -> list[Any]:
+        return traces.of_server(self.step, self.shapes)
 
     def with_columns(self, more: Columns) -> "Parts":
         return self.replace(columns=(*self.columns, more))
@@ -110,7 +114,7 @@ class Parts(Record):
             tally=tally,
             counts=Counts(self.schedule.buffer_size),
             account=self.accountant.open_account() if self.accountant else None,
-            losses=EMPTY if self.schedule.traits.is_custom else None,
+            losses=EMPTY if self.schedule.traits.may_ask else None,
         )
 
     def accounted(self, state: State) -> State:

@@ -8,6 +8,7 @@ import struct
 import numpy as np
 
 from afl_sim.base import errors
+from afl_sim.data import cache
 from afl_sim.data.dataset import Dataset, from_arrays, naming
 
 IDX_FILES = (
@@ -19,7 +20,9 @@ IDX_FILES = (
 
 
 def read_idx_folder(folder: pathlib.Path) -> Dataset:
-    arrays = [_read_idx(_find_idx(folder, name)) for name in IDX_FILES]
+    files = [_find_idx(folder, name) for name in IDX_FILES]
+    found = cache.cached(files, "idx", lambda: {file.name: _read_idx(file) for file in files})
+    arrays = found.values()
     with naming(folder):
         return from_arrays(*(array[..., None] if array.ndim == 3 else array for array in arrays))
 

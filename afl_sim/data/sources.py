@@ -1,5 +1,8 @@
 """Datasets by name."""
 
+import importlib.util
+import pathlib
+
 import numpy as np
 
 from afl_sim.base import errors, tables
@@ -20,10 +23,10 @@ def load(name: str = "digits", *, directory: tables.Path | None = None) -> Datas
 
 def _digits() -> Dataset:
     """scikit-learn's 1,797 images of 8x8 pixels. The test set is the same fifth for any seed."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    x, y = (digits.images[..., None] / 16).astype(np.float32), digits.target
+    package = importlib.util.find_spec("sklearn")  # whose import would take over a second
+    file = pathlib.Path(str(package and package.origin)).parent / "datasets/data/digits.csv.gz"
+    rows = np.loadtxt(file, delimiter=",", dtype=np.int64)
+    x, y = (rows[:, :-1].reshape(-1, 8, 8, 1) / 16).astype(np.float32), rows[:, -1]
     test = np.arange(len(y)) % 5 == 0
     return from_arrays(x[~test], y[~test], x[test], y[test])
 

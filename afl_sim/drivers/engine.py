@@ -17,7 +17,7 @@ from afl_sim.core.evaluation import EvalBatch, Scores
 from afl_sim.core.parts import Parts
 from afl_sim.core.state import State
 from afl_sim.data.dataset import Batch
-from afl_sim.drivers import options
+from afl_sim.drivers import options, sharing
 from afl_sim.drivers.host import adding
 from afl_sim.drivers.host.batched import Batched
 from afl_sim.drivers.host.executor import Executor
@@ -40,9 +40,10 @@ class Engine:
 
     def __init__(self, parts: Parts, wish: Execution) -> None:
         self.parts, self.device = parts, options.local_device(wish)
-        self.jit = jit = functools.partial(
-            SharedJit, KernelCache() if wish.cache is None else wish.cache, wish.rewrite
-        )
+        self.cache = KernelCache() if wish.cache is None else wish.cache
+        self.precision = options.matmul_precision(wish)
+        shared = sharing.Options(self.cache, wish.rewrite, self.precision)
+        self.jit = jit = functools.partial(SharedJit, shared, self.device)
 
         def rewritten(function: Any, platform: str, batched: bool = False) -> Any:
             rules = rewrites.choose_rules(platform, batched) if wish.rewrite else {}
@@ -50,10 +51,13 @@ class Engine:
 
         training, example = parts.training, traces.example_job(parts.step, parts.shapes)
         loss = rewritten(training.task.loss, self.device.platform, options.is_batched(wish))
-        training = training.replace(task=training.task.replace(loss=loss))
+        late = rewrites.choose_late_rules(self.device.platform) if wish.rewrite else {}
+        training = training.replace(
+            task=training.task.replace(loss=loss), tune=functools.partial(with_rules, rules=late)
+        )
         self._frozen = jax.device_put(training.task.frozen, self.device)
         self.kernels = Kernels(
-            training, example, self.device.platform, with_frozen(jit, self._frozen)
+            training, example, self.device.platform, with_frozen(jit, self._frozen), jit
         )
         self.choice = options.choose(wish, parts, self.kernels)
         self.parallel_jobs = self.choice.parallel_clients or 1
@@ -63,13 +67,13 @@ class Engine:
         if self.choice.batched:
             devices = self.choice.devices or ()
             self._batched = Batched(
-                training, example, self.parallel_jobs, buffer_size, devices, self.home
+                training, example, self.parallel_jobs, buffer_size, devices, self.home, jit
             )
-        # Slow jobs are served one by one, so that a run can stop after any of them.
-        may_group = self.choice.batched or self.worker.groups
-        operations = max(1, self.kernels.operations)
-        self.adder = adding.choose(parts, self.home.platform, may_group, operations, jit)
-        self.commit = jit(rewritten(parts.step.commit, self.home.platform))
+        at_home = functools.partial(SharedJit, shared, self.home)
+        self.adder = adding.choose(
+            parts, self.kernels, self.home.platform, bool(self._batched), at_home
+        )
+        self.commit = at_home(rewritten(parts.step.commit, self.home.platform))
         score = rewritten(parts.evaluator.score, self.device.platform)
         self._scorers: dict[Any, Any] = collections.defaultdict(lambda: jit(score))  # by shapes
         self._resident: dict[Any, Batch] = {}

@@ -18,7 +18,7 @@ _ARRIVALS_FOR_EACH_CLIENT, _MAX_ARRIVALS = 50, 200_000  # that are played to cou
 def count_job_bytes(parts: Parts, kernels: Kernels, num_devices: int) -> int:
     """One job's batches, activations and arguments, with its result and the look-ahead's."""
     training = parts.training
-    step = kernels.traced_step.lower().compile().memory_analysis()
+    step = kernels.step_memory()
     batch = count_bytes(training.batch_shapes())
     batches = kernels.steps_gathered * (2 * batch + 8 * training.client.batch_size)
     job = traces.example_job(parts.step, parts.shapes)

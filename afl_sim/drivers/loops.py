@@ -42,19 +42,23 @@ def stack_jobs(without_ids: list[Tree], ids: jax.Array) -> Job:
     return Job._make([*stack(without_ids), ids])
 
 
-def row(tree: Tree, index: jax.Array) -> Tree:
+def row(tree: Tree, index: Any) -> Tree:
     """Unlike `x[index]`, it spends nothing on negative indices."""
     take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda x: take(x, index, keepdims=False), tree)
 
 
-def repeat(count: Any, most: int, body: Callable[..., Tree], carry: Tree, platform: str) -> Tree:
+def put(rows: jax.Array, x: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, x, index, 0, allow_negative_indices=False)
+
+
+def repeat(count: Any, most: int, body: Callable[..., Tree], carry: Tree, is_masked: bool) -> Tree:
     """`lax.fori_loop` from 0 to `count`, which is at most `most`.
 
-    An accelerator would stop at every turn to tell the host whether to go on. So it takes all
-    turns, and keeps the first `count`.
+    An accelerator would stop at every turn to tell the host whether to go on. So a masked loop
+    takes all turns, and keeps the first `count`.
     """
-    if platform == "cpu":
+    if not is_masked:
         return jax.lax.fori_loop(0, count, body, carry)
 
     def masked(index: jax.Array, old: Tree) -> Tree:
@@ -69,13 +73,12 @@ def scan_first(
     carry: Tree,
     items: Tree,
     outputs: Tree,
-    platform: str,
+    is_masked: bool,
 ) -> tuple[Tree, Tree]:
     """`lax.scan` over the first `count` rows of `items`. It writes into the rows of `outputs`."""
 
     def turn(index: jax.Array, loop: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
         carry, output = body(loop[0], row(items, index))
-        put = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
-        return carry, jax.tree.map(lambda rows, x: put(rows, x, index, 0), loop[1], output)
+        return carry, jax.tree.map(lambda rows, x: put(rows, x, index), loop[1], output)
 
-    return repeat(count, len(jax.tree.leaves(items)[0]), turn, (carry, outputs), platform)
+    return repeat(count, len(jax.tree.leaves(items)[0]), turn, (carry, outputs), is_masked)

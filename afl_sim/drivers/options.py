@@ -8,13 +8,13 @@ import jax
 
 from afl_sim.base import errors
 from afl_sim.base.records import Record, count_bytes
-from afl_sim.core import traces
 from afl_sim.core.parts import Parts
 from afl_sim.drivers import fitting, machines, tuning
 from afl_sim.drivers.host.kernels import Kernels
 from afl_sim.drivers.sharing import KernelCache
 
 PARALLEL_CLIENTS = errors.whole(1, 4096)
+PRECISION = errors.one_of(["full", "fast"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Execution(Record):
         rewrite: replaces a model's operations with faster forms. It changes results by rounding.
         compiled: `run` takes many rounds in one compiled loop, which is faster for small jobs. It
             changes results by rounding.
+        precision: of matrix products on an accelerator. `full` is the default, unless JAX was told
+            another. `fast` keeps about three digits.
         cache: an `afl.KernelCache`, through which several simulations share compiled kernels.
     """
 
@@ -39,11 +41,21 @@ class Execution(Record):
     rewrite: bool = True
     cache: KernelCache | None = None
     compiled: bool | None = None
+    precision: str | None = None
 
 
 def local_device(wish: Execution) -> Any:
     """This process's first device, which evaluates and trains single jobs."""
     return next(d for d in wish.devices or jax.devices() if d.process_index == jax.process_index())
+
+
+def matmul_precision(wish: Execution) -> str | None:
+    """In JAX's words, or None to leave it to JAX. A CPU has only the full one."""
+    (PRECISION | errors.NONE).check(precision=wish.precision)
+    if wish.precision:
+        return "highest" if wish.precision == "full" else "default"
+    is_open = jax.config.values["jax_default_matmul_precision"] is None
+    return "highest" if is_open and local_device(wish).platform != "cpu" else None
 
 
 def is_batched(wish: Execution) -> bool:
@@ -66,8 +78,11 @@ def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
         raise errors.ArgumentError("batched", "must not be false on several hosts.")
     if wish.state_on_device and not batched:
         raise errors.ArgumentError("state_on_device", "needs batched execution.")
-    if wish.compiled and (batched or parts.schedule.traits.is_custom):
-        raise errors.ArgumentError("compiled", "cannot go with batched execution or a policy.")
+    if wish.compiled and (batched or parts.schedule.traits.may_ask):
+        raise errors.ArgumentError(
+            "compiled",
+            "cannot go with batched execution, or a policy that may ask or choose steps.",
+        )
     if not batched:
         cores = machines.count_cores()
         threads = cores + (cores > 1)  # a spare thread keeps the cores busy between jobs
@@ -76,6 +91,8 @@ def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
         threads = wish.parallel_clients or threads
         return Execution(threads, False, False, [device], wish.rewrite, compiled=wish.compiled)
     on_device, each = _fit_to_device(wish, parts, kernels, len(devices))
+    if several_hosts and machines.agree(not on_device):
+        on_device = False
     if wish.parallel_clients:
         each = -(-wish.parallel_clients // len(devices))
     elif several_hosts:
@@ -85,17 +102,20 @@ def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
 
 def is_worth_compiling(parts: Parts, kernels: Kernels) -> bool:
     """By shapes alone, or results would not repeat."""
-    schedule = parts.schedule
-    if not kernels.worth_grouping or schedule.traits.is_custom or schedule.traits.rounds_vary:
+    schedule, (snapshot, buffer, of_client) = parts.schedule, map(count_bytes, parts.shapes)
+    if schedule.traits.may_ask or parts.step.is_sized(parts.shapes.buffer.aggregator):
         return False
-    snapshot, buffer, of_client = map(count_bytes, parts.shapes)
-    slots = min(schedule.num_clients, max(tuning.ARRIVALS_IN_A_SCAN, schedule.buffer_size))
+    if not kernels.is_small or kernels.operations > tuning.MAX_JOB_OPERATIONS_IN_A_SCAN:
+        return False
+    slots = min(schedule.num_clients, tuning.ARRIVALS_IN_A_SCAN)
     fits = slots * (snapshot + of_client) <= tuning.MAX_BYTES_IN_A_SCAN
-    fits &= buffer <= tuning.SMALL_MODEL_BYTES_ON_CPU
-    if not fits or kernels.operations > tuning.MAX_JOB_OPERATIONS_IN_A_SCAN:
-        return False
-    # The loop also computes what it then discards, which a callback would show.
-    return not any(own.jaxpr.effects for own in traces.of_server(parts.step, parts.shapes))
+    # After a divergence the loop goes on, which a callback would show.
+    traced = parts.server_traces[1:]
+    return (
+        fits
+        and buffer <= tuning.SMALL_MODEL_BYTES_ON_CPU
+        and not any(own.jaxpr.effects for own in traced)
+    )
 
 
 def _fit_to_device(

@@ -6,11 +6,12 @@ lone run does the same, and so has the bytes of a sweep's cell.
 """
 
 import collections
+import contextlib
 import functools
 import hashlib
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ from afl_sim.rewrites.interpreter import Scope
 Jit = Callable[..., Callable[..., Any]]  # like `jax.jit`, with at most `donate_argnums`
 
 _SIMPLIFIED = (0, 1, -1, np.inf, -np.inf)  # XLA makes use of these
-_ENTERED = ("jit", "closed_call", "scan", "while")
+_ENTERED = ("jit", "closed_call", "scan", "while", "cond", "shard_map")
 
 
 class KernelCache:
@@ -42,15 +43,29 @@ class KernelCache:
         return type(self), ()
 
 
+class SweepCache(KernelCache):
+    """Also holds the compiled loop's last plans, for the next cell with that schedule and data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plans: dict[Hashable, list[Any]] = {}
+
+
+class Options(NamedTuple):
+    cache: KernelCache
+    lift: bool  # if false, numbers stay constants, and so are part of the key
+    precision: str | None  # of matrix products
+
+
 class SharedJit:
-    """Like `jax.jit`. Without `lift`, numbers stay constants, and so are part of the key."""
+    """Like `jax.jit`, for arguments on that device."""
 
     def __init__(
-        self, cache: KernelCache, lift: bool, function: Any, donate_argnums: tuple[int, ...] = ()
+        self, options: Options, device: Any, function: Any, donate_argnums: tuple[int, ...] = ()
     ) -> None:
-        self._cache, self._lift, self._function = cache, lift, function
+        self._options, self._device, self._function = options, device, function
         self._donated = tuple(place + 1 for place in donate_argnums)
-        self._by_types: dict[Hashable, Callable[..., Any]] = {}
+        self._by_types: dict[Hashable, functools.partial[Any]] = {}
         self._last: Callable[..., Any] = _refuse
 
     def __call__(self, *args: Any) -> Any:
@@ -60,17 +75,23 @@ class SharedJit:
             return self._last(*args)
         except _OtherTypesError:  # cheaper than a look at the types in every call
             pass
-        with self._cache._lock:
-            if (types := _types(args)) not in self._by_types:
-                self._by_types[types] = self._find(args, types)
-            kernel = self._last = self._by_types[types]
-        return kernel(*args)
+        self._last = self.find(*args)
+        return self._last(*args)
 
-    def _find(self, args: Any, types: Hashable) -> Callable[..., Any]:
-        jaxpr, shapes = jax.make_jaxpr(lambda *own: self._function(*own), return_shape=True)(*args)
+    def find(self, *args: Any) -> functools.partial[Any]:
+        """The kernel for such arguments, with its numbers as the first argument."""
+        with self._options.cache._lock:
+            if (types := _types(args)) not in self._by_types:
+                self._by_types[types] = self._make(args, types)
+            return self._by_types[types]
+
+    def _make(self, args: Any, types: Hashable) -> functools.partial[Any]:
+        with at_precision(self._options.precision):
+            trace = jax.make_jaxpr(lambda *own: self._function(*own), return_shape=True)
+            jaxpr, shapes = trace(*args)
         numbers, results = _Numbers(), jax.tree.structure(shapes)
-        key = types, results, self._donated, numbers.describe(jaxpr, self._lift)
-        kernels, places = self._cache._kernels, list(numbers.values)
+        key = types, results, self._donated, numbers.describe(jaxpr, self._options.lift)
+        kernels, places = self._options.cache._kernels, list(numbers.values)
 
         def kernel(given: list[jax.Array], *args: Any) -> Any:
             if _types(args) != types:
@@ -78,11 +99,16 @@ class SharedJit:
             scope = _WithNumbers(dict(zip(places, given, strict=True)))
             return jax.tree.unflatten(results, scope.call(jaxpr, *jax.tree.leaves(args)))
 
-        kernel.__name__ = self._function.__name__  # for profiles
+        kernel.__name__ = getattr(self._function, "__name__", "kernel")  # for profiles
         kernels[key] = kernels.pop(key, None) or jax.jit(kernel, donate_argnums=self._donated)
         if len(kernels) > tuning.MAX_KERNELS_KEPT:
             kernels.popitem(last=False)
-        return functools.partial(kernels[key], jax.device_put(list(numbers.values.values())))
+        with jax.default_device(self._device):
+            return functools.partial(kernels[key], jax.device_put(list(numbers.values.values())))
+
+
+def at_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
+    return jax.default_matmul_precision(precision) if precision else contextlib.nullcontext()
 
 
 def identity(jaxpr: Any) -> Hashable:
@@ -162,6 +188,7 @@ def _is_exponent(equation: Any, atom: Any) -> bool:
 def _is_entered(equation: Any) -> bool:
     name = equation.primitive.name
     known = name != "scan" or interpreter.is_plain_scan(equation)
+    known &= "branches_platforms" not in equation.params
     return name in _ENTERED and known and not equation.effects
 
 
@@ -192,6 +219,13 @@ class _WithNumbers(Scope):
             results = interpreter.scan(equation, operands, self.call)
         elif equation.primitive.name == "while":
             results = self._while(params, operands)
+        elif equation.primitive.name == "cond":
+            branches = [functools.partial(self.call, own) for own in params["branches"]]
+            results = jax.lax.switch(operands[0], branches, *operands[1:])
+        elif equation.primitive.name == "shard_map":
+            layout = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+            sharded = jax.shard_map(lambda *own: tuple(self.call(params["jaxpr"], *own)), **layout)
+            results = sharded(*operands)
         else:
             results = self.call(params.get("jaxpr") or params["call_jaxpr"], *operands)
         self.write(equation, results)

@@ -24,3 +24,9 @@ _RULES_FOR_BATCHES = {"conv_general_dilated": functools.partial(convolutions.rul
 def choose_rules(platform: str, batched: bool) -> interpreter.Rules:
     """Apply them before differentiating: a traced gradient has lost the operations' form."""
     return {**(_RULES if platform == "cpu" else {}), **(_RULES_FOR_BATCHES if batched else {})}
+
+
+def choose_late_rules(platform: str) -> interpreter.Rules:
+    """For a function with its gradient, which has products and sums of its own."""
+    late: interpreter.Rules = {"dot_general": products.gradient_rule, "reduce_sum": sums.split_rule}
+    return late if platform == "cpu" else {}

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from afl_sim.rewrites import banded, fourier, limits
+from afl_sim.rewrites import banded, depthwise, fourier, limits, patches, products, winograd
 from afl_sim.rewrites.interpreter import Scope
 
 Form = Callable[[jax.Array, jax.Array], jax.Array]  # (x, kernel), with the channels last
@@ -21,7 +21,7 @@ def rule(equation: Any, scope: Scope, *, always: bool = False) -> list[jax.Array
     alike = all(own.size and own.dtype == types[0].dtype for own in types)
     if not alike or types[0].dtype not in ("float32", "float64") or types[0].ndim < 3:
         return None
-    if params["batch_group_count"] > 1 or params["precision"] is not None:
+    if params["batch_group_count"] > 1:
         return None
     of_x, of_kernel, of_y = params["dimension_numbers"]
     x_order, kernel_order = _channels_last(of_x), (*of_kernel[2:], of_kernel[1], of_kernel[0])
@@ -29,7 +29,8 @@ def rule(equation: Any, scope: Scope, *, always: bool = False) -> list[jax.Array
     if not (form := _choose(*shapes, params=params, always=always)):
         return None
     x, kernel = scope.operands(equation)
-    y = form(x.transpose(x_order), kernel.transpose(kernel_order))
+    with products.precision_of(equation):
+        y = form(x.transpose(x_order), kernel.transpose(kernel_order))
     return [y.transpose(np.argsort(_channels_last(of_y)).tolist())]
 
 
@@ -52,14 +53,30 @@ def _choose(x: list[int], kernel: list[int], *, params: Any, always: bool) -> Fo
     if math.prod(taps) > limits.MAX_TAPS_WRITTEN_OUT:
         return None
     if groups > 1:
-        return padded(_depthwise) if channels == 1 else None
+        return padded(depthwise.convolve) if channels == 1 else None
     if channels <= limits.MAX_CHANNELS_BANDED and x[-2] <= limits.MAX_WIDTH_BANDED:
         return padded(banded.convolve, min(limits.BANDED_TILE, taps[-1] ** 2))
     dense = {*steps[0], *steps[1], *params["lhs_dilation"]} == {1}
     margins_fit = all(0 <= n < t for t, pads in zip(taps, params["padding"]) for n in pads)  # noqa: B905
-    if dense and margins_fit and not always and _fourier_pays(x, kernel):
-        return functools.partial(fourier.convolve, padding=params["padding"])
-    return padded(banded.convolve, 1) if always else None
+    if always:
+        return padded(banded.convolve, 1)
+    if dense and margins_fit and _fourier_pays(x, kernel):
+        return functools.partial(_keeping_zeros, fourier.convolve, params["padding"])
+    if dense and margins_fit and taps == [3, 3] and max(x[1:3]) <= limits.MAX_WINOGRAD_SIDE:
+        if min(x[1:3]) < limits.MIN_SIDE_FOR_LARGE_TILES:  # no output of a small one reads others'
+            return functools.partial(winograd.convolve, padding=params["padding"], tile=2)
+        large = functools.partial(winograd.convolve, tile=4)
+        return functools.partial(_keeping_zeros, large, params["padding"])
+    gathered = math.prod(x) * math.prod(taps) / math.prod(steps[0])
+    return padded(patches.convolve) if gathered <= limits.MAX_VALUES_IN_PATCHES else None
+
+
+def _keeping_zeros(form: Any, padding: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Where all inputs are 0, rounding must not decide on which side of a ReLU the output falls."""
+    y, window = form(x, kernel, padding), (1, *kernel.shape[:2], 1)
+    lit, margins = (x != 0).any(axis=-1, keepdims=True), [(0, 0), *padding, (0, 0)]
+    lit = jax.lax.reduce_window(lit, False, jax.lax.bitwise_or, window, (1, 1, 1, 1), margins)
+    return y - jax.lax.stop_gradient(jnp.where(lit, 0, y))
 
 
 def _fourier_pays(x: list[int], kernel: list[int]) -> bool:
@@ -67,10 +84,3 @@ def _fourier_pays(x: list[int], kernel: list[int]) -> bool:
     sides = len(x) == 4 and all(side in limits.FOURIER_SIDES for side in x[1:3])
     work = math.prod(kernel) >= limits.MIN_FOURIER_KERNEL_SIZE and min(kernel[:2]) >= 5
     return sides and work and x[0] in limits.FOURIER_BATCH_SIZES
-
-
-def _depthwise(x: jax.Array, kernel: jax.Array, strides: Any, dilation: Any) -> jax.Array:
-    counts = banded.count_outputs(x.shape, kernel.shape, strides, dilation)
-    x = jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1)
-    parts = banded.shifted(x, kernel.shape[:-2], counts, strides, dilation)
-    return functools.reduce(jnp.add, map(jnp.multiply, parts, kernel.reshape(len(parts), -1)))

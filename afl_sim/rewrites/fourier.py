@@ -12,13 +12,7 @@ def convolve(x: jax.Array, kernel: jax.Array, padding: Sequence[tuple[int, int]]
     axes = map(_matrices, x.shape[1:3], kernel.shape[:2], padding)
     images, kernels, back = zip(*axes, strict=True)
     products = _transform(x.transpose(1, 2, 0, 3), *images) @ _transform(kernel, *kernels)
-    y = _transform(products, *back).transpose(2, 0, 1, 3)
-    # Where all inputs are 0, rounding must not decide on which side of a ReLU the output falls.
-    window = (1, *kernel.shape[:2], 1)
-    lit = (x != 0).any(axis=-1, keepdims=True)
-    margins = [(0, 0), *padding, (0, 0)]
-    lit = jax.lax.reduce_window(lit, False, jax.lax.bitwise_or, window, (1, 1, 1, 1), margins)
-    return y - jax.lax.stop_gradient(jnp.where(lit, 0, y))
+    return _transform(products, *back).transpose(2, 0, 1, 3)
 
 
 def _matrices(side: int, taps: int, margins: tuple[int, int]) -> tuple[np.ndarray, ...]:

@@ -1,24 +1,60 @@
-"""A dense layer's products, with their operands in the order that a CPU is fastest at."""
+"""Matrix products, with their operands in the order that a CPU is fastest at."""
 
+import contextlib
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from afl_sim.rewrites import limits
+from afl_sim.rewrites.fences import stored
 from afl_sim.rewrites.interpreter import Scope
 
 _kept = jax.lax.optimization_barrier  # keeps XLA from folding a transposition back in
 
 
 def rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
-    if not is_dense(equation):
+    """For a dense layer with few outputs, whose matrix has a row for each."""
+    if not (is_dense(equation) and is_transposed(equation)):
         return None
     x, weights = scope.operands(equation)
-    if not is_transposed(equation):
-        return [dense(x, weights)]
     few = x.ndim == 2 and len(weights) < min(len(x), limits.FEW_OUTPUTS)
     return [_kept(jnp.inner(weights, x)).T] if few else None
+
+
+def gradient_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
+    """XLA has a fast product only for a left operand whose last axis is summed.
+
+    A gradient's sums over examples run over the first axes of both, so the smaller is transposed.
+    """
+    (summed, batch), operands = equation.params["dimension_numbers"], scope.operands(equation)
+    kinds = {atom.aval.dtype.name for atom in (*equation.invars, *equation.outvars)}
+    count, smallest = len(batch[0]), min(own.size for own in operands)
+    if kinds != {"float32"} or not smallest or any(own != tuple(range(count)) for own in batch):
+        return None
+    if any(own != tuple(range(count, count + len(summed[0]))) for own in summed):
+        return None
+    stack, length = operands[0].shape[:count], math.prod(operands[0].shape[i] for i in summed[0])
+    left, right = (own.reshape(*stack, length, -1) for own in operands)
+    if (
+        length < limits.MIN_SUMMED_TRANSPOSED
+        and max(left.shape[-1], right.shape[-1]) < limits.MIN_WIDTH_TRANSPOSED
+    ):
+        return None
+    # Without a fence, XLA would fold a transposition of the result back into the product.
+    if left.size <= right.size:
+        product = stored(_kept(left.mT) @ right)
+    else:
+        product = stored(_kept(right.mT) @ left).mT
+    return [product.reshape(equation.outvars[0].aval.shape)]
+
+
+def precision_of(equation: Any) -> contextlib.AbstractContextManager[Any]:
+    """Gives the products of a form the precision of the operation that it replaces."""
+    if (given := equation.params["precision"]) is None:
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision(max(given, key=lambda own: own.value).name.lower())
 
 
 def is_transposed(equation: Any) -> bool:
@@ -27,32 +63,11 @@ def is_transposed(equation: Any) -> bool:
 
 
 def is_dense(equation: Any) -> bool:
-    """Whether it multiplies the last axis of an array by a matrix."""
-    if equation.primitive.name != "dot_general" or equation.params["precision"] is not None:
+    """Whether it multiplies the last axis of an array by a matrix. A CPU has one precision."""
+    if equation.primitive.name != "dot_general":
         return False
     left, right, result = (atom.aval for atom in (*equation.invars, *equation.outvars))
     (summed, _), batch = equation.params["dimension_numbers"]
     plain = tuple(summed) == (left.ndim - 1,) and not any(batch) and right.ndim == 2
     alike = left.dtype == right.dtype == result.dtype and left.dtype in ("float32", "float64")
     return bool(plain and alike and left.size and right.size)
-
-
-def dense(x: jax.Array, weights: jax.Array) -> jax.Array:
-    """`x @ weights`."""
-    return _product(x, weights) if _is_tall(x) else x @ weights
-
-
-def gradient_of_weights(x: jax.Array, gradient: jax.Array) -> jax.Array:
-    x, gradient = (array.reshape(-1, array.shape[-1]) for array in (x, gradient))
-    return (_kept(x.T) if _is_tall(x) else x.T) @ gradient
-
-
-def _is_tall(x: jax.Array) -> bool:
-    return min(x.size // x.shape[-1], x.shape[-1]) >= limits.MIN_SIDE_TRANSPOSED
-
-
-_product: Any = jax.custom_vjp(lambda x, weights: x @ weights)
-_product.defvjp(
-    lambda x, weights: (x @ weights, (x, weights)),
-    lambda saved, gradient: (gradient @ saved[1].T, gradient_of_weights(saved[0], gradient)),
-)

@@ -46,10 +46,7 @@ def rule(equation: Any, scope: Scope) -> list[Any] | None:
         left: jnp.concatenate([fixed[own.invars[1]] for own in together], axis=1)
         for left, together in body.products.items()
     }
-    early = [
-        products.dense(sliced[left], weights.pop(left)) if left in sliced else None
-        for left in body.products
-    ]
+    early = [sliced[left] @ weights.pop(left) if left in sliced else None for left in body.products]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     loop = functools.partial(_loop, body, list(fixed), scope.rules, options)
     late = [weights.get(left) for left in body.products]
@@ -93,7 +90,7 @@ def _loop(
 ) -> tuple[Tree, Tree]:
     """`offsets` are added to the products of `weights`. It also gives their left operands."""
     fixed, start, sliced, early = inputs
-    both = [None if w is None else (w, jax.lax.optimization_barrier(w.T)) for w in weights]
+    both = [None if w is None else (_in_blocks(w), _in_blocks(w.T)) for w in weights]
 
     def step(carry: list[Any], rows: Tree) -> Tree:
         names = [*fixed_names, *body.carried, *body.sliced]
@@ -120,11 +117,23 @@ def _loop(
     return (carry, outputs), lefts
 
 
+def _in_blocks(weights: jax.Array) -> jax.Array:
+    """Each step reads all weights, and a narrow block of columns stays in the cache meanwhile."""
+    width = weights.shape[1] if weights.shape[1] % limits.BLOCK_WIDTH else limits.BLOCK_WIDTH
+    return jax.lax.optimization_barrier(weights.reshape(len(weights), -1, width).swapaxes(0, 1))
+
+
+def _by_blocks(x: jax.Array, blocks: jax.Array) -> jax.Array:
+    rows = x.reshape(-1, x.shape[-1])
+    parts = jnp.broadcast_to(rows, (len(blocks), *rows.shape)) @ blocks
+    return parts.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+
+
 # The weights' gradient is not taken here, and the state's is faster with them transposed once.
-_times: Any = jax.custom_vjp(lambda x, weights, transposed: x @ weights)
+_times: Any = jax.custom_vjp(lambda x, weights, transposed: _by_blocks(x, weights))
 _times.defvjp(
-    lambda x, weights, transposed: (x @ weights, transposed),
-    lambda transposed, gradient: (gradient @ transposed, None, None),
+    lambda x, weights, transposed: (_by_blocks(x, weights), transposed),
+    lambda transposed, gradient: (_by_blocks(gradient, transposed), None, None),
 )
 
 
@@ -145,7 +154,11 @@ def _forward(loop: Callable[..., Tree], weights: Tree, inputs: Tree) -> tuple[Tr
 def _backward(loop: Callable[..., Tree], saved: Tree, gradient: Tree) -> tuple[Tree, Tree]:
     pull, lefts = saved
     of_inputs, of_products = pull(gradient)
-    return jax.tree.map(products.gradient_of_weights, lefts, of_products), of_inputs
+    return jax.tree.map(_summed_outer, lefts, of_products), of_inputs
+
+
+def _summed_outer(x: jax.Array, gradient: jax.Array) -> jax.Array:
+    return jnp.tensordot(x, gradient, [list(range(x.ndim - 1))] * 2)
 
 
 _with_late_gradient.defvjp(_forward, _backward)

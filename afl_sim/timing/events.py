@@ -82,6 +82,11 @@ class Event(NamedTuple):
     question: Question | None = None
     lookup: np.ndarray | None = None
 
+    @property
+    def round(self) -> int:
+        """The number of its round, counted from 1."""
+        return self.start_version + self.staleness + 1
+
     def passes(self, time: float | None) -> bool:
         """Whether its arrival or its round lies after that `time`, which may be None."""
         return time is not None and (self.commit_time or self.time) > time

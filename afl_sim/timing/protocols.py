@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
+from afl_sim.timing import policies
 from afl_sim.timing.clocks import Clocks, always_busy, draw_weights, has_transfers
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Action
 from afl_sim.timing.schedule import Play, Schedule, Traits
@@ -51,7 +52,10 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
     errors.BUFFER.check(buffer_size=buffer_size)
     ending = "the policy has ended, or the clients that it waits for are offline for good"
     playing = _playing(clocks, buffer_size, policy)
-    return _schedule(playing, clocks, buffer_size, ending, rounds_vary=True, is_custom=True)
+    may_ask = getattr(policy, "func", policy) not in policies.ASKING_NOTHING
+    return _schedule(
+        playing, clocks, buffer_size, ending, rounds_vary=True, is_custom=True, may_ask=may_ask
+    )
 
 
 def asynchronous(
@@ -117,9 +121,9 @@ def asynchronous(
 
     def play_busy(workload: Workload | None) -> Iterator[Action]:
         jobs = zip(always_busy(clocks, workload), itertools.repeat(True))
-        return restarting(jobs, clocks.num_clients, buffer_size, reply)
+        return restarting(jobs, clocks.num_clients, buffer_size, reply, max_staleness)
 
-    options = concurrency, max_staleness, deadline, max_jobs, min_separation, clocks.availability
+    options = concurrency, deadline, max_jobs, min_separation, clocks.availability
     busy = all(option is None for option in options) and not clocks.dropout
     playing = play_busy if busy else _playing(clocks, buffer_size, policy)
     ending = _ending("every client is offline for good", max_jobs, min_separation)
@@ -129,12 +133,21 @@ def asynchronous(
 
 
 def restarting(
-    jobs: Iterable[tuple[tuple[float, int], bool]], num_clients: int, buffer_size: int, reply: str
+    jobs: Iterable[tuple[tuple[float, int], bool]],
+    num_clients: int,
+    buffer_size: int,
+    reply: str,
+    max_staleness: int | None = None,
 ) -> Iterator[Action]:
     """Async mode if every client starts again at once. A job is ((time, client), taken)."""
     yield from ((START, 0.0, client, None) for client in range(num_clients))
-    arrivals = 0
+    arrivals, starts = 0, dict[int, int]()
     for (time, client), taken in jobs:
+        if (
+            max_staleness is not None
+            and arrivals // buffer_size - starts.get(client, 0) > max_staleness
+        ):
+            taken = False
         arrivals += taken
         full = taken and arrivals % buffer_size == 0
         yield ARRIVE if taken else DISCARD, time, client, None
@@ -143,6 +156,8 @@ def restarting(
         yield START, time, client, None
         if full and reply == "before":
             yield COMMIT, time, 0, None
+        if max_staleness is not None:
+            starts[client] = (arrivals - (full and reply == "before")) // buffer_size
 
 
 def synchronous(

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,8 @@ class Statistics:
 
 class Traits(NamedTuple):
     rounds_vary: bool = False  # in size, up to `buffer_size`
-    is_custom: bool = False  # so it may ask for losses, and choose steps
+    is_custom: bool = False  # it has a policy, which is told of the workload
+    may_ask: bool = False  # for losses, or choose steps
     has_transfers: bool = False  # which take time
     is_finite: bool = False  # it is sure to end
     is_uniform_sample: bool = False  # each round is a fresh draw of B from all N
@@ -81,6 +82,7 @@ class Schedule:
         self._play, self._workload, self._answers = play, workload, EMPTY
         self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
         self._opening: Event | None = None  # kept if it depends on no answer
+        self._last_used: Schedule | None = None
 
     def __iter__(self) -> Iterator[Event]:
         return itertools.islice(fold(actions(self), self.num_clients), 1, None)
@@ -139,8 +141,15 @@ def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
     """The schedule as it goes in a simulation. That is the same one, if it depends on none."""
     if not (schedule.traits.is_custom or schedule.traits.has_transfers):
         return schedule
-    arguments = schedule.num_clients, schedule.buffer_size, schedule.names, schedule.ending
-    return Schedule(schedule._play, *arguments, schedule.traits, workload)
+    last = schedule._last_used  # so that the cells of a sweep play it once
+    if not (last and _is_same(last._workload, workload)):
+        arguments = schedule.num_clients, schedule.buffer_size, schedule.names, schedule.ending
+        last = schedule._last_used = Schedule(schedule._play, *arguments, schedule.traits, workload)
+    return last
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
 
 
 def actions(schedule: Schedule) -> Iterator[Action]:
@@ -167,9 +176,7 @@ def stretch(
 ) -> Iterator[Event]:
     """The arrivals from index `first` on, until that many more rounds, `time` or a question."""
     rounds_left = math.inf if rounds is None else rounds
-    for event in (
-        _events(schedule, first, rounds_left * schedule.buffer_size) if rounds_left else ()
-    ):
+    for event in events_from(schedule, first, rounds_left * schedule.buffer_size):
         if event.passes(time):
             return
         yield event
@@ -177,12 +184,15 @@ def stretch(
             return
 
 
-def _events(schedule: Schedule, first: int, most: float) -> Iterator[Event]:
-    """Those of a schedule without a policy come in bulk, which is several times as fast."""
-    if schedule.traits.is_custom:
-        yield from itertools.takewhile(bool, map(schedule.event, itertools.count(first)))
-        return
+def events_from(schedule: Schedule, first: int, most: float) -> Iterator[Event]:
+    """Up to `most` arrivals. Where nothing is asked they come in bulk, several times as fast."""
     taken = 0
-    while some := schedule._cursors.events(first + taken + 1, int(min(most - taken, taken + 16))):
+    while taken < most:
+        if schedule.traits.may_ask:
+            some = list(filter(None, [schedule.event(first + taken)]))
+        else:
+            some = schedule._cursors.events(first + taken + 1, int(min(most - taken, taken + 16)))
+        if not some:
+            return
         yield from some
         taken += len(some)

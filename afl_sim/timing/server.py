@@ -63,7 +63,7 @@ class Server:
         self._rests_ending: dict[float, list[int]] = {}
         self._actions: list[Action] = []
         self._request: Request | None = None
-        self._waited_in_vain = False
+        self._waited_in_vain, self._max_calls = False, _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * count
         self._started = self._started_by_last_take = self._arrivals = self._calls = 0
 
     time, version = property(attrgetter("_time")), property(attrgetter("_version"))
@@ -109,7 +109,7 @@ class Server:
     def draw(self, count: int) -> list[int]:
         """Up to `count` idle, online clients, drawn uniformly. It starts none of them."""
         self._count_call()
-        if not isinstance(count, numbers.Integral) or count < 0:
+        if not isinstance(count, int | np.integer) or count < 0:
             self._refuse(f"draws {count!r:.40} clients, which is no whole number from 0 on")
         for client in filter(self._is_free, self._to_put_back):
             self._pool.put_back(client)
@@ -164,7 +164,7 @@ class Server:
         It gives None at the time `until`, or at once if nothing runs and there is no `until`. With
         `online`, it also gives None when one of the `offline` clients comes back.
         """
-        if until is not None and not (isinstance(until, numbers.Real) and until == until):
+        if until is not None and not (isinstance(until, float | numbers.Real) and until == until):
             self._refuse(f"waits until {until!r:.40}, which is no time")
         limit = math.inf if until is None else float(until)
         return self._ask("wait", functools.partial(self._advance, limit, online))
@@ -264,7 +264,9 @@ class Server:
     def _time_new_jobs(self) -> None:
         """In the order of the clients' tickets, so that the order of starting changes nothing."""
         tickets = self._pool.tickets
-        for number, job, share in sorted(self._untimed, key=lambda own: tickets[own[1].client]):
+        if len(self._untimed) > 1:
+            self._untimed.sort(key=lambda own: tickets[own[1].client])
+        for number, job, share in self._untimed:
             if number in self._running and job.start_time < math.inf:
                 end = self._job_end(job.start_time, job.client, share)
                 heapq.heappush(self._ends, (end, job.client, number))
@@ -310,7 +312,7 @@ class Server:
 
     def _count_look(self) -> None:
         self._calls += 1
-        if self._calls > _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * self._num_clients:
+        if self._calls > self._max_calls:
             if not self._running and self._started == self._started_by_last_take:
                 self._refuse("waits for ever with nothing running")
             raise PolicyError(

@@ -16,14 +16,16 @@ ROUNDS = {  # of warm-up, and timed
     "cnn": (1, 5),
     "resnet18": (1, 1),
 }
-STOCK = {"2nn": (10, 40), "lenet": (64, 30), "cnn": (32, 4), "lstm": (10, 2)}  # batch, rounds
-ACCELERATOR_ROUNDS = {"logreg": 300, "mlp": 300, "mcmahan_cnn": 60, "cnn": 100, "resnet18": 20}
-ACCELERATOR_SETTINGS = {
-    "one client at a time": {"execution.parallel_clients": "1"},
-    "async": {},
-    "sync": {"schedule.mode": "sync"},
-    "async, B = 1": {"schedule.buffer_size": "1"},
-    "async, evaluating every round": {"eval_every": "1"},
+STOCK = {  # the batch, the rounds that are timed, and the side and channels of an image
+    "2nn": (10, 40, 28, 1),
+    "lenet": (64, 30, 28, 1),
+    "mcmahan_cnn": (32, 4, 28, 1),
+    "cnn": (32, 4, 32, 3),
+    "resnet18": (32, 1, 32, 3),
+    "resnet18_16": (32, 1, 16, 3),
+    "mobilenet_v2": (32, 1, 32, 3),
+    "lstm": (10, 2, 80, 0),
+    "transformer": (16, 2, 64, 0),
 }
 
 
@@ -42,11 +44,12 @@ def load(folder: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def stock_examples(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Random images, or random texts of 80 characters."""
-    rng = np.random.default_rng(0)
-    if model == "lstm":
-        return rng.integers(90, size=(count, 80)), rng.integers(90, size=(count, 80))
-    return rng.standard_normal((count, 28, 28, 1), np.float32), rng.integers(10, size=count)
+    """Random images, or random texts."""
+    rng, (_, _, side, channels) = np.random.default_rng(0), STOCK[model]
+    if not channels:
+        return rng.integers(90, size=(count, side)), rng.integers(90, size=(count, side))
+    x = rng.standard_normal((count, side, side, channels), np.float32)
+    return x, rng.integers(10, size=count)
 
 
 class Meter:

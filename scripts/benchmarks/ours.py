@@ -47,25 +47,6 @@ def standard(model: str, folder: str, settings: str = "{}") -> None:
     measure(config_for(model, folder, **json.loads(settings)), job.Meter(model))
 
 
-def accelerator(model: str, folder: str, repeats: str) -> None:
-    """Contenders take turns in one process, since each would otherwise hold the device's memory."""
-    cli.set_up_cache()
-    rounds = job.ACCELERATOR_ROUNDS[model]
-    turns, rates = {}, {name: [] for name in job.ACCELERATOR_SETTINGS}
-    for name, settings in job.ACCELERATOR_SETTINGS.items():
-        sim = afl.build(config_for(model, folder, **settings))
-        count = rounds // (5 if sim.engine.parallel_jobs == 1 else 1)
-        count *= job.BUFFER // sim.schedule.buffer_size
-        turns[name] = sim, sim.init(), count
-        advance(*turns[name])  # the same rounds as are timed, so every width is compiled
-    for _ in range(int(repeats)):
-        for name, (sim, state, count) in turns.items():
-            began = time.perf_counter()
-            arrivals = advance(sim, state, count).arrivals
-            rates[name].append(arrivals / (time.perf_counter() - began))
-    job.report(**{name: float(np.median(values)) for name, values in rates.items()})
-
-
 def population(clients: str, rule: str = "plain") -> None:
     """logreg on 64 features with B=100. The data is the same million examples for any N."""
     rng = np.random.default_rng(0)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Generator
 from unittest import mock
@@ -12,13 +11,11 @@ from unittest import mock
 import jax
 import job
 import numpy as np
-import psutil
 from ours import advance, config_for
 
 import afl_sim as afl
 from afl_sim.drivers import tuning
 from afl_sim.drivers.host import kernels, workers
-from afl_sim.experiment.sweeping import sweeps
 
 Work = Callable[[], object]
 
@@ -187,35 +184,6 @@ def policies(folder: str, repeats: int) -> dict[str, float]:
         title = f"an arrival of the ten-line policy at {name}, over that in a small run"
         figures[title] = ratio(going_on(*sizes, ten_lines), small, repeats)
     return figures
-
-
-def sweep(folder: str, repeats: int) -> dict[str, float]:
-    """200 cells of `mlp` on `digits` for 60 rounds, each with its own seed and rate."""
-
-    def config(number: int) -> afl.Config:
-        own = afl.Config(seed=number, plots=False)
-        own.model.name, own.stop.rounds = "mlp", 60
-        own.client.learning_rate = 0.01 + number / 5000
-        return own
-
-    def run_cell(*args: object) -> object:
-        began = time.perf_counter()
-        outcome, ended = original(*args), time.perf_counter()
-        memory.append(psutil.Process().memory_info().rss / 1e6)
-        if len(memory) % 10 == 0:
-            sim.run(sim.init(), 60)
-            times.append((ended - began) / (time.perf_counter() - ended))
-        return outcome
-
-    sim, original, times, memory = afl.build(config(0)), sweeps._run_cell, [], []
-    sim.run(sim.init(), 2)
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(sweeps, "_run_cell", run_cell):
-        afl.run_sweep([config(number) for number in range(200)], scratch)
-    return {
-        "a further cell, over its training": statistics.median(times),
-        "memory after 200 cells, over that after 20": memory[-1] / memory[19],
-        "the same, over that after 100": memory[-1] / memory[99],
-    }
 
 
 if __name__ == "__main__":

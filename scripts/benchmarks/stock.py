@@ -1,4 +1,4 @@
-"""Models as users write them, with Flax's own layers: stock.py MODEL [plain]."""
+"""Models as users write them, with Flax's own layers: stock.py MODEL."""
 
 import itertools
 import sys
@@ -12,6 +12,7 @@ from ours import advance
 
 import afl_sim as afl
 from afl_sim.experiment import cli
+from afl_sim.experiment.settings.config import MODELS
 
 
 def pool(x: jax.Array) -> jax.Array:
@@ -25,6 +26,17 @@ def dense(widths: list[int], rngs: nnx.Rngs) -> list:
     return layers[:-1]
 
 
+class Block(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.first, self.second = (nnx.LayerNorm(128, rngs=rngs) for _ in range(2))
+        self.attention = nnx.MultiHeadAttention(4, 128, decode=False, rngs=rngs)
+        self.up, self.down = nnx.Linear(128, 512, rngs=rngs), nnx.Linear(512, 128, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x += self.attention(self.first(x), mask=nnx.make_causal_mask(x[..., 0]))
+        return x + self.down(nnx.gelu(self.up(self.second(x))))
+
+
 def network(name: str, rngs: nnx.Rngs) -> nnx.Module:
     def convolutions(a: int, b: int, padding: str) -> list:
         first, second = (nnx.Conv(*c, (5, 5), padding=padding, rngs=rngs) for c in [(1, a), (a, b)])
@@ -34,16 +46,22 @@ def network(name: str, rngs: nnx.Rngs) -> nnx.Module:
         return nnx.Sequential(*dense([784, 200, 200, 10], rngs))
     if name == "lenet":
         return nnx.Sequential(*convolutions(6, 16, "VALID"), *dense([256, 120, 84, 10], rngs))
-    if name == "cnn":
+    if name == "mcmahan_cnn":
         return nnx.Sequential(*convolutions(32, 64, "SAME"), *dense([3136, 512, 10], rngs))
+    if name == "transformer":
+        embed, head = nnx.Embed(90, 128, rngs=rngs), nnx.Linear(128, 90, rngs=rngs)
+        return nnx.Sequential(embed, Block(rngs), Block(rngs), head)
+    if name != "lstm":
+        side = job.STOCK[name][2]
+        return MODELS[name.removesuffix("_16")]((side, side, 3), 10, rngs)
     cells = (nnx.OptimizedLSTMCell(inputs, 256, rngs=rngs) for inputs in (8, 256))
     embed, head = nnx.Embed(90, 8, rngs=rngs), nnx.Linear(256, 90, rngs=rngs)
     return nnx.Sequential(embed, *map(nnx.RNN, cells), head)
 
 
-def main(name: str, way: str = "rewritten") -> None:
+def main(name: str) -> None:
     cli.set_up_cache()
-    batch_size, rounds = job.STOCK[name]
+    batch_size, rounds, *_ = job.STOCK[name]
     x, y = job.stock_examples(name, 300 * 20)
     work = {"epochs": 1} if name == "2nn" else {"steps": 5}
     sim = afl.Simulation(
@@ -52,7 +70,6 @@ def main(name: str, way: str = "rewritten") -> None:
         afl.timing.asynchronous(afl.timing.Clocks(20), job.BUFFER),
         afl.algorithms.fedbuff(afl.Client(**work, batch_size=batch_size, learning_rate=0.01)),
         eval_every=10**9,
-        execution=afl.Execution(rewrite=way == "rewritten"),
     )
     state, began = advance(sim, sim.init(), 1), time.perf_counter()
     advance(sim, state, rounds)

@@ -2,15 +2,20 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same_run, small_config
+from helpers import assert_close, assert_same_run, small_config
 
 import afl_sim as afl
-from afl_sim.drivers.sharing import SharedJit
+from afl_sim.base.tracing import all_equations
+from afl_sim.drivers import options
+from afl_sim.drivers.host import pipeline
+from afl_sim.drivers.scan import stretches
+from afl_sim.drivers.sharing import Options, SharedJit
 from afl_sim.experiment.running import runner
 
 pytestmark = pytest.mark.slow
@@ -36,13 +41,15 @@ def test_only_numbers_may_differ_and_each_function_keeps_its_own():
         (looping(1.5, 40.0, power=3.0), 5),
         (looping(1.5, 40.0, count=2), 6),
     ]:
-        found = SharedJit(cache, True, function)(x)
+        found = SharedJit(Options(cache, True, None), None, function)(x)
         np.testing.assert_allclose(found["y"], jax.jit(function)(x)["y"], 1e-6)
         assert len(cache) == kernels
 
 
 def test_other_types_get_their_own_kernel():
-    halve = SharedJit(afl.KernelCache(), True, lambda x: jax.tree.map(lambda x: x / 2, x))
+    halve = SharedJit(
+        Options(afl.KernelCache(), True, None), None, lambda x: jax.tree.map(lambda x: x / 2, x)
+    )
     for x in (np.float32(3), np.float16([3, 3]), [np.float32(3)], np.float32(3)):
         assert jax.tree.leaves(halve(x))[0].dtype == jax.tree.leaves(x)[0].dtype
         assert (np.array(halve(x)) == 1.5).all() and np.shape(halve(x)) == np.shape(x)
@@ -60,12 +67,13 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("model", ["logreg", "mlp"])
+@pytest.mark.parametrize(("model", "batched"), [("logreg", None), ("mlp", None), ("mlp", True)])
 def test_further_cells_read_compile_and_keep_nothing(
-    model, tmp_path, monkeypatch, compilations, optimized
+    model, batched, tmp_path, monkeypatch, compilations, optimized
 ):
     def cell(i):
         config = small_config(tmp_path, seed=i, model__name=model, algorithm__name="fedadam")
+        config.execution.batched, config.schedule.seed = batched, 0  # the same widths
         config.client.learning_rate, config.client.weight_decay = 0.03 + i / 77, 0.002 + i / 999
         config.algorithm.server_learning_rate, config.algorithm.b1 = 0.02 + i / 88, 0.8 + i / 66
         return config
@@ -97,3 +105,79 @@ def test_data_that_depends_on_the_seed_is_not_shared(tmp_path):
     table = afl.run_sweep(configs, tmp_path / "sweep")
     afl.run_experiment(configs[1], tmp_path / "alone")
     assert_same_run(tmp_path / "sweep" / table["folder"][1], tmp_path / "alone")
+
+
+def rates(tmp_path, **settings):
+    return [
+        small_config(
+            tmp_path, client__learning_rate=rate, eval_every=4, stop__rounds=18, **settings
+        )
+        for rate in (0.01, 0.3, 1e38, 0.07)
+    ]
+
+
+@pytest.mark.parametrize("policy", [None, "ringmaster"])
+def test_cells_share_one_plan_and_equal_their_lone_runs(policy, tmp_path):
+    configs = rates(tmp_path, schedule__policy=policy)
+    with mock.patch.object(stretches, "follow", wraps=stretches.follow) as follow:
+        table = afl.run_sweep(configs, tmp_path / "sweep")
+    assert follow.call_count == 1
+    afl.run_experiment(configs[3], tmp_path / "alone")
+    assert_same_run(tmp_path / "sweep" / table["folder"][3], tmp_path / "alone")
+
+
+def test_batched_cells_of_a_small_model_train_side_by_side(tmp_path):
+    configs = rates(
+        tmp_path, algorithm__name="ca2fl", data__validation_fraction=0.2, execution__batched=True
+    )
+    for config in configs:
+        config.execution.state_on_device = True
+    with mock.patch("jax.devices", lambda: jax.local_devices()[:1]):
+        with mock.patch.object(pipeline, "Lookahead", wraps=pipeline.Lookahead) as alone:
+            table = afl.run_sweep(configs, tmp_path / "sweep")
+        assert alone.call_count == 1  # the one that diverges
+        assert table["status"].tolist() == ["finished", "finished", "diverged", "finished"]
+        for place in (1, 3):
+            found = afl.load_run(tmp_path / "sweep" / table["folder"][place])
+            expected = afl.run_experiment(configs[place], tmp_path / str(place))
+            assert_close(
+                *(
+                    (run.metrics.to_numpy(), run.params, run.best_params)
+                    for run in (found, expected)
+                )
+            )
+
+
+@pytest.mark.parametrize("settings", [{}, {"client__epochs": 3}, {"algorithm__name": "fednova"}])
+def test_no_batched_kernel_has_a_loop_or_branch_that_waits_for_the_device(settings, tmp_path):
+    sim = afl.build(small_config(tmp_path, execution__batched=True, **settings))
+    found, make = [], SharedJit._make
+
+    def watched(self, args, types):
+        kernel = make(self, args, types)
+        found.extend(
+            own.primitive.name for own in all_equations(jax.make_jaxpr(kernel)(*args).jaxpr)
+        )
+        return kernel
+
+    with mock.patch.object(SharedJit, "_make", watched):
+        sim.run(sim.init(), 2)
+    assert "scan" in found and not {"while", "cond"} & set(found)
+
+
+def test_lifted_numbers_lie_where_their_kernel_runs():
+    device = jax.devices()[1]
+    kernel = SharedJit(Options(afl.KernelCache(), True, None), device, lambda x: 0.3 * x)
+    assert [own.devices() for own in kernel.find(np.float32(1)).args[0]] == [{device}]
+
+
+def test_an_accelerator_multiplies_at_full_precision_unless_told_otherwise():
+    def precision(**wish):
+        gpu = mock.Mock(platform="gpu", process_index=0)
+        return options.matmul_precision(afl.Execution(devices=[gpu], **wish))
+
+    assert (precision(), precision(precision="fast")) == ("highest", "default")
+    with jax.default_matmul_precision("bfloat16"):
+        assert precision() is None
+    kernel = SharedJit(Options(afl.KernelCache(), True, "highest"), None, lambda x: x @ x)
+    assert "HIGHEST" in str(jax.make_jaxpr(kernel)(np.eye(2, dtype=np.float32)))

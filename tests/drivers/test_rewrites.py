@@ -85,7 +85,8 @@ def convolutions(draw):
 @given(convolutions(), st.sampled_from(["plain", "plain", "second", "vmap"]))
 def test_convolutions(case, way):
     function, x, kernel, wide = case
-    options = {"without": "conv_general_dilated", "batched": wide, "second": way == "second"}
+    wide = wide and way == "vmap"
+    options = {"without": "conv_general_dilated", "second": way == "second"}
     if way != "vmap":
         return assert_equivalent(function, x, kernel, **options)
     values = np.stack([x, -2 * x]), np.stack([kernel, kernel**2])
@@ -97,9 +98,15 @@ def test_convolutions(case, way):
 
 @pytest.mark.parametrize(
     ("sides", "taps", "padding"),
-    [((14, 14), (5, 5), "SAME"), ((9, 16), (5, 7), "VALID"), ((8, 11), (6, 5), ((4, 1), (0, 3)))],
+    [
+        ((14, 9), (3, 3), "SAME"),
+        ((12, 7), (3, 3), ((2, 0), (0, 1))),
+        ((14, 14), (5, 5), "SAME"),
+        ((9, 16), (5, 7), "VALID"),
+        ((8, 11), (6, 5), ((4, 1), (0, 3))),
+    ],
 )
-def test_the_fourier_convolution_also_keeps_zeros(sides, taps, padding):
+def test_the_fourier_and_winograd_convolutions_also_keep_zeros(sides, taps, padding):
     def function(x, kernel):
         layout = ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
@@ -197,7 +204,6 @@ def test_custom_derivatives_are_kept():
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (lambda x, w: x @ w / 16, [(2, 130, 256), (256, 3)]),
         (jnp.inner, [(8, 5), (3, 5)]),
         (lambda x: x.mean(axis=(0, 1)), [(10, 20, 400)]),
     ],
@@ -288,3 +294,53 @@ def test_a_run_differs_by_rounding_only_and_may_resume_without_it(tmp_path, monk
     assert_close(
         afl.run_experiment(config, tmp_path / "run").params, steps(sim, sim.init(), 15).params
     )
+
+
+@pytest.mark.parametrize("side", [1, 2, 4, 5, 8])
+def test_a_residual_network_has_flaxs_values_and_gradients(side):
+    rngs = nnx.Rngs(0)
+    layers = [nnx.Conv(8, 16, (3, 3), rngs=rngs), nnx.GroupNorm(16, 4, rngs=rngs), nnx.tanh]
+    layers += nnx.Conv(16, 16, (3, 3), 2, feature_group_count=16, rngs=rngs), nnx.tanh
+    layers += nnx.Conv(16, 9, (1, 1), 2, rngs=rngs), nnx.Conv(9, 9, (3, 3), 2, rngs=rngs)
+    graph, params = nnx.split(nnx.Sequential(*layers))
+
+    def function(params, x):
+        return nnx.merge(graph, params)(x)
+
+    assert_equivalent(function, params, normal(3, side, side, 8), without="conv_general_dilated")
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda w, x: x @ w / 16, [(200, 3), (2, 130, 200)]),
+        (lambda w, x: x @ w, [(4, 3, 20), (4, 130, 3)]),
+        (lambda w, x: (x * w).mean(axis=(1, 3), keepdims=True) * x, [(3,), (2, 1000, 12, 3)]),
+    ],
+)
+def test_the_products_and_sums_of_a_gradient(function, shapes):
+    plain = jax.value_and_grad(lambda *values: jnp.sin(function(*values)).mean())
+    faster, values = (
+        interpreter.with_rules(plain, rewrites.choose_late_rules("cpu")),
+        [normal(*own) for own in shapes],
+    )
+    assert "optimization_barrier" in str(jax.make_jaxpr(faster)(*values))
+    assert_close(jax.jit(faster)(*values), plain(*values))
+
+
+def test_a_convolution_keeps_its_precision_in_a_batch():
+    with jax.default_matmul_precision("highest"):
+        traced = jax.make_jaxpr(conv_and_pool)(*IMAGES)
+    rules = rewrites.choose_rules("gpu", batched=True)
+    text = str(jax.make_jaxpr(lambda *own: interpreter.evaluate(traced, rules, *own))(*IMAGES))
+    assert "conv_general" not in text and text.count("HIGHEST") == 2 * text.count("dot_general")
+
+
+def test_a_wide_recurrent_layer_multiplies_in_blocks():
+    graph, params, rest = nnx.split(nnx.RNN(nnx.LSTMCell(3, 128, rngs=nnx.Rngs(0))), nnx.Param, ...)
+
+    def function(params, x):
+        return nnx.merge(graph, params, rest, copy=True)(x)
+
+    assert "f32[8,128,64]" in str(jax.make_jaxpr(rewritten(function))(params, normal(2, 5, 3)))
+    assert_equivalent(function, params, normal(2, 5, 3))

@@ -14,6 +14,7 @@ from afl_sim.core.parts import Parts
 from afl_sim.core.state import Buffer, ClientState
 from afl_sim.core.step import Step
 from afl_sim.drivers import loops, tuning
+from afl_sim.drivers.host.kernels import Kernels
 from afl_sim.drivers.sharing import Jit
 
 Added = tuple[Buffer, list[ClientState], Any]  # and the losses
@@ -25,14 +26,20 @@ class Adder(NamedTuple):
     is_grouped: bool
 
 
-def choose(parts: Parts, platform: str, may_group: bool, job_operations: float, jit: Jit) -> Adder:
+def choose(parts: Parts, kernels: Kernels, platform: str, is_batched: bool, jit: Jit) -> Adder:
     (snapshot, buffer, client), size = map(count_bytes, parts.shapes), parts.schedule.buffer_size
     small = tuning.SMALL_MODEL_BYTES_ON_CPU if platform == "cpu" else tuning.SMALL_MODEL_BYTES
+    # Slow jobs are served one by one, so that a run can stop after any of them.
+    may_group = is_batched or kernels.worth_grouping
     if may_group and max(snapshot, client, buffer / tuning.SMALL_MODELS_IN_A_SMALL_STATE) <= small:
         capacity = math.ceil(size / math.ceil(size / tuning.MAX_ADDS_IN_A_GROUP))
-        return Adder(_grouped(parts.step, capacity, platform, jit), capacity, True)
+        return Adder(_grouped(parts.step, capacity, is_batched, jit), capacity, True)
     is_large = buffer > max(small, tuning.MAX_MODELS_COPIED * snapshot)
-    capacity = min(size, int(tuning.OPERATIONS_BETWEEN_COPIES / job_operations)) if is_large else 1
+    capacity = (
+        min(size, int(tuning.OPERATIONS_BETWEEN_COPIES / max(1, kernels.operations)))
+        if is_large
+        else 1
+    )
     return Adder(_one_by_one(parts.step, jit), max(1, capacity), False)
 
 
@@ -51,7 +58,7 @@ def _one_by_one(step: Step, jit: Jit) -> Callable[..., Added]:
     return add
 
 
-def _grouped(step: Step, capacity: int, platform: str, jit: Jit) -> Callable[..., Added]:
+def _grouped(step: Step, capacity: int, is_masked: bool, jit: Jit) -> Callable[..., Added]:
     def turn(buffer: Buffer, arguments: Tree) -> tuple[Buffer, Tree]:
         buffer, *outputs = step.add(buffer, *arguments)
         return buffer, outputs
@@ -63,7 +70,7 @@ def _grouped(step: Step, capacity: int, platform: str, jit: Jit) -> Callable[...
         goes_on = ids.any(axis=1) & (jnp.isfinite(updates.loss) | step.skip_nonfinite)
         count, outputs = jnp.cumprod(goes_on).sum(), [clients, updates.loss]
         buffer, (later, losses) = loops.scan_first(
-            count, turn, buffer, (clients, updates, ids), outputs, platform
+            count, turn, buffer, (clients, updates, ids), outputs, is_masked
         )
         return buffer, loops.unstack(later, capacity), losses
 

@@ -19,6 +19,7 @@ from afl_sim.data.dataset import Batch
 from afl_sim.drivers import loops, tuning
 from afl_sim.drivers.host.executor import Pending, finished, pending
 from afl_sim.drivers.host.kernels import Kernels
+from afl_sim.drivers.sharing import Jit
 
 _JOBS, _EVERYWHERE = PartitionSpec("jobs"), PartitionSpec()
 _stack_jobs, _unstack = jax.jit(loops.stack_jobs), jax.jit(loops.unstack, static_argnums=1)
@@ -38,6 +39,7 @@ class Batched:
         buffer_size: int,
         devices: Sequence[Any],
         home: Any,
+        shared: Jit,
     ) -> None:
         self._training, self._devices, self._home = training, devices, home
         # Three widths, and so few compilations. A sync round has B jobs ready, and never more.
@@ -52,15 +54,15 @@ class Batched:
 
         def jit(function: Callable[..., Any]) -> Callable[..., Any]:
             mapped = functools.partial(_for_each_job, function)
-            kernel = jax.jit(shard(mapped, in_specs=(_EVERYWHERE, _JOBS)))
+            kernel = shared(shard(mapped, in_specs=(_EVERYWHERE, _JOBS)))
             return lambda *arguments: kernel(self._frozen, arguments)
 
-        self.kernels = Kernels(training, example, devices[0].platform, jit, many=True)
+        self.kernels = Kernels(training, example, devices[0].platform, jit, shared, many=True)
         self.look_ahead = tuning.LOOK_AHEAD * max_width
         self.read_lag = tuning.BATCHED_READ_LAG if self.kernels.short else 0
-        self._take = jax.jit(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
-        self._replicate = jax.jit(lambda tree: tree, out_shardings=self._whole)
-        self._at_home = jax.jit(self._all_at_once) if self._needs_no_moves() else None
+        self._take = shared(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
+        self._replicate = jax.jit(_same, out_shardings=self._whole)
+        self._at_home = shared(self._all_at_once) if self._needs_no_moves() else None
 
     def launch(self, ready: dict[int, Job], needed: list[int]) -> dict[int, Pending]:
         launched: dict[int, Pending] = {}
@@ -157,3 +159,7 @@ def _for_each_job(function: Callable[..., Any], frozen: Tree, arguments: tuple[A
 
 def _take(examples: Batch, indices: jax.Array) -> Batch:
     return {key: array[indices] for key, array in examples.items()}
+
+
+def _same(tree: Tree) -> Tree:
+    return tree

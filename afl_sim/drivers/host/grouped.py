@@ -61,7 +61,7 @@ class GroupedJobs:
         count = ids.any(axis=1).sum()  # the ids of padding are all 0, and no client's size is
         shapes = self._kernels.result_shapes
         blank = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), shapes)
-        results = loops.scan_first(count, train, jnp.int32(0), jobs, blank, "cpu")[1]
+        results = loops.scan_first(count, train, jnp.int32(0), jobs, blank, is_masked=False)[1]
         return loops.unstack(results, self.capacity)
 
 

@@ -23,13 +23,16 @@ from afl_sim.rewrites import interpreter
 class Kernels:
     """The jitted calls of a job. With `many`, `jit` maps each over a leading axis of jobs.
 
+    `jit` gives a job its frozen parameters, and `shared` compiles a function as it is.
+
     Attributes:
         traced_step: one local step, as JAX sees it.
         compiled_whole: whether a job is one call. Otherwise the host calls for its steps.
         steps_gathered: for how many steps a call gets batches.
         operations: roughly the arithmetic of the longest job.
         short: whether a whole job takes a few milliseconds at most.
-        worth_grouping: whether it is on a CPU too, and has small arguments.
+        is_small: whether its arguments are.
+        worth_grouping: whether it is both, and on a CPU.
     """
 
     def __init__(
@@ -38,18 +41,23 @@ class Kernels:
         example: Job,
         platform: str,
         jit: Jit,
+        shared: Jit,
         many: bool = False,
     ) -> None:
         client, self._training, self._many = training.client, training, many
-        self._platform, self._on_cpu = platform, platform == "cpu"
+        self._on_cpu = platform == "cpu"
         # Jitted here so that the look at it below and the kernels share one trace.
         self._step = jax.jit(training.step)
         self._masked = client.epochs is not None or client.steps > tuning.MAX_STEPS_COMPILED_WHOLE
-        self.traced_step = self._step.trace(
+        self._step_arguments = (
             example,
             jax.eval_shape(training.begin, example),
             training.batch_shapes(),
             jax.ShapeDtypeStruct((), jnp.int32) if self._masked else None,
+        )
+        self.traced_step, self._shared_step = (
+            self._step.trace(*self._step_arguments),
+            shared(self._step),
         )
         self.result_shapes = jax.eval_shape(training.finish, example, self.traced_step.out_info)
         loops_are_slow = self._on_cpu and convolves(self.traced_step.jaxpr)
@@ -61,7 +69,8 @@ class Kernels:
             self.traced_step.jaxpr
         )
         self.short = self.compiled_whole and self.operations <= limit
-        self.worth_grouping = self.short and self._on_cpu and _is_small(training, example)
+        self.is_small = not loops_are_slow and _is_small(training, example)
+        self.worth_grouping = self.short and self._on_cpu and self.is_small
         self._whole, self._begin, self._advance, self._finish = (
             jit(function)
             for function in (self.on_batches, training.begin, self._some_steps, training.finish)
@@ -90,6 +99,11 @@ class Kernels:
                 progress.steps.block_until_ready()  # or calls queue up, each with its own model
         return self._finish(job, progress)
 
+    def step_memory(self) -> Any:
+        """XLA's account of one local step."""
+        kernel: Any = self._shared_step.find(*self._step_arguments)  # type: ignore[attr-defined]
+        return kernel.func.lower(*kernel.args, *self._step_arguments).compile().memory_analysis()
+
     def all_steps(self, job: Job, batch_at: Callable[[jax.Array], Batch]) -> Result:
         def step(index: jax.Array, progress: Progress) -> Progress:
             return self._step(job, progress, batch_at(index), None)
@@ -108,7 +122,7 @@ class Kernels:
 
         if self._steps_in_a_call > 1:
             count = jnp.count_nonzero(counts)
-            return loops.repeat(count, len(counts), step, progress, self._platform)
+            return loops.repeat(count, len(counts), step, progress, self._many or not self._on_cpu)
         if self._many:
             return optax.tree.where(counts[0] > 0, step(0, progress), progress)
         return step(0, progress)
@@ -135,5 +149,8 @@ def example_bytes(data: Data) -> float:
 
 def _is_small(training: Training, job: Job) -> bool:
     batch_bytes = example_bytes(training.data) * training.client.batch_size
-    small_batches = batch_bytes * training.client.steps <= tuning.SMALL_JOB_BATCH_BYTES
+    small_batches = (
+        batch_bytes * int(count_steps(training.client, training.data.sizes.max()))
+        <= tuning.SMALL_JOB_BATCH_BYTES
+    )
     return small_batches and max(map(count_bytes, job)) <= tuning.SMALL_MODEL_BYTES_ON_CPU

@@ -55,7 +55,7 @@ def steps(
 
 
 def _is_due(engine: Engine, state: State, last: Event) -> bool:
-    return last.committed and state.version % engine.parts.evaluator.settings.every == 0
+    return last.committed and engine.parts.evaluator.settings.is_due(state.version)
 
 
 def _served(

@@ -67,7 +67,7 @@ class Plan(Record):
     origin: Origin = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        return f"Plan(rounds={len(self.origin.stretch.live_versions)})"
+        return f"Plan(rounds={self.origin.stretch.history.version - self.origin.start.version})"
 
 
 def make(parts: Parts, rounds: int | None, time: float | None, after: State | None) -> Plan:
@@ -85,7 +85,7 @@ def make(parts: Parts, rounds: int | None, time: float | None, after: State | No
         raise errors.InputError("There is no arrival to plan within those limits.")
     stretch = stretches.follow(start.asm, events, start.clients.keys())
     arrays = stretches.as_arrays(parts, stretch, start.arrivals, start.counts.open_round.arrivals)
-    count, every = len(stretch.live_versions), parts.evaluator.settings.every
+    count, every = stretch.history.version - start.version, parts.evaluator.settings.every
     rows = [r for r in range(count) if (start.version + r + 1) % every == 0 or r == count - 1]
     sizes = np.unique(arrays.size[arrays.size > 0]).tolist()
     layout = Layout(
@@ -118,7 +118,8 @@ def _refuse_host_metrics(parts: Parts) -> None:
 
 def _opening(parts: Parts) -> State:
     """The first state, without its arrays."""
-    return parts.opening(asm.create(0, {}, parts.schedule.initial_lookup()), None, None, None)
+    blank: Any = {0: None}
+    return parts.opening(asm.create(0, blank, parts.schedule.initial_lookup()), None, None, None)
 
 
 def _owners(clients: np.ndarray, stretch: Stretch) -> Owners:
@@ -177,11 +178,13 @@ def stack_plans(plans: Sequence[Plan]) -> Plan:
     if not all(has_same_examples(first.parts, own.parts) for own in origins[1:]):
         plans = [plan.replace(examples=_preprocessed(plan.origin.parts)) for plan in plans]
     steps = {plan.rounds.counts.shape for plan in plans}
+    places = max(shape[1] for shape in steps)
+    plans = [plan.replace(rounds=stretches.widened(plan.rounds, places)) for plan in plans]
     layout = Layout(
         tuple(sorted({size for own in layouts for size in own.sizes})),
-        any(own.has_gaps for own in layouts),
+        len({shape[1] for shape in steps}) > 1 or any(own.has_gaps for own in layouts),
         layouts[0].may_stay_open,
-        len(steps) > 1 or any(own.steps_vary for own in layouts),
+        len({shape[2] for shape in steps}) > 1 or any(own.steps_vary for own in layouts),
     )
     slots = tuple(np.max([own.slots for own in origins], axis=0).tolist())
     origin = first.replace(layout=layout, slots=slots, is_stacked=True)

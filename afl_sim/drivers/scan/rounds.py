@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     has_gaps: bool  # some places are not used
     may_stay_open: bool
     steps_vary: bool
+    is_masked: bool = True  # it computes a commit also where there is none, and needs no branch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +53,14 @@ class DenseStep:
         starts = stores.take(history, own.start_slot)
         arrivals = starts, own._replace(commit_ids=None, current_slot=None, size=None)
         (buffer, clients), losses = jax.lax.scan(self._arrive, dense[2:], arrivals)
-        made = self._commit(own, buffer, dense.current)
-        if self.layout.may_stay_open:
-            made = optax.tree.where(own.size > 0, made, (buffer, dense.current, True))
+        arguments = buffer, dense.current
+        if not self.layout.may_stay_open:
+            made = self._commit(own, *arguments)
+        elif self.layout.is_masked:
+            made = optax.tree.where(own.size > 0, self._commit(own, *arguments), (*arguments, True))
+        else:
+            commit = functools.partial(self._commit, own)
+            made = jax.lax.cond(own.size > 0, commit, lambda *same: (*same, True), *arguments)
         buffer, current, is_finite = made
         return Dense(history, current, buffer, clients), StepInfo(losses, is_finite)
 

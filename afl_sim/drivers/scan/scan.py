@@ -62,7 +62,7 @@ class Scanner:
 
 def _last_state(state: State, dense: Dense, origin: Origin, losses: Any, metrics: Scores) -> State:
     if origin.is_stacked:  # each seed has other arrivals, so only the model can be stacked
-        version = len(origin.stretch.live_versions)
+        version = origin.stretch.history.version
         history = asm.create(version, {version: dense.current}, np.zeros(0, np.int32))
         return state.replace(asm=history, **dense.buffer._asdict())
     rows, earlier = origin.stretch.events, state.losses

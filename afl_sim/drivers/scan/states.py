@@ -11,6 +11,8 @@ import numpy as np
 from afl_sim.base.records import Tree, is_key
 from afl_sim.core import asm
 from afl_sim.core.state import Buffer, State, current, has_client_states, of_client
+from afl_sim.drivers import loops, tuning
+from afl_sim.drivers.scan import stores
 from afl_sim.drivers.scan.rounds import Dense
 from afl_sim.drivers.scan.stretches import Stretch
 
@@ -24,9 +26,9 @@ def to_dense(state: State, stretch: Stretch, versions: int, clients: int) -> Den
 
 
 def advanced(state: State, dense: Dense, stretch: Stretch, span: range) -> State:
-    """The state after that `span` of the stretch's rounds."""
+    """The state after that `span` of the stretch's rows."""
     events = list(itertools.chain(*stretch.events[span.start : span.stop]))
-    made = range(span.start, span.stop - (not events[-1].committed))
+    made = [place for place in span if stretch.events[place][-1].committed]
     version = state.version + len(made)
     changes = {c: v for event in events for own in (event.before, event.after) for c, v in own}
     new = sorted({own for own in changes.values() if state.version < own < version})
@@ -58,12 +60,13 @@ def _stack(trees: list[Tree], count: int) -> Tree:
 
 
 def _rows(store: Tree, slots: list[int]) -> list[Tree]:
-    def rows(array: Any) -> list[Any]:
-        if not _on_host([array]):
-            return [array[slot] for slot in slots]
-        # Copies, since a view would keep all rows alive.
-        return jax.device_put([np.array(row) for row in np.asarray(array)[slots]], array.sharding)
+    count = tuning.ROWS_IN_A_CALL
+    filled = np.resize(np.array(slots, np.int32), (-(-len(slots) // count), count))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(store)):
+        return [loops.row(store, slot) for slot in slots]
+    return [row for some in filled for row in _some_rows(store, some)][: len(slots)]
 
-    leaves, structure = jax.tree.flatten(store)
-    columns = list(map(rows, leaves)) if slots else []
-    return [jax.tree.unflatten(structure, [own[i] for own in columns]) for i in range(len(slots))]
+
+@jax.jit
+def _some_rows(store: Tree, slots: jax.Array) -> list[Tree]:
+    return loops.unstack(stores.take(store, slots), len(slots))

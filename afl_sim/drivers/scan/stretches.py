@@ -11,13 +11,13 @@ from afl_sim.clients.job import JobIds
 from afl_sim.core import asm
 from afl_sim.core.asm import ASM
 from afl_sim.core.parts import Parts
-from afl_sim.core.step import arrival_ids
+from afl_sim.core.step import ArrivalIds, arrival_ids
 from afl_sim.timing import Event
 from afl_sim.timing.events import IDLE, Assignment
 
 
 class Rounds(NamedTuple):
-    """Each array has a row for each round. Those of arrivals have B places in a row."""
+    """A row for each round, or piece of one. Those of arrivals have the same places in each row."""
 
     job_ids: Any
     arrival_ids: Any
@@ -36,11 +36,12 @@ class Stretch:
     """What stays on the host.
 
     Attributes:
-        events: the arrivals of each round.
+        events: the arrivals of each row.
         loaded: the earlier versions that jobs start from, in the order of their slots.
         slots: of those and of each new version. A slot is used again when its version is dropped.
         clients: each one's slot.
-        live_versions: after each round.
+        live_versions: after each row.
+        history: at the end, without the arrays of new versions.
     """
 
     events: list[list[Event]]
@@ -48,10 +49,13 @@ class Stretch:
     slots: dict[int, int]
     clients: dict[int, int]
     live_versions: list[int]
+    history: ASM
 
 
-def follow(history: ASM, events: list[Event], clients: Iterable[int] = ()) -> Stretch:
-    """`clients` get slots although they may not arrive."""
+def follow(
+    history: ASM, events: list[Event], clients: Iterable[int] = (), flat: bool = False
+) -> Stretch:
+    """`clients` get slots although they may not arrive. If `flat`, each arrival has its own row."""
     version, holders, held = history.version, dict(asm.holders(history)), dict[int, int]()
     loaded = sorted({version, *(e.start_version for e in events if e.start_version < version)})
     slots, free = {own: slot for slot, own in enumerate(loaded)}, list[int]()
@@ -73,20 +77,25 @@ def follow(history: ASM, events: list[Event], clients: Iterable[int] = ()) -> St
             if old != IDLE:
                 release(old)
 
-    rounds, live_versions = list[list[Event]]([[]]), []
+    rows, row, live_versions = [], list[Event](), []
     for event in events:
-        rounds[-1].append(event)
+        row.append(event)
         assign(event.before)
         if event.committed:
             release(version)
             version += 1
             holders[version], slots[version] = 1, free.pop() if free else next(unused)
             assign(event.after)
+        if flat or event.committed or event is events[-1]:
+            rows.append(row)
             live_versions.append(len(holders))
-            rounds.append([])
+            row = []
     seen = dict.fromkeys([*clients, *(event.client for event in events)])
     places = {client: slot for slot, client in enumerate(seen, 1)}
-    return Stretch(list(filter(None, rounds)), loaded, slots, places, live_versions)
+    new: Any = dict.fromkeys(own for own in (version, *held.values()) if own > history.version)
+    return Stretch(
+        rows, loaded, slots, places, live_versions, asm.jump(history, version, held, new)
+    )
 
 
 def as_arrays(parts: Parts, stretch: Stretch, first: int, buffered: int, steps: int = 0) -> Rounds:
@@ -107,12 +116,13 @@ def as_arrays(parts: Parts, stretch: Stretch, first: int, buffered: int, steps: 
     )
     # A place that is not used repeats its round's last arrival, so that all stays finite.
     lengths = np.array(list(map(len, stretch.events)))
-    places, firsts = np.arange(parts.schedule.buffer_size), np.cumsum(lengths) - lengths
+    places, ends = np.arange(lengths.max()), np.cumsum(lengths)
+    firsts = ends - lengths
     rows = firsts[:, None] + np.minimum(places, lengths[:, None] - 1)
     job_ids, ids, index, starts, clients, examples, counts = (own[rows] for own in of_arrivals)
-    versions = stretch.loaded[-1] + np.arange(len(lengths))
-    sizes = lengths + buffered * (firsts == 0)
-    sizes[-1] *= events[-1].committed
+    versions, sizes = ArrivalIds(*ids[:, 0].T).version, np.zeros(len(lengths), np.int32)
+    commits = np.array([row[-1].committed for row in stretch.events])
+    sizes[commits] = np.diff(ends[commits], prepend=-buffered)
     return Rounds(
         job_ids,
         ids,
@@ -123,5 +133,12 @@ def as_arrays(parts: Parts, stretch: Stretch, first: int, buffered: int, steps: 
         counts,
         np.stack([own.seed[firsts], versions], axis=1).astype(np.uint32),
         np.array([stretch.slots[own] for own in versions.tolist()], np.int32),
-        sizes.astype(np.int32),
+        sizes,
     )
+
+
+def widened(rounds: Rounds, places: int) -> Rounds:
+    """With that many places in a row."""
+    columns = np.minimum(np.arange(places), (own := rounds.index.shape[1]) - 1)
+    wide = Rounds._make([*(array[:, columns] for array in rounds[:-3]), *rounds[-3:]])
+    return wide._replace(index=np.where(np.arange(places) < own, wide.index, np.int32(-1)))

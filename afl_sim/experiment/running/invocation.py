@@ -94,13 +94,13 @@ class Invocation:
         whole = stored.startswith(self._rows) and stored.count(b"\n") == lines
         return whole and summary.get("checkpoint") == self._saved
 
-    def run(self, signals: list[int], callback: Any) -> None:
+    def run(self, signals: list[int], callback: Any, trained: Any) -> None:
         with contextlib.ExitStack() as stack:
             with together():
                 if self._writes:
                     self._open(stack, callback)
             try:
-                status = self._train(signals)
+                status = self._train(signals, trained)
                 with together():
                     self._save()
             except errors.DivergenceError as error:
@@ -174,7 +174,7 @@ class Invocation:
         if self._best and self._config.checkpoint.keep_best and not self._best.model:
             _log.warning("The best model so far was not kept; only a better one will be.")
 
-    def _train(self, signals: list[int]) -> str:
+    def _train(self, signals: list[int], trained: Any) -> str:
         if self._reason():
             return "finished"
         stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
@@ -183,7 +183,6 @@ class Invocation:
             self._state,
             rounds,
             time=stop.time,
-            accuracy=stop.accuracy,
             every_arrival=False,
             every_round=False,
         )
@@ -191,7 +190,7 @@ class Invocation:
         version_bytes, rule_bytes, client_bytes = map(count_bytes, self._sim.parts.shapes)
         saved, alone = time.monotonic(), jax.process_count() == 1
         with contextlib.closing(steps), contextlib.closing(progress):
-            for state, row in steps:
+            for state, row in trained or steps:
                 votes = (
                     alone or state.arrivals // _AGREE_EVERY > self._state.arrivals // _AGREE_EVERY
                 )
@@ -202,7 +201,7 @@ class Invocation:
                 if row:
                     self._record(row)
                 progress.update(state, row)
-                if row and self._is_out_of_patience():
+                if row and (self._is_out_of_patience() or self._is_accurate()):
                     break
                 versions = (state.counts.last_round or {}).get("live_versions", 1)
                 size = versions * version_bytes + len(state.clients) * client_bytes + rule_bytes
@@ -221,12 +220,12 @@ class Invocation:
         return "finished"
 
     def _closing_seconds(self) -> float:
-        return 2 * _PLOT_SECONDS if self._ends_by_timeout and self._config.plots else 0
+        return 2 * _PLOT_SECONDS if self._ends_by_timeout and self._config.plots is not False else 0
 
     def _reason(self) -> str | None:
         """Why the run is finished, if it is."""
-        stop, state, row = self._config.stop, self._state, self._row or {}
-        if stop.accuracy is not None and row.get("test_accuracy", -1) >= stop.accuracy:
+        stop, state = self._config.stop, self._state
+        if self._is_accurate():
             return "stop.accuracy is reached"
         if self._is_out_of_patience():
             return "stop.patience is reached"
@@ -236,6 +235,10 @@ class Invocation:
         if event is None:
             return self._sim.schedule.ending
         return "stop.time is reached" if event.passes(stop.time) else None
+
+    def _is_accurate(self) -> bool:
+        target = self._config.stop.accuracy
+        return target is not None and (self._row or {}).get("test_accuracy", -1) >= target
 
     def _is_out_of_patience(self) -> bool:
         patience, every = self._config.stop.patience, self._config.eval_every
@@ -282,7 +285,7 @@ class Invocation:
         names = self._built.dataset.client_names if self._config.data.partition == "natural" else ()
         if is_over and names and len(names) <= _MAX_STORED_CLIENTS:
             self._folder.write("clients.json", to_json(by_client(self._built, self._state)))
-        drawn = self._config.plots and self._deadline.remaining() > _PLOT_SECONDS
+        drawn = self._config.plots is not False and self._deadline.remaining() > _PLOT_SECONDS
         if is_over and drawn and self._state.version:
             with self._folder.writing():
                 write_pictures(self._built, Run(self._folder.path), self._state)

@@ -8,7 +8,6 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
-from afl_sim.core import traces
 from afl_sim.drivers.machines import host_memory_limit
 from afl_sim.drivers.memory import peak_bytes
 from afl_sim.experiment.settings.build import Built
@@ -29,8 +28,7 @@ def statistics(built: Built, rounds: int | None, answers: Log = EMPTY) -> Statis
 
 def check(built: Built) -> None:
     """Finds before any work what would otherwise end the run in its first round, or for memory."""
-    parts = built.simulation.parts
-    traces.of_server(parts.step, parts.shapes)
+    _ = built.simulation.parts.server_traces
     _check_memory(built)
 
 

@@ -11,6 +11,7 @@ import jax
 import afl_sim
 from afl_sim.base import errors, tables
 from afl_sim.core.counts import Row
+from afl_sim.drivers.scan.side_by_side import Trained
 from afl_sim.experiment.running import plan
 from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together
@@ -52,7 +53,9 @@ def execute(
     started: float,
     callback: Callable[[Row], object] | None = None,
     reuse: Reuse | None = None,
+    trained: Trained | None = None,
 ) -> Run:
+    """`trained` are the steps of a new run, if they have been computed already."""
     validate(config)
     limits = (config.stop.rounds, config.stop.time, config.stop.accuracy, config.timeout)
     if all(limit is None for limit in limits) and not ends_by_itself(config):
@@ -79,7 +82,7 @@ def execute(
             _log.info("%s is already finished.", folder.path)
         else:
             try:
-                invocation.run(signals, callback)
+                invocation.run(signals, callback, None if stored else trained)
             except Exception:
                 if writes and not stored and not invocation.summary and not invocation.stepped:
                     folder.discard(keep_folder=existed)

@@ -27,6 +27,7 @@ from afl_sim.experiment.settings.config import (
     resolved,
     settings,
     validate,
+    values,
 )
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
@@ -71,7 +72,7 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
         dataset, task, ids, signature = tasks.make(config, dataset, notes, reuse)
         if config.model.initial is not None:
             task = initial.starting_from(task, config.model, dataset, notes)
-        federated, scaling = datasets.deal_out(config, dataset, ids, notes)
+        federated, scaling = datasets.deal_out(config, dataset, ids, notes, reuse)
         targets.require_public_classes(config, dataset, federated)
         dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     if config.algorithm.name == "local" and (orphans := (federated.test_clients < 0).sum()):
@@ -80,7 +81,12 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             "do not train."
         )
     with _fields("schedule"):
-        schedule = schedules.make(config, dataset, federated, algorithm.client)
+        client = algorithm.client
+        inputs = [*values(config.schedule), config.seed, federated]
+        inputs += client.steps, client.epochs, client.batch_size
+        schedule = reuse.stage(
+            "schedule", inputs, lambda _: schedules.make(config, dataset, federated, client), notes
+        )
     with _fields("execution"), _fields("schedule"), _naming_the_rule(config):
         simulation = Simulation(
             task,
@@ -116,19 +122,19 @@ def make_algorithm(config: Config) -> Algorithm:
 
 def _warn_of_idle_settings(given: Config, config: Config) -> None:
     """These are not refused, because one flag that switches the mode or source leaves them set."""
-    schedule, values, defaults = given.schedule, settings(given), settings(Config())
+    schedule, found, defaults = given.schedule, settings(given), settings(Config())
     idle, place = {}, "with a policy" if schedule.policy else f"in {schedule.mode} mode"
     if schedule.policy is not None:
         idle["schedule.mode"] = place
     for name in ("schedule.buffer_size", "schedule.sample_size"):
-        if values[name] != config.schedule.buffer_size:
+        if found[name] != config.schedule.buffer_size:
             idle[name] = f"{place}, where B is {config.schedule.buffer_size}"
     if config.data.partition not in ("dirichlet", "skewed"):
         idle["data.alpha"] = idle["data.min_examples"] = f"on the {config.data.partition} partition"
     if schedule.arrivals is not None:
         idle |= {f"schedule.{name}": "on replayed arrivals" for name in _TIMING.split()}
     for path, where in idle.items():
-        if values[path] is not False and not np.array_equal(values[path], defaults[path]):
+        if found[path] is not False and not np.array_equal(found[path], defaults[path]):
             _log.warning("%s has no effect %s.", path, where)
 
 

@@ -29,7 +29,7 @@ from afl_sim.base.errors import (
 )
 from afl_sim.clients.client import OPTIMIZER
 from afl_sim.data import files, holdouts, options, partitions
-from afl_sim.drivers.options import PARALLEL_CLIENTS
+from afl_sim.drivers.options import PARALLEL_CLIENTS, PRECISION
 from afl_sim.experiment.settings import extras
 from afl_sim.experiment.settings.extras import Extra
 from afl_sim.models.flax_tasks import IGNORED_LABEL, METRICS, TRAINABLE
@@ -88,11 +88,13 @@ def _setting(default: Any, accepts: Accepts, *, optional: bool = False) -> Any:
 
 
 class Section:
-    __slots__ = ()
+    __slots__ = ("_given",)  # the names that have been assigned to
 
     def __setattr__(self, name: str, value: object) -> None:
-        names = [field.name for field in dataclasses.fields(self)]  # type: ignore[arg-type]
-        if name not in names:
+        names = self.__dataclass_fields__
+        if name in names and hasattr(self, name):
+            object.__setattr__(self, "_given", getattr(self, "_given", frozenset()) | {name})
+        elif name not in names and name != "_given":
             section = type(self).__name__.removesuffix("Config").lower()
             path = f"{section}.{name}".lstrip(".")
             raise UnknownFieldError(f"There is no setting {path}.{errors.suggestion(name, names)}")
@@ -279,6 +281,7 @@ class ExecutionConfig(Section):
     state_on_device: bool | None = _setting(None, BOOLEAN)
     rewrite: bool = _setting(True, BOOLEAN)
     compiled: bool | None = _setting(None, BOOLEAN)
+    precision: str | None = _setting(None, PRECISION)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -314,7 +317,7 @@ class Config(Section):
     report: Mixed = _setting(None, FUNCTION)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     execution: ExecutionConfig = dataclasses.field(default_factory=ExecutionConfig)
-    plots: bool = _setting(True, BOOLEAN)
+    plots: bool | None = _setting(None, BOOLEAN)
     tensorboard: bool = _setting(False, BOOLEAN)
     extra: Mixed = Extra()  # the arguments that `load_config` gave to `get_config`
     # Where `load_config` found it, so that a resume can get its Python objects back.
@@ -345,6 +348,19 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Accepts]]:
 def settings(config: Config) -> dict[str, Any]:
     """Every value by its dotted name."""
     return {path: value for path, value, _ in _walk(config)}
+
+
+def values(section: Any) -> list[Any]:
+    return [getattr(section, field.name) for field in dataclasses.fields(section)]
+
+
+def is_given(config: Config, path: str) -> bool:
+    """Whether someone has set it, be it to its default."""
+    group, _, name = path.rpartition(".")
+    section = getattr(config, group) if group else config
+    is_assigned = name in getattr(section, "_given", ())
+    value, default = getattr(section, name), getattr(type(section)(), name)
+    return value is not None and (is_assigned or not np.array_equal(value, default))
 
 
 def config_file(config: Config) -> str | None:
@@ -396,11 +412,11 @@ def validate(config: Config) -> None:
         accepts.check(**{path: value})
     if config.client.steps is None and config.client.epochs is None:
         raise errors.InputError("client.steps and client.epochs cannot both be None.")
-    values, defaults = settings(config), settings(Config())
+    given, defaults = settings(config), settings(Config())
     for reason, paths in _unused(config):
         for path in paths.split():
             default = defaults[path]
-            if values[path] is not default and (default is None or values[path] != default):
+            if given[path] is not default and (default is None or given[path] != default):
                 raise errors.ArgumentError(path, f"is not used {reason}. Leave it at {default}.")
 
 

@@ -11,7 +11,7 @@ from afl_sim.base import errors
 from afl_sim.data import Data, Dataset, files, layouts, text
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.options import Options
-from afl_sim.experiment.settings.config import Config, ModelConfig
+from afl_sim.experiment.settings.config import Config, ModelConfig, values
 from afl_sim.experiment.settings.inputs import choose_scaling, laid_out
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.models import hub
@@ -95,8 +95,23 @@ def _read(config: Config) -> Dataset:
     return data.load(source.name, directory=source.directory)
 
 
-def deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) -> tuple[Data, str]:
+def deal_out(
+    config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes, reuse: Reuse
+) -> tuple[Data, str]:
     """Also gives the kind of scaling. `ids` marks the columns that must stay as they are."""
+    source = config.data
+    by_labels = "iid" if dataset.class_names is None else "dirichlet"
+    source.partition = source.partition or (by_labels if dataset.clients is None else "natural")
+    if source.partition == "natural" and dataset.clients is not None:
+        config.num_clients = int(dataset.clients.max()) + 1
+    if source.augment is None:
+        source.augment = source.path is None and source.name in ("cifar10", "cifar100")
+    inputs = [*values(source), dataset, ids, _seed(config), config.num_clients]
+    inputs += config.privacy.clip is None, bool(config.model.module or config.model.task)
+    return reuse.stage("clients", inputs, functools.partial(_deal_out, config, dataset, ids), notes)
+
+
+def _deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) -> tuple[Data, str]:
     source, train, clients = config.data, dataset.train, _partition(config, dataset)
     more: dict[str, Any] = {"class_names": dataset.class_names or dataset.vocabulary}
     more["feature_names"] = dataset.feature_names
@@ -112,8 +127,6 @@ def deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) ->
         train, clients = {key: array[~held] for key, array in train.items()}, clients[~held]
         notes.add(f"{held.sum():,} training examples were held out for validation.")
     x = train["x"]
-    if source.augment is None:
-        source.augment = source.path is None and source.name in ("cifar10", "cifar100")
     if source.augment and x.ndim not in (3, 4):
         raise errors.ArgumentError("augment", f"needs images, not the shape {x.shape[1:]}.")
     kind, preprocess = choose_scaling(config, dataset, x, ids, notes)
@@ -123,8 +136,6 @@ def deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) ->
 
 def _partition(config: Config, dataset: Dataset) -> np.ndarray:
     source, count, seed, y = config.data, config.num_clients, _seed(config), dataset.train["y"]
-    by_labels = "iid" if dataset.class_names is None else "dirichlet"
-    source.partition = source.partition or (by_labels if dataset.clients is None else "natural")
     if source.partition in ("dirichlet", "shards"):
         require_classes(dataset, f"data.partition={source.partition}", "Use iid or skewed.")
     match source.partition:
@@ -142,7 +153,6 @@ def _partition(config: Config, dataset: Dataset) -> np.ndarray:
             )
     if dataset.clients is None:
         raise errors.ArgumentError("partition", "is natural, but the data has no client.")
-    config.num_clients = int(dataset.clients.max()) + 1
     return dataset.clients
 
 

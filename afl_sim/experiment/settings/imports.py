@@ -58,11 +58,12 @@ def _in_another_process(file: str, arguments: dict[str, Any]) -> None:
 def _neighbours(file: str) -> dict[str, Any]:
     """Those in its folder, or in the working one, from which the command imports too."""
     folders = os.path.dirname(file), os.getcwd()
+    tops = {entry.partition(".")[0] for folder in folders for entry in os.listdir(folder)}
     return {
         name: module
         for name, module in list(sys.modules.items())
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folders)
-        and (top := name.partition(".")[0]) != "afl_sim"
+        if (top := name.partition(".")[0]) in tops
+        and top != "afl_sim"
         and _found_in(top, module).intersection(folders)
     }
 

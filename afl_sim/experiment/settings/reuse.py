@@ -12,8 +12,8 @@ Result = TypeVar("Result")
 class Reuse:
     """The compiled kernels, and the last result of each slow stage of a build."""
 
-    def __init__(self) -> None:
-        self.kernels = KernelCache()
+    def __init__(self, kernels: KernelCache | None = None) -> None:
+        self.kernels = KernelCache() if kernels is None else kernels
         self._last: dict[str, tuple[list[Any], Any, list[str]]] = {}
 
     def stage(

@@ -17,7 +17,7 @@ from afl_sim.data import Dataset
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.text import PADDING_LABEL
 from afl_sim.experiment.settings import targets
-from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig
+from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig, values
 from afl_sim.experiment.settings.datasets import pretrained_source, require_classes, text_column
 from afl_sim.experiment.settings.inputs import find_ids
 from afl_sim.experiment.settings.reuse import Reuse
@@ -38,7 +38,7 @@ class Made(NamedTuple):
 
 
 def make(config: Config, dataset: Dataset, notes: Notes, reuse: Reuse) -> Made:
-    inputs = [getattr(config.model, field.name) for field in dataclasses.fields(config.model)]
+    inputs = values(config.model)
     inputs += dataset, config.eval_per_class, config.data.standardize
     inputs += config.data.standardize_labels, config.privacy.clip is None
     return reuse.stage("task", inputs, functools.partial(_make, config, dataset), notes)

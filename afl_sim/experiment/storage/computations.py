@@ -16,6 +16,7 @@ from afl_sim.core import traces
 from afl_sim.experiment.storage import jaxprs
 from afl_sim.simulation import Simulation
 from afl_sim.timing import Schedule
+from afl_sim.timing.schedule import events_from
 
 # Each computation, and the groups of settings whose Python objects enter it.
 SOURCES = {
@@ -41,13 +42,14 @@ class ArrivalDigest:
 
     def extend(self, count: int, answers: Log = EMPTY) -> None:
         """Takes in the arrivals up to that count, or to the schedule's end."""
-        schedule = self.schedule.given(answers)
-        while self.count < count and (event := schedule.event(self.count)):
-            self._hash.update(struct.pack("<3q", event.client, event.job, event.start_version))
+        varies, numbers = self.schedule.traits.rounds_vary, list[int]()
+        for event in events_from(self.schedule.given(answers), self.count, count - self.count):
+            numbers += event.client, event.job, event.start_version
             self.count, self._time_sum = self.count + 1, self._time_sum + event.time
-            if schedule.traits.rounds_vary:
-                self._hash.update(struct.pack("<2q", event.steps or 0, event.committed))
+            if varies:
+                numbers += event.steps or 0, event.committed
                 self._time_sum += event.commit_time or 0
+        self._hash.update(struct.pack(f"<{len(numbers)}q", *numbers))
 
     def as_json(self) -> dict[str, Any]:
         digest = self._hash.hexdigest()[:32]

@@ -1,18 +1,26 @@
 """Many runs in one folder, and their comparison."""
 
+import contextlib
 import dataclasses
+import itertools
 import logging
 import pathlib
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from afl_sim.base import errors, tables
+from afl_sim.drivers.scan import side_by_side
+from afl_sim.drivers.sharing import SweepCache
 from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.running import runner
-from afl_sim.experiment.settings.config import Config
+from afl_sim.experiment.settings.build import assemble
+from afl_sim.experiment.settings.config import Config, clone
 from afl_sim.experiment.settings.reuse import Reuse
+from afl_sim.experiment.storage.description import as_json
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping import fairness, report, slurm
@@ -25,6 +33,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _MARK = ".sweep"
+_SHARED = (
+    *("seed", "num_clients", "data.", "model.", "schedule.", "stop.", "eval_", "execution."),
+    *("timeout", "algorithm.name", "client.steps", "client.epochs", "client.batch_size"),
+)
+_Call = tuple[Config, pathlib.Path]
 
 
 def run_sweep(
@@ -85,7 +98,7 @@ def run_cells(
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise errors.InputError(f"The sweep has the cell {twice} more than once.")
-    root, reuse = Folder(workdir), Reuse()
+    root, reuse = Folder(workdir), Reuse(SweepCache())
     view = dataclasses.replace(view, metric=view.metric or listed_metric(cells))
     fairness.check_axis(cells, view.against)
     cells = fairness.with_validation(cells, root.path)
@@ -101,26 +114,62 @@ def run_cells(
         if not (root.path / _MARK).exists():
             (root.path / _MARK).touch()
     with root.locked():
-        calls = [(cell.config, root.path.absolute() / cell.folder) for cell in cells]
+        calls = [
+            (_without_plots(cell.config), root.path.absolute() / cell.folder) for cell in cells
+        ]
         # All are checked first, so that a sweep that is refused changes nothing.
         todo = [(config, path) for config, path in calls if not _is_finished(config, path, reuse)]
-        results: dict[pathlib.Path, tuple[str, str]] = {}
         if array_parameters is not None and todo:
             ended = slurm.run_array(_run_cell, todo, root.path / "slurm", array_parameters)
             results = {path: result for (_, path), result in zip(todo, ended, strict=True)}
-        outcomes, unfinished = [], {path for _, path in todo}
-        for number, (cell, (config, path)) in enumerate(zip(cells, calls, strict=True), 1):
-            _log.info("Cell %d of %d: %s", number, len(cells), path.name)
-            if path in unfinished:
-                status, reason = results.get(path) or _run_cell(config, path, reuse)
-            else:
-                status, reason = "finished", Run(path).summary["reason"]
+        else:
+            results = dict(_run_here(todo, reuse))
+        outcomes = []
+        for cell, (_, path) in zip(cells, calls, strict=True):
+            status, reason = results.get(path) or ("finished", Run(path).summary["reason"])
             if status != "finished":
                 _log.warning("%s: %s: %s", path.name, status, reason)
             run = None if status == "failed" else Run(path)
             outcomes.append(Outcome(cell, path.name, status, reason, run))
         with root.writing():
             return report.write(outcomes, root.path, view)
+
+
+def _without_plots(config: Config) -> Config:
+    """Unless it asks for them. They would take most of a small cell's time."""
+    config = clone(config)
+    config.plots = bool(config.plots)
+    return config
+
+
+def _run_here(todo: list[_Call], reuse: Reuse) -> Iterator[tuple[pathlib.Path, tuple[str, str]]]:
+    """Cells that can share their data and plans follow each other."""
+    groups: dict[str, list[_Call]] = {}
+    for config, path in todo:
+        shared = {k: v for k, v in as_json(config).items() if k.startswith(_SHARED)}
+        groups.setdefault(repr(shared), []).append((config, path))
+    numbers = itertools.count(1)
+    for calls in groups.values():
+        for (config, path), trained in zip(calls, _side_by_side(calls, reuse), strict=True):
+            _log.info("Cell %d of %d: %s", next(numbers), len(todo), path.name)
+            yield path, _run_cell(config, path, reuse, trained)
+
+
+def _side_by_side(calls: list[_Call], reuse: Reuse) -> list[side_by_side.Trained | None]:
+    """On an accelerator, the steps of new cells with a small model. They are stored one by one."""
+    (first, _), alone = calls[0], [None] * len(calls)
+    stop, is_new = first.stop, not any(path.exists() for _, path in calls)
+    has_end = (stop.rounds, stop.time) != (None, None) and first.timeout is None
+    may_batch = first.execution.batched or jax.default_backend() != "cpu"
+    if not (may_batch and is_new and has_end and len(calls) > 1):
+        return list(alone)
+    with contextlib.suppress(errors.InputError):  # the cell will report that itself
+        if side_by_side.is_worthwhile(assemble(first, reuse).simulation.engine):
+            sims = [assemble(config, reuse).simulation for config, _ in calls]
+            _log.info("Training %d cells side by side.", len(sims))
+            engines, states = [sim.engine for sim in sims], [sim.init() for sim in sims]
+            return side_by_side.train(engines, states, stop.rounds, stop.time)
+    return list(alone)
 
 
 def _is_finished(config: Config, path: pathlib.Path, reuse: Reuse) -> bool:
@@ -133,9 +182,11 @@ def _is_finished(config: Config, path: pathlib.Path, reuse: Reuse) -> bool:
     return stored is not None and runner.is_finished(config, folder, stored, reuse)
 
 
-def _run_cell(config: Config, path: pathlib.Path, reuse: Reuse | None = None) -> tuple[str, str]:
+def _run_cell(
+    config: Config, path: pathlib.Path, reuse: Reuse | None = None, trained: Any = None
+) -> tuple[str, str]:
     try:
-        run = runner.execute(config, Folder(path), time.monotonic(), reuse=reuse)
+        run = runner.execute(config, Folder(path), time.monotonic(), reuse=reuse, trained=trained)
     except errors.DivergenceError as error:
         return "diverged", str(error)
     except errors.InputError as error:

@@ -15,3 +15,6 @@ from afl_sim.timing.policies.restarts import ringmaster
 from afl_sim.timing.policies.selection import oort, power_of_choice
 
 __all__ = ["fedcompass", "oort", "power_of_choice", "ringmaster"]
+
+# These ask for no loss and choose no steps, so the compiled loop can take them.
+ASKING_NOTHING = (ringmaster,)
