@@ -23,6 +23,7 @@ from afl_sim.core.private import with_privacy
 from afl_sim.core.state import State, make_row, of_client
 from afl_sim.core.step import as_update
 from afl_sim.data import Data
+from afl_sim.drivers import on_grid
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host import pipeline, stepping
 from afl_sim.drivers.machines import shared_entropy
@@ -50,6 +51,10 @@ class Simulation:
         algorithm: how clients train, and the server's rule. These four combine freely.
         seed: of the initial model, and of each job's batches and dropout.
         eval_every: rounds between evaluations in `run` and `stream`.
+        eval_interval: in place of `eval_every`, a row at 0 and at each multiple of this simulated
+            time, for the model of that moment.
+        eval_train: also reports `full_loss` and `grad_norm_sq`, of the mean loss over all training
+            examples.
         eval_batch_size: test examples in one call.
         eval_per_class: also reports `test_accuracy_per_class`, by the data's `y`.
         eval_per_client: also reports the spread of each metric over the clients.
@@ -98,6 +103,8 @@ class Simulation:
         count_bytes: bool = False,
         privacy: Privacy | None = None,
         test_shared_model: bool = False,
+        eval_interval: float | None = None,
+        eval_train: bool = False,
     ) -> None:
         if algorithm.baseline and privacy:
             raise errors.InputError(f"{algorithm.baseline} sends no updates to make private.")
@@ -105,6 +112,8 @@ class Simulation:
             data, schedule, algorithm = rearranged(data, schedule, algorithm)
         evaluation = Evaluation(
             every=eval_every,
+            interval=eval_interval,
+            train=eval_train,
             batch_size=eval_batch_size,
             per_class=eval_per_class,
             per_client=eval_per_client,
@@ -296,7 +305,7 @@ class Simulation:
             callback: is called with each row as it comes.
 
         Returns:
-            The last state, and a row of metrics for every `eval_every`-th round and the last.
+            The last state, and a row of metrics for each evaluation and for the last round.
         """
         if rounds is None and time is None and accuracy is None:
             raise errors.InputError("run needs a limit: rounds, time or accuracy.")
@@ -314,7 +323,7 @@ class Simulation:
         for last, row in steps:  # noqa: B007
             if row:
                 report(row)
-        if last.version > state.version and last.version % self.parts.evaluator.settings.every:
+        if last.version > (rows[-1]["round"] if rows else state.version):
             report(make_row(last, self.evaluate(last)))
         return last, rows
 
@@ -348,9 +357,10 @@ class Simulation:
         if not every_arrival and self.engine.compiled:
             steps = self._driver.steps(state, rounds, time, every_round)
         else:
+            every_arrival |= bool(self.parts.evaluator.settings.interval)
             steps = pipeline.steps(self.engine, state, rounds, time, every_arrival)
         with contextlib.closing(steps):
-            for later, row in steps:
+            for later, row in on_grid.with_rows(self.engine, state, steps, rounds, time):
                 yield later, row
                 if row and accuracy is not None and row["test_accuracy"] >= accuracy:
                     return

@@ -7,6 +7,7 @@ usage: python -m afl_sim.sweep --workdir=DIR [--config=FILE] [--config.a.b=VALUE
 Running it again finishes what is missing. docs/sweeps.md has more.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from absl import flags
 from afl_sim.base import errors
 from afl_sim.experiment import cli
 from afl_sim.experiment.storage.folder import Folder
-from afl_sim.experiment.sweeping import grids, report, slurm, sweeps
+from afl_sim.experiment.sweeping import grids, slurm, sweeps
+from afl_sim.experiment.sweeping.view import View
 
 _MAX_LINES = 25
 _FLAGS: cli.Definitions = (
@@ -28,7 +30,10 @@ _FLAGS: cli.Definitions = (
     (flags.DEFINE_multi_string, "slurm", [], "NAME=VALUE: run a job array, as with time=60"),
     (flags.DEFINE_string, "metric", None, "the column to compare; by default test_accuracy"),
     (flags.DEFINE_integer, "last", 1, "score the mean of this many last evaluations"),
-    (flags.DEFINE_string, "band", "range", "the picture's band over seeds: range or deviation"),
+    (flags.DEFINE_string, "band", "range", "the band over seeds: range, deviation or quartiles"),
+    (flags.DEFINE_string, "center", "mean", "what stands for the seeds: their mean or median"),
+    (flags.DEFINE_string, "yscale", None, "the picture's vertical axis: linear or log"),
+    (flags.DEFINE_boolean, "minimize", None, "less of --metric is better; --nominimize for more"),
 )
 
 
@@ -36,12 +41,14 @@ def _command(argv: Sequence[str], started: float) -> int:
     values, overrides = cli.parse(_FLAGS, argv, __doc__)
     if not values.workdir:
         raise errors.InputError("A sweep needs --workdir=DIR.")
-    view = report.View(values.against, values.target, values.metric, values.last, values.band)
+    view = View(**{field.name: getattr(values, field.name) for field in dataclasses.fields(View)})
     cells = grids.make_cells(values.config, overrides, values.vary, values.tune)
     parameters = _slurm_parameters(values.slurm) or None
     table = sweeps.run_cells(cells, values.workdir, view, parameters)
     folder = Folder(values.workdir).path
     print(f"\n{(folder / 'comparison.md').read_text(encoding='utf-8')}")
+    if (file := folder / "grid.md").exists():
+        print(file.read_text(encoding="utf-8").partition("\n\n")[0], end="\n\n")
     if (file := folder / "by_client.md").exists():
         text = file.read_text(encoding="utf-8")
         print(text if text.count("\n") <= _MAX_LINES else f"Each client's result is in {file}")

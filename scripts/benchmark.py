@@ -141,7 +141,14 @@ def sweep_rate(prefix: list[str]) -> float:
     settings = ["num_clients=100", "schedule.buffer_size=1", "algorithm.name=fedbuff"]
     settings += ["client.steps=1", "client.batch_size=8", "stop.rounds=5000", "eval_every=250"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [*prefix, sys.executable, "-m", "afl_sim.sweep", "--workdir=sweep", "--vary=seed=0,1,2,3,4"]
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "afl_sim.sweep",
+            "--workdir=sweep",
+            "--vary=seed=0,1,2,3,4",
+        ]
         command += [f"--vary=client.learning_rate={rates}", "--config.plots=false"]
         began = time.time()
         command += [f"--config.{setting}" for setting in settings]

@@ -89,6 +89,13 @@ FEATURES = {
 }
 for rule in "mifa fedavgm fedyogi fedasync ca2fl fadas trimmed_mean krum".split():  # noqa: SIM905
     FEATURES[rule] = {"algorithm__name": rule, "schedule__buffer_size": min(5, buffer_size(rule))}
+for rule in "dc_asgd rescaled rennala malenia ringleader diloco async_diloco".split():  # noqa: SIM905
+    FEATURES[rule] = {"algorithm__name": rule, "eval_train": True}
+FEATURES["delays"] = {
+    "algorithm__name": "delay_adaptive",
+    "schedule__delays": 4,
+    "client__batch_size": None,
+}
 
 
 @pytest.mark.parametrize("feature", FEATURES)
@@ -118,7 +125,7 @@ def test_step_run_scan_branch_and_resume_agree(feature, tmp_path):
         1e-4,
     )
 
-    if not config.schedule.policy:
+    if not host.schedule.traits.may_ask:
         config.execution.compiled = True
         sim = afl.build(config)
         whole, own_rows = sim.run(start, 6)

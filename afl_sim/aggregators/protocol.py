@@ -21,12 +21,14 @@ class Population(Record):
         buffer_size: B, the most updates in a round.
         num_examples: n, the training examples of all clients.
         rounds_vary: whether a round may have fewer than B updates, as with a policy or a deadline.
+        mean_latencies: an array with each client's, or None if the schedule has no clocks.
     """
 
     num_clients: int
     buffer_size: int
     num_examples: int
     rounds_vary: bool = False
+    mean_latencies: Any = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @jax.tree_util.register_static

@@ -9,7 +9,8 @@ Two arguments recur:
 - `client`: how a job trains, as an `afl.Client`. The algorithm adds what its paper changes.
 - `server_learning_rate`: eta. `fedasync` and `feddyn` have none, and for `area` it must be 1.
 
-In a config, each keyword argument is a field of `algorithm`.
+In a config, each keyword argument is a field of `algorithm`, and a name such as `malenia` also
+brings its paper's schedule and local steps. In Python, you pass those to the simulation yourself.
 
 Examples:
     >>> from afl_sim import Client
@@ -23,14 +24,30 @@ from afl_sim.algorithms.asynchronous import area, ca2fl, fadas, fedasync, fedbuf
 from afl_sim.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedyogi, plain
 from afl_sim.algorithms.compression import qafel
 from afl_sim.algorithms.drift import feddyn, fednova, fedprox, scaffold
+from afl_sim.algorithms.low_communication import async_diloco, diloco
+from afl_sim.algorithms.parallel_sgd import (
+    asgd,
+    dc_asgd,
+    delay_adaptive,
+    malenia,
+    rennala,
+    rescaled,
+    ringleader,
+    ringmaster,
+)
 from afl_sim.algorithms.personal import centralized, ditto, fedbn, fedper, local
 from afl_sim.algorithms.protocol import Algorithm as Algorithm
 from afl_sim.algorithms.robust import krum, median, trimmed_mean
 
 __all__ = [
     "area",
+    "asgd",
+    "async_diloco",
     "ca2fl",
     "centralized",
+    "dc_asgd",
+    "delay_adaptive",
+    "diloco",
     "ditto",
     "fadas",
     "fedadagrad",
@@ -48,10 +65,15 @@ __all__ = [
     "fedyogi",
     "krum",
     "local",
+    "malenia",
     "median",
     "mifa",
     "plain",
     "qafel",
+    "rennala",
+    "rescaled",
+    "ringleader",
+    "ringmaster",
     "scaffold",
     "trimmed_mean",
 ]

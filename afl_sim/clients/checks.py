@@ -28,13 +28,13 @@ def check_training(training: Training, model: tuple[Tree, Tree]) -> None:
 
     batch = training.batch_shapes()
     broadcasts.check("The loss or a metric", scores, model, batch)
-    if client.epochs is not None and (data.sizes % client.batch_size).any():
+    if client.epochs is not None and (data.sizes % training.batch_size).any():
         _check_short_batches(training, model)
 
 
 def _check_short_batches(training: Training, model: tuple[Tree, Tree]) -> None:
     """A short batch is filled up, so that one kernel serves all. The filler must not show."""
-    task, data, size = training.task, training.data, training.client.batch_size
+    task, data, size = training.task, training.data, training.batch_size
     count = size // 2
 
     @jax.jit

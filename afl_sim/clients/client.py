@@ -65,10 +65,12 @@ class Client(Record):
     Attributes:
         steps: local steps in a job, on batches drawn with replacement.
         epochs: shuffled passes over the client's data, in place of `steps`.
-        batch_size: examples in a step.
+        batch_size: examples in a step, or None for all of the client's.
         learning_rate: a number, or a schedule over the job's start version, such as optax's.
         weight_decay: on every parameter.
         optimizer: `learning_rate -> optax.GradientTransformation`. Every job starts it afresh.
+        keep_optimizer_state: its state lasts from a client's job to the next instead, so that its
+            momentum goes on and its schedules count local steps.
         rule: `(gradient, params, local: LocalStep) -> gradient`, applied before the optimizer.
         reads_memory: gives `rule` the client's memory. One client's jobs then cannot overlap.
         scale_by_size: s_i = N * n_i / n in place of 1. The algorithm sets this.
@@ -86,10 +88,11 @@ class Client(Record):
 
     steps: int = 10
     epochs: int | None = None
-    batch_size: int = 32
+    batch_size: int | None = 32
     learning_rate: float | Callable[[jax.Array], Any] = 0.05
     weight_decay: float = 0.0
     optimizer: Callable[[Any], optax.GradientTransformation] = optax.sgd
+    keep_optimizer_state: bool = False
     rule: Rule | None = None
     reads_memory: bool = False
     scale_by_size: bool = False
@@ -103,8 +106,8 @@ class Client(Record):
     traffic: Effect | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        errors.COUNT.check(steps=self.steps, batch_size=self.batch_size)
-        (errors.COUNT | errors.NONE).check(epochs=self.epochs)
+        errors.COUNT.check(steps=self.steps)
+        (errors.COUNT | errors.NONE).check(epochs=self.epochs, batch_size=self.batch_size)
         (errors.NON_NEGATIVE | errors.FUNCTION).check(learning_rate=self.learning_rate)
         errors.NON_NEGATIVE.check(weight_decay=self.weight_decay)
         OPTIMIZER.check(optimizer=self.optimizer)
@@ -133,6 +136,6 @@ class Client(Record):
 
 def count_steps(client: Client, sizes: np.ndarray) -> np.ndarray:
     """The local steps in a job, for clients of those sizes."""
-    if client.epochs is None:
-        return np.full(np.shape(sizes), client.steps)
+    if client.epochs is None or client.batch_size is None:
+        return np.full(np.shape(sizes), client.epochs or client.steps)
     return client.epochs * -(-sizes // client.batch_size)

@@ -40,6 +40,7 @@ class Kept(NamedTuple):
 
     state: Tree
     stats: Tree
+    optimizer: Tree = None  # its state, and whether a job has left that
 
 
 class Job(NamedTuple):
@@ -87,9 +88,19 @@ class Training(Record):
     mean_size: Any = None  # in place of the data's
     tune: Callable[[Any], Any] = lambda function: function  # gives an equal, faster function
 
+    def __post_init__(self) -> None:
+        if (client := self.client).batch_size is None:
+            # A step on all examples is an epoch of one batch, which the largest client fills.
+            epochs, size = client.epochs or client.steps, int(self.data.sizes.max())
+            object.__setattr__(self, "client", client.replace(epochs=epochs, batch_size=size))
+
+    @property
+    def batch_size(self) -> int:
+        return self.client.batch_size or 0
+
     def plan_many(self, ids: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """`plan` for each row of packed ids, filled up with zeros to the longest or to `steps`."""
-        own, size = JobIds(*ids.T), self.client.batch_size
+        own, size = JobIds(*ids.T), self.batch_size
         if self.client.epochs is None and not own.steps.any():
             words = Stream.BATCHES.rows_of_words(self.client.steps * size, ids[:, :3])
             indices = self.data.drawn(own.client, words).reshape(len(ids), -1, size)
@@ -112,7 +123,7 @@ class Training(Record):
         def words(number: int) -> np.ndarray:
             return Stream.BATCHES.words(number, ids.seed, ids.client, ids.earlier_jobs)
 
-        size = self.client.batch_size
+        size = self.batch_size
         if self.client.epochs is None:
             return draw_steps(examples, words, ids.steps or self.client.steps, size)
         epochs = math.ceil(ids.steps / math.ceil(len(examples) / size)) or self.client.epochs
@@ -121,11 +132,16 @@ class Training(Record):
 
     def initial_kept(self, params: Tree, stats: Tree) -> Kept | None:
         client = self.client
-        if not (client.init_state or client.keeps_stats):
+        if not (client.init_state or client.keeps_stats or client.keep_optimizer_state):
             return None
         with traced("client.init_state"):
             state = records.as_arrays(client.init_state(params)) if client.init_state else None
-        return Kept(state, stats if client.keeps_stats else None)
+        optimizer = None
+        if client.keep_optimizer_state:
+            with traced("client.optimizer"):
+                blank = client.optimizer(jnp.zeros(())).init(params)
+            optimizer = records.as_arrays(blank), jnp.bool(False)
+        return Kept(state, stats if client.keeps_stats else None, optimizer)
 
     def begin(self, job: Job) -> Progress:
         client, params, state = self.client, job.start, job.kept and job.kept.state
@@ -136,6 +152,8 @@ class Training(Record):
         rate = self._learning_rate(job)
         with traced("client.optimizer"):
             optimizer = _with_own_keys(client.optimizer(rate).init(params), job.ids)
+        if job.kept and client.keep_optimizer_state:
+            optimizer = _continued(optimizer, *job.kept.optimizer)
         stats = job.kept.stats if job.kept and client.keeps_stats else job.stats
         return Progress(params, stats, optimizer, jnp.float32(0), jnp.int32(0), state)
 
@@ -148,7 +166,7 @@ class Training(Record):
             batch = self.data.augment(batch, augment_key) if self.data.augment else batch
             batch = self.data.preprocess(batch)
         if count is not None and client.epochs and self.task.has_stats:
-            batch = {**batch, REAL: jnp.arange(client.batch_size) < count}
+            batch = {**batch, REAL: jnp.arange(self.batch_size) < count}
         weights = example_weights(self.task, batch)
 
         def loss(params: Tree) -> tuple[jax.Array, Tree]:
@@ -194,7 +212,8 @@ class Training(Record):
                 own = client.finish(params, state, local)
             delta, state = records.conform("client.finish", own, delta=delta, state=state)
         sent, held = (job.stats, progress.stats) if client.keeps_stats else (progress.stats, None)
-        kept = job.kept and Kept(state, held)
+        optimizer = (progress.optimizer, jnp.bool(True)) if client.keep_optimizer_state else None
+        kept = job.kept and Kept(state, held, optimizer)
         loss = checked_loss(delta, (job.stats, job.kept), (sent, kept), progress.loss / steps)
         return Result(delta, sent, loss, steps, self._learning_rate(job), kept)
 
@@ -206,16 +225,17 @@ class Training(Record):
     @property
     def is_chained(self) -> bool:
         """Whether a job depends on its client's previous arrival, and not on a version alone."""
-        return bool(self.client.reads_memory or self.client.init_state or self.client.keeps_stats)
+        own = self.client
+        return any([own.reads_memory, own.init_state, own.keeps_stats, own.keep_optimizer_state])
 
     def workload(self, job_bytes: tuple[int, int] = (0, 0), is_private: bool = False) -> Workload:
         sizes, steps = self.data.sizes.view(), count_steps(self.client, self.data.sizes)
         sizes.flags.writeable = steps.flags.writeable = False  # policies get them
-        return Workload(sizes, steps, self.client.batch_size, *job_bytes, is_private)
+        return Workload(sizes, steps, self.batch_size, *job_bytes, is_private)
 
     def batch_shapes(self, size: int | None = None) -> Batch:
         """Stands for a batch, by default a local step's, where a function is only traced."""
-        size = size or self.client.batch_size
+        size = size or self.batch_size
         return {
             key: jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
             for key, x in self.data.train.items()
@@ -269,6 +289,16 @@ def _with_own_keys(optimizer: Tree, ids: JobIds) -> Tree:
         return value
 
     return jax.tree.map_with_path(leaf, optimizer)
+
+
+def _continued(fresh: Tree, kept: Tree, is_left: jax.Array) -> Tree:
+    """optax's `inject_hyperparams` holds the learning rate in the state, and that is the job's."""
+
+    def leaf(path: Any, new: Any, old: Any) -> Any:
+        is_setting = jax.tree_util.GetAttrKey("hyperparams") in path
+        return new if is_setting else jnp.where(is_left, old, new)
+
+    return jax.tree.map_with_path(leaf, fresh, kept)
 
 
 @jax.jit

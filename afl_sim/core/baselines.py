@@ -20,7 +20,9 @@ def rearranged(
     if schedule.traits.is_custom:
         raise errors.InputError(f"{algorithm.baseline} has no clients for a policy to choose.")
     client, names = algorithm.client, schedule.names
-    workload = Workload(data.sizes, count_steps(client, data.sizes), client.batch_size, 0, 0, False)
+    workload = Workload(
+        data.sizes, count_steps(client, data.sizes), client.batch_size or 0, 0, 0, False
+    )
     federated = for_workload(schedule, workload)
     if algorithm.baseline == "centralized":
         client, names = client.replace(steps=client.steps * schedule.buffer_size), None

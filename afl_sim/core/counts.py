@@ -6,6 +6,13 @@ from typing import Any, NamedTuple
 from afl_sim.timing.events import Event, Totals
 
 Row = dict[str, Any]  # one round's metrics
+BEFORE_ANY_ROUND: Row = {
+    "arrivals": 0,
+    "time": 0.0,
+    "staleness_mean": 0.0,
+    "staleness_max": 0,
+    "live_versions": 1,
+}
 
 
 class RoundStats(NamedTuple):

@@ -34,6 +34,8 @@ class Evaluation(Record):
     """What is recorded, and when. `Simulation` explains each, mostly with `eval_` before it."""
 
     every: int
+    interval: float | None
+    train: bool
     batch_size: int
     per_class: bool
     per_client: bool
@@ -43,13 +45,15 @@ class Evaluation(Record):
 
     def __post_init__(self) -> None:
         errors.EVERY.check(eval_every=self.every)
+        (errors.POSITIVE | errors.NONE).check(eval_interval=self.interval)
+        errors.BOOLEAN.check(eval_train=self.train)
         errors.COUNT.check(eval_batch_size=self.batch_size)
         errors.BOOLEAN.check(eval_per_client=self.per_client, eval_totals=self.totals)
         errors.BOOLEAN.check(test_shared_model=self.shared_model)
         (errors.FUNCTION | errors.NONE).check(report=self.report)
 
     def is_due(self, round_number: int) -> bool:
-        return round_number % self.every == 0
+        return not self.interval and round_number % self.every == 0
 
 
 class EvalBatch(NamedTuple):

@@ -33,7 +33,7 @@ from afl_sim.privacy.accountant import Accountant
 from afl_sim.privacy.mechanism import with_secret
 from afl_sim.timing import Schedule
 from afl_sim.timing.events import IDLE
-from afl_sim.timing.schedule import for_workload
+from afl_sim.timing.schedule import for_workload, mean_latencies
 from afl_sim.timing.workload import Workload
 
 
@@ -76,8 +76,9 @@ class Parts(Record):
         """For a scan of this simulation's plans. The algorithm may hold tracers."""
         if not isinstance(algorithm, Algorithm):
             raise errors.ArgumentError("algorithm", "must be an afl.Algorithm.")
+        training = self.training.replace(client=algorithm.client)
         for name in ("steps", "epochs", "batch_size"):
-            given, planned = (getattr(own.client, name) for own in (algorithm, self.training))
+            given, planned = (getattr(own.client, name) for own in (training, self.training))
             if given != planned:
                 problem = f"must have the plan's {name}, {planned}, not {given}."
                 raise errors.ArgumentError("algorithm's client", problem)
@@ -86,12 +87,11 @@ class Parts(Record):
                 "A plan with privacy or counted bytes, or of local or centralized, holds for its "
                 "own algorithm only. Build a simulation for each."
             )
-        training = _for_model(self.training.replace(client=algorithm.client), self.initial_model)
+        training = _for_model(training, self.initial_model)
         return self.replace(step=self.step.replace(training=training, rule=algorithm.aggregator))
 
-    def with_examples(self, count: Any) -> "Parts":
-        """Whose rule starts from that number of training examples."""
-        population = self.step.population.replace(num_examples=count)
+    def with_population(self, **of_another_seed: Any) -> "Parts":
+        population = self.step.population.replace(**of_another_seed)
         return self.replace(step=self.step.replace(population=population))
 
     def initial_state(self, model: Any, device: Any, entropy: bytes) -> State:
@@ -153,17 +153,19 @@ def make_parts(
     training, model, narrow = prepare_training(task, data, algorithm.client, seed)
     check_training(training, model)
     sizes = data.num_clients, schedule.buffer_size, len(data.clients)
-    population = Population(*sizes, schedule.traits.rounds_vary)
+    # Without the transfers at first, whose size depends on what the rule shares.
+    population = Population(*sizes, schedule.traits.rounds_vary, mean_latencies(schedule))
     step = Step(training, algorithm.aggregator, population, seed, skip_nonfinite)
     shapes, job_bytes = jax.eval_shape(step.init, *model), None
     if count_bytes or schedule.traits.has_transfers:
         chosen = algorithm.replace(client=training.client)
         job_bytes = count_job_bytes(chosen, narrow[0], narrow[1], shapes.snapshot.shared)
     workload = training.workload(job_bytes or (0, 0), is_private)
+    schedule = for_workload(schedule, workload)
     parts = Parts(
-        step=step,
+        step=step.replace(population=population.replace(mean_latencies=mean_latencies(schedule))),
         evaluator=fitted_evaluator(training, evaluation, shapes),
-        schedule=for_workload(schedule, workload),
+        schedule=schedule,
         workload=workload,
         initial_model=model,
         columns=(columns.totals,) if evaluation.totals else (),

@@ -1,6 +1,7 @@
 """Everything that a simulation needs in order to go on."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from afl_sim.base.logs import EMPTY, Log
 from afl_sim.base.records import Record, Tree
 from afl_sim.clients.job import Kept
 from afl_sim.core.asm import ASM, Snapshot, count_clients, snapshots, with_snapshots
-from afl_sim.core.counts import Counts, Row
+from afl_sim.core.counts import BEFORE_ANY_ROUND, Counts, Row
 from afl_sim.privacy.accountant import Account
 
 
@@ -130,9 +131,10 @@ def has_client_states(state: State) -> bool:
 
 def make_row(state: State, metrics: Row) -> Row:
     """The row of the state's current version, given its evaluation."""
-    last = state.counts.last_round or {}
+    last = state.counts.last_round or BEFORE_ANY_ROUND
     when = {"round": state.version, "arrivals": last["arrivals"], "time": last["time"]}
-    return {**when, **metrics, "train_loss": float(state.tally.train_loss), **last}
+    loss = float(state.tally.train_loss) if state.version else math.nan
+    return {**when, **metrics, "train_loss": loss, **last}
 
 
 def _as_number(array: Any) -> Any:

@@ -79,7 +79,7 @@ def _check_stock(name: str) -> Any:
     try:
         builder = tfds.core.registered.imported_builder_cls(name.partition("/")[0])
     except tfds.core.registered.DatasetNotFoundError:
-        names = ["digits", "synthetic", *downloads.SOURCES]
+        names = ["digits", "quadratic", "synthetic", *downloads.SOURCES]
         problem = f"must be {', '.join(names)} or another TFDS name, not {name!r}."
         raise errors.ArgumentError("name", problem + errors.suggestion(name, names)) from None
     if importlib.util.find_spec("tensorflow") is None:

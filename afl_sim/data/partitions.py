@@ -80,6 +80,49 @@ def dirichlet(
     return clients
 
 
+def dirichlet_equal(
+    labels: ArrayLike, num_clients: int, alpha: float, *, seed: int = 0
+) -> np.ndarray:
+    """Each client's mix of classes is drawn from Dirichlet(alpha), and sizes differ by at most one.
+
+    All clients draw from their mixes at once. Those that find a class used up draw again from the
+    other classes.
+
+    Args:
+        labels: each example's class.
+        num_clients: N.
+        alpha: 0.1 is a strong skew, and 100 is nearly IID.
+        seed: of the draws.
+
+    Returns:
+        Each example's client.
+
+    Examples:
+        >>> np.bincount(dirichlet_equal([0, 0, 0, 1, 1, 2], 3, alpha=0.1)).tolist()
+        [2, 2, 2]
+    """
+    classes = np.unique(labels, return_inverse=True)[1]
+    _check(len(classes), num_clients)
+    ALPHA.check(alpha=alpha)
+    rng, shape = Stream.PARTITION.rng(seed), (num_clients, classes.max() + 1)
+    errors.check_size("a mix of classes for each client", 32 * num_clients * int(shape[1]))
+    # The logarithms of Gamma(alpha) draws, which for a small alpha would round to 0 themselves.
+    mixes = np.log(rng.gamma(alpha + 1, size=shape)) - rng.standard_exponential(shape) / alpha
+    left = [rng.permutation(np.flatnonzero(classes == own)) for own in range(shape[1])]
+    needs, clients = np.bincount(np.arange(len(classes)) % num_clients), np.empty_like(classes)
+    while needs.any():
+        mixes[:, [not len(own) for own in left]] = -np.inf
+        shares = np.exp(mixes - mixes.max(axis=1, keepdims=True))
+        wishes = rng.multinomial(needs, shares / shares.sum(axis=1, keepdims=True))
+        for own in np.flatnonzero(wishes.any(axis=0)):
+            served = rng.permutation(np.arange(num_clients).repeat(wishes[:, own]))[
+                : len(left[own])
+            ]
+            clients[left[own][: len(served)]], left[own] = served, left[own][len(served) :]
+            needs -= np.bincount(served, minlength=num_clients)
+    return clients
+
+
 def skewed(
     num_examples: int, num_clients: int, alpha: float, *, seed: int = 0, min_examples: int = 1
 ) -> np.ndarray:

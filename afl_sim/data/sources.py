@@ -8,7 +8,7 @@ import numpy as np
 from afl_sim.base import errors, tables
 from afl_sim.base.seeding import Stream
 from afl_sim.data import catalog
-from afl_sim.data.dataset import Dataset, from_arrays
+from afl_sim.data.dataset import Batch, Dataset, from_arrays
 
 
 def load(name: str = "digits", *, directory: tables.Path | None = None) -> Dataset:
@@ -84,3 +84,46 @@ def synthetic(
         class_names=[str(label) for label in range(10)],
         test_clients=clients[test],
     )
+
+
+def quadratic(
+    num_clients: int,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    *,
+    features: int = 60,
+    examples_per_client: int | None = None,
+    seed: int = 0,
+) -> Dataset:
+    """Least squares whose clients have different optima, for a linear model with the loss `mse`.
+
+    Client k has x ~ N(v_k, diag(1 / j)) and y = (w + u_k) x + N(0, 0.1^2). Each entry of w has the
+    variance 1, of u_k alpha^2, and of v_k beta^2 / `features`. All clients have equally many
+    training examples, and a quarter as many test examples.
+
+    Args:
+        num_clients: N.
+        alpha: how much the clients' optima differ.
+        beta: how much their inputs differ.
+        features: the length of x.
+        examples_per_client: for training. By default 100.
+        seed: of the draws.
+    """
+    errors.CLIENTS.check(num_clients=num_clients)
+    errors.number(0, 1e6).check(alpha=alpha, beta=beta)
+    errors.COUNT.check(features=features)
+    (errors.whole(2, 10**6) | errors.NONE).check(examples_per_client=examples_per_client)
+    rng, count = Stream.SYNTHETIC.rng(seed), examples_per_client or 100
+    errors.check_size("quadratic data for that many clients", 24 * features * count * num_clients)
+    weights = rng.normal(size=features) + rng.normal(0, alpha, (num_clients, features))
+    centres = rng.normal(0, beta / features**0.5, (num_clients, features))
+
+    def examples(each: int) -> tuple[Batch, np.ndarray]:
+        clients = np.arange(num_clients).repeat(each)
+        deviation = np.arange(1, features + 1) ** -0.5
+        x = centres[clients] + deviation * rng.standard_normal((len(clients), features))
+        y = (x * weights[clients]).sum(axis=1) + rng.normal(0, 0.1, len(clients))
+        return {"x": x.astype(np.float32), "y": y.astype(np.float32)}, clients
+
+    (train, clients), (test, test_clients) = examples(count), examples(-(-count // 4))
+    return Dataset(train, test, clients, test_clients=test_clients)

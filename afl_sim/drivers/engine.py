@@ -11,7 +11,7 @@ import jax
 from afl_sim import rewrites
 from afl_sim.base.records import host
 from afl_sim.clients.job import Job, Result
-from afl_sim.core import traces
+from afl_sim.core import objective, traces
 from afl_sim.core.counts import Row
 from afl_sim.core.evaluation import EvalBatch, Scores
 from afl_sim.core.parts import Parts
@@ -77,6 +77,8 @@ class Engine:
         score = rewritten(parts.evaluator.score, self.device.platform)
         self._scorers: dict[Any, Any] = collections.defaultdict(lambda: jit(score))  # by shapes
         self._resident: dict[Any, Batch] = {}
+        add = functools.partial(objective.add, parts.training)
+        self._add_to_objective = jit(rewritten(add, self.device.platform))
 
     @functools.cached_property
     def compiled(self) -> bool:
@@ -112,7 +114,19 @@ class Engine:
         return [functools.partial(score, batch) for batch in batches]
 
     def combine(self, state: State, batches: list[EvalBatch], scores: list[Scores]) -> Row:
-        return self.parts.completed(state, self.parts.evaluator.combine(batches, scores))
+        row = self.parts.evaluator.combine(batches, scores)
+        return self.parts.completed(state, row | self._objective(state))
+
+    def _objective(self, state: State) -> Row:
+        settings, data = self.parts.evaluator.settings, self.parts.training.data
+        if not settings.train:
+            return {}
+        model, count = jax.device_put((state.params, state.stats), self.device), len(data.clients)
+        sums = objective.zeros(state.params)
+        for rows in objective.batches(count, settings.batch_size):
+            batch = {key: array[rows % count] for key, array in data.train.items()}
+            sums = self._add_to_objective(sums, model, batch, rows < count, self._frozen)
+        return {name: float(own) for name, own in objective.columns(jax.device_get(sums)).items()}
 
     def executor(self) -> contextlib.AbstractContextManager[Executor]:
         if self._batched:

@@ -20,7 +20,7 @@ def count_job_bytes(parts: Parts, kernels: Kernels, num_devices: int) -> int:
     training = parts.training
     step = kernels.step_memory()
     batch = count_bytes(training.batch_shapes())
-    batches = kernels.steps_gathered * (2 * batch + 8 * training.client.batch_size)
+    batches = kernels.steps_gathered * (2 * batch + 8 * training.batch_size)
     job = traces.example_job(parts.step, parts.shapes)
     waiting = 6 * num_devices * count_bytes(job._replace(frozen=None))
     arguments = max(0, step.argument_size_in_bytes - count_bytes(training.task.frozen))

@@ -30,7 +30,7 @@ def peak_bytes(engine: Engine, versions: int, clients_seen: int) -> float:
         return fixed + 2 * state
     steps = int(count_steps(client, data.sizes.max()))
     gathered = min(steps, tuning.MAX_STEPS_COMPILED_WHOLE)
-    job = client.batch_size * (24 * steps + 4 * example_bytes(data) * gathered)
+    job = engine.parts.training.batch_size * (24 * steps + 4 * example_bytes(data) * gathered)
     job += 8 * (snapshot + of_client) + 4 * buffer  # in training, ahead, and awaiting evaluation
     if engine.worker.groups and not engine.choice.batched:
         job *= 8  # they are queued in groups

@@ -42,9 +42,17 @@ __all__ = [
 ]
 
 AXIS = errors.one_of(["time", "arrivals", "round", "bytes", "bytes_up", "bytes_down"])
-BAND = errors.one_of(["range", "deviation"])
+BAND = errors.one_of(["range", "deviation", "quartiles"])
+CENTER = errors.one_of(["mean", "median"])
+YSCALE = errors.one_of(["linear", "log"]) | errors.NONE
+_DASHES, _MARKERS = ["-", "--", "-.", ":"], "os^vDPX"  # so that curves differ without colour too
 _FEW = 40  # clients that can each have a bar
-_LABELS = {"time": "simulated time", "bytes": "bytes up and down"}
+_LABELS = {
+    "time": "simulated time",
+    "bytes": "bytes up and down",
+    "grad_norm_sq": "squared gradient norm",
+    "full_loss": "full training loss",
+}
 _MAX_JOBS_DRAWN = 20_000
 _OUTCOMES = {
     ARRIVED: ("taken", "C0"),
@@ -229,22 +237,28 @@ def comparison(
     metric: str = "test_accuracy",
     *,
     band: str = "range",
+    center: str = "mean",
+    yscale: str | None = None,
     ax: Any = None,
 ) -> "Figure":
-    """A line for each name: the mean over its runs' metrics, in a band.
+    """A line for each name: the mean or median of its runs' metrics, in a band.
 
     A line is faint until all of its runs have a first row. A run that has ended counts with its
-    last value, so the line ends at the mean of the final values.
+    last value, so the line ends at the centre of the final values.
 
     Args:
         groups: for each name, the metrics of its runs. A group is only named, and not drawn, if
             one of its runs lacks `metric`.
-        band: the runs' `range`, or their sample `deviation` on either side.
+        band: the runs' `range`, their `quartiles`, or their sample `deviation` on either side.
+        center: `mean` or `median`.
+        yscale: `linear` or `log`. By default it is linear, unless a curve has blown up.
     """
     import pandas as pd
 
     AXIS.check(against=against)
     BAND.check(band=band)
+    CENTER.check(center=center)
+    YSCALE.check(yscale=yscale)
     legend_lines = sum(1 + name.count("\n") for name in map(str, groups))
     figure, (axis,) = _figure(1, ax, width=8, height=max(4.2, 0.23 * legend_lines))
     lines, names, ends, peaks, any_faint = [], [], [], [], False
@@ -258,16 +272,16 @@ def comparison(
             lines += axis.plot([], [], linestyle="none")
             continue
         frames = [with_axis(frame, against) for frame in frames]
-        grid, mean, edges = _over_runs(frames, against, metric, band)
-        color, dashes = f"C{index}", ["-", "--", ":"][index // 10 % 3]
+        grid, mean, edges = _over_runs(frames, against, metric, center, band)
+        color, dashes = f"C{index}", _DASHES[index % len(_DASHES)]
         style = {"color": color, "linestyle": dashes, "linewidth": 1.3}
         begun = grid >= max(frame[against].iloc[0] for frame in frames)
         if not begun.all():
             axis.plot(grid, mean, alpha=0.35, **style)
             any_faint = True
-        lines += axis.plot(
-            grid[begun], mean[begun], marker="o" if begun.sum() == 1 else "", **style
-        )
+        every = (0.15 * index / len(groups), 0.15) if begun.sum() > 1 else None
+        style |= {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 4, "markevery": every}
+        lines += axis.plot(grid[begun], mean[begun], **style)
         axis.fill_between(grid, *edges, color=color, alpha=0.2, lw=0)
         ends.append(grid[-1])
         peaks.append(mean[np.isfinite(mean)].max(initial=0))
@@ -281,31 +295,42 @@ def comparison(
         and max(peaks) > 1000 * min(peaks)
         and all((line.get_ydata() > 0).all() for line in lines)
     ):
-        axis.set_yscale("log")  # or a loss that blew up would flatten the others
+        yscale = yscale or "log"  # or a loss that blew up would flatten the others
+    axis.set_yscale(yscale or "linear")
     axis.set_xlabel(words(against))
     axis.set_ylabel(words(metric), parse_math=False)
     axis.grid(alpha=0.3)
     owner: Any = figure if ax is None else axis
     place = "outside right upper" if ax is None else "best"
-    for text in owner.legend(lines, names, frameon=False, loc=place).get_texts():
+    for text in owner.legend(lines, names, frameon=False, loc=place, handlelength=3).get_texts():
         text.set_parse_math(False)  # names are users' text
     return figure
 
 
 def _over_runs(
-    frames: Sequence[Any], against: str, metric: str, band: str
+    frames: Sequence[Any], against: str, metric: str, center: str, band: str
 ) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    """Every place where a run has a row, and there the mean and band of those that have begun."""
+    """Every place where a run has a row, and there the centre and band of those that have begun."""
     grid = np.unique(np.concatenate([frame[against] for frame in frames]))
     curves = np.array([np.interp(grid, f[against], f[metric].astype(float)) for f in frames])
     begun = np.array([grid >= frame[against].iloc[0] for frame in frames])
     mean = curves.mean(axis=0, where=begun)
-    if band == "range":
-        low = curves.min(axis=0, where=begun, initial=np.inf)
-        return grid, mean, (low, curves.max(axis=0, where=begun, initial=-np.inf))
+    # Sorted, those that have not begun come last. A run that is NaN makes the centre NaN.
+    ranked, count = np.sort(np.where(begun, curves, np.inf), axis=0), begun.sum(axis=0)
+
+    def quantile(share: float) -> np.ndarray:
+        place, columns = share * (count - 1), np.arange(len(grid))
+        low, high = (ranked[own(place).astype(int), columns] for own in (np.floor, np.ceil))
+        with np.errstate(invalid="ignore"):
+            return np.where(np.isnan(mean), np.nan, low + place % 1 * (high - low))
+
+    middle = mean if center == "mean" else quantile(0.5)
+    if band != "deviation":
+        share = 0.25 if band == "quartiles" else 0
+        return grid, middle, (quantile(share), quantile(1 - share))
     squares = ((curves - mean) ** 2).sum(axis=0, where=begun)
-    deviation = np.sqrt(squares / np.maximum(begun.sum(axis=0) - 1, 1))
-    return grid, mean, (mean - deviation, mean + deviation)
+    deviation = np.sqrt(squares / np.maximum(count - 1, 1))
+    return grid, middle, (middle - deviation, middle + deviation)
 
 
 def with_axis(frame: Any, against: str) -> Any:

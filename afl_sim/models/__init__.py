@@ -12,6 +12,7 @@ from afl_sim.models.networks import (
     max_pool,
 )
 from afl_sim.models.predictor import Predictor
+from afl_sim.models.transformer import Transformer
 
 __all__ = [
     "CNN",
@@ -23,6 +24,7 @@ __all__ = [
     "MobileNetV2",
     "Predictor",
     "ResNet18",
+    "Transformer",
     "load_gpt2",
     "max_pool",
 ]

@@ -2,6 +2,7 @@
 
 from afl_sim.timing import availability, latency, policies
 from afl_sim.timing.clocks import Clocks
+from afl_sim.timing.delays import delayed
 from afl_sim.timing.events import Event
 from afl_sim.timing.jobs import Job
 from afl_sim.timing.protocols import asynchronous, custom, synchronous
@@ -19,6 +20,7 @@ __all__ = [
     "asynchronous",
     "availability",
     "custom",
+    "delayed",
     "export",
     "latency",
     "policies",

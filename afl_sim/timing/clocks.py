@@ -115,6 +115,13 @@ def always_busy(clocks: Clocks, workload: Workload | None) -> Iterator[tuple[flo
                 ends[ended[1]] = end
 
 
+def job_means(clocks: Clocks, workload: Workload | None) -> np.ndarray:
+    """The mean of what `job_ends` draws. Transfers count once their size is known."""
+    if not (workload and has_transfers(clocks)):
+        return clocks.means()
+    return clocks.means() + _transfer_times(clocks, workload.bytes_up, workload.bytes_down)
+
+
 def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
     latency, mean, rng = clocks.latency, clocks.means().item, Stream.LATENCY.rng(clocks.seed)
     transfer = None

@@ -11,9 +11,10 @@ from afl_sim.base.logs import Log
 
 IDLE = -1  # in place of a version: the client has no job
 
-START, ARRIVE, DISCARD, COMMIT, LOSE, ASK = range(6)
+START, ARRIVE, DISCARD, COMMIT, LOSE, ASK, GO_ON = range(7)
 # Kind, time, client, and a detail or None: the steps that a job is started with, the time at which
-# one that was held back had ended, or the question.
+# one that was held back had ended, or the question. GO_ON starts a job from the version of the
+# client's last one, which ended no earlier than the last arrival. Its detail is (version, steps).
 Action = tuple[int, float, int, Any]
 Assignment = tuple[int, int]  # client, version
 _OPENING: tuple[Any, ...] = (0.0, IDLE, 0, 0, 0)
@@ -140,6 +141,12 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
             commit, version, changes = (time, started), version + 1, after
         elif kind == ASK:
             yield event(detail)
+        elif kind == GO_ON:
+            (held[client], steps[client]), started = detail, started + 1
+            # The client never let go of that version, so it must not be purged.
+            release = after if (client, IDLE) in after else before
+            del release[-1 - release[::-1].index((client, IDLE))]
+            changes.append((client, held[client]))
         else:
             own_steps = steps.pop(client, None)
             if kind == ARRIVE:

@@ -264,4 +264,4 @@ def _playing(clocks: Clocks, buffer_size: int, policy: Policy) -> Play:
 
 def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, **traits: bool) -> Schedule:
     own = Traits(has_transfers=has_transfers(clocks), **traits)
-    return Schedule(playing, clocks.num_clients, size, clocks.names, ending, own)
+    return Schedule(playing, clocks.num_clients, size, clocks.names, ending, own, clocks)

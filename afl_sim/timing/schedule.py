@@ -12,6 +12,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
+from afl_sim.timing.clocks import Clocks, job_means
 from afl_sim.timing.cursors import Cursors
 from afl_sim.timing.events import ASK, IDLE, Action, Event, UnansweredError, fold
 from afl_sim.timing.workload import Workload
@@ -54,10 +55,9 @@ class Traits(NamedTuple):
 
 
 class Schedule:
-    """All arrivals of a run, in order, from `asynchronous`, `synchronous`, `custom` and `replay`.
+    """All arrivals of a run, in order, from a function such as `asynchronous` or `replay`.
 
-    Iterating gives its `Event`s from the first, usually without end. Those four functions make
-    it, and you never construct one.
+    Iterating gives its `Event`s from the first, usually without end. You never construct one.
 
     Attributes:
         num_clients: N.
@@ -75,11 +75,12 @@ class Schedule:
         names: Sequence[str] | None,
         ending: str,
         traits: Traits = Traits(),  # noqa: B008
+        clocks: Clocks | None = None,
         workload: Workload | None = None,
     ) -> None:
         self.num_clients, self.buffer_size = num_clients, buffer_size
         self.names, self.ending, self.traits = names, ending, traits
-        self._play, self._workload, self._answers = play, workload, EMPTY
+        self._play, self._clocks, self._workload, self._answers = play, clocks, workload, EMPTY
         self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
         self._opening: Event | None = None  # kept if it depends on no answer
         self._last_used: Schedule | None = None
@@ -144,8 +145,14 @@ def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
     last = schedule._last_used  # so that the cells of a sweep play it once
     if not (last and _is_same(last._workload, workload)):
         arguments = schedule.num_clients, schedule.buffer_size, schedule.names, schedule.ending
-        last = schedule._last_used = Schedule(schedule._play, *arguments, schedule.traits, workload)
+        last = Schedule(schedule._play, *arguments, schedule.traits, schedule._clocks, workload)
+        schedule._last_used = last
     return last
+
+
+def mean_latencies(schedule: Schedule) -> np.ndarray | None:
+    """Each client's, or None if the arrivals come from no clocks."""
+    return None if schedule._clocks is None else job_means(schedule._clocks, schedule._workload)
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
 from afl_sim.base.seeding import Stream
-from afl_sim.timing.clocks import Clocks, draw_weights, job_ends
-from afl_sim.timing.events import ARRIVE, ASK, COMMIT, DISCARD, LOSE, START, Action, Question
+from afl_sim.timing.clocks import Clocks, draw_weights, job_ends, job_means
+from afl_sim.timing.events import ARRIVE, ASK, COMMIT, DISCARD, GO_ON, LOSE, START, Action, Question
 from afl_sim.timing.jobs import Job, PolicyError, Request, Running
 from afl_sim.timing.pool import Pool
 from afl_sim.timing.workload import Workload, known
@@ -61,6 +61,7 @@ class Server:
         self._to_put_back: dict[int, float | None] = {}  # with the time at which it was drawn
         self._resting: dict[int, float] = {}  # until that version
         self._rests_ending: dict[float, list[int]] = {}
+        self._clocks, self._just_held = clocks, dict[int, int]()  # versions, since the last take
         self._actions: list[Action] = []
         self._request: Request | None = None
         self._waited_in_vain, self._max_calls = False, _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * count
@@ -90,6 +91,20 @@ class Server:
     def batch_size(self) -> int:
         """The number of examples in a local step."""
         return known(self._workload, "server.batch_size").batch_size
+
+    @property
+    def mean_latencies(self) -> np.ndarray:
+        """The mean duration of each client's usual job, with its transfers."""
+        return job_means(self._clocks, self._workload)
+
+    @property
+    def next_end(self) -> float:
+        """The earliest time at which a running job may end. A real server could only guess it."""
+        self._count_call()
+        self._time_new_jobs()
+        while self._ends and self._ends[0][2] not in self._running:
+            heapq.heappop(self._ends)
+        return self._ends[0][0] if self._ends else math.inf
 
     @property
     def running(self) -> Running:
@@ -129,7 +144,7 @@ class Server:
         self._resting[client := self._checked(client)] = self._version + rounds
         self._rests_ending.setdefault(self._version + rounds, []).append(client)
 
-    def start(self, client: int, steps: int | None = None) -> Job:
+    def start(self, client: int, steps: int | None = None, *, version: int | None = None) -> Job:
         """A job from the current version. It takes time in proportion to its steps.
 
         An offline client gets the version now, and begins when it returns.
@@ -137,6 +152,8 @@ class Server:
         Args:
             client: the index of one that is not busy.
             steps: in place of the client's usual number.
+            version: that of the client's last job, to go on without a new model. The client holds
+                it until the policy takes another client's job or asks for losses.
         """
         self._count_call()
         client, share = self._checked(client), 1.0
@@ -144,6 +161,12 @@ class Server:
             if self._open[client][1].end_time is None:
                 self._refuse(f"starts client {client}, which is busy with another job")
             self.cancel(self._open[client][1])
+        version = self._version if version is None else version
+        if version != self._version and version != self._just_held.get(client):
+            self._refuse(
+                f"starts client {client} from version {version!r:.40}, which it does not hold. It "
+                "can go on from its last job's start_version, before another job is taken"
+            )
         if steps is not None:
             if not errors.COUNT.test(steps):
                 self._refuse(f"asks for {steps!r:.40} steps, which is not {errors.COUNT.words}")
@@ -151,11 +174,15 @@ class Server:
         usual = self._workload.steps.item(client) if self._workload else None
         just_drawn = self._to_put_back.pop(client, None) == self._time
         begins = self._time if just_drawn else self._next_online(client, self._time)
-        job = Job(client, steps or usual, begins, self._version)
+        job = Job(client, steps or usual, begins, int(version))
         number = self._started = self._started + 1
         self._open[client], self._running = (number, job), self._running.set(number, job)
         self._untimed.append((number, job, share))
-        self._actions.append((START, self._time, client, None if share == 1 else steps))
+        steps = None if share == 1 else steps
+        if version == self._version:
+            self._actions.append((START, self._time, client, steps))
+        else:
+            self._actions.append((GO_ON, self._time, client, (job.start_version, steps)))
         return job
 
     def wait(self, until: float | None = None, *, online: bool = False) -> Any:
@@ -189,6 +216,7 @@ class Server:
             )
         job.arrival, self._arrivals, self._calls = self._arrivals, self._arrivals + 1, 0
         self._buffered, self._started_by_last_take = self._buffered + 1, self._started
+        self._just_held.clear()
         self._close(job, ARRIVE)
         return True
 
@@ -284,6 +312,7 @@ class Server:
 
     def _close(self, job: Job, kind: int) -> None:
         number, _ = self._open.pop(job.client)
+        self._just_held[job.client] = job.start_version
         if job.end_time is None:
             self._running, self._to_put_back[job.client] = self._running.delete(number), None
         self._actions.append((kind, self._time, job.client, job.end_time))
@@ -371,6 +400,7 @@ def play(policy: Policy, server: Server) -> Iterator[Action]:
         server._waited_in_vain = result is None
         yield from actions
         if isinstance(question := result, Question):
+            server._just_held.clear()
             if question.subjects:
                 yield ASK, server._time, 0, question
             result = question.answer if question.subjects else np.zeros(0)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from afl_sim.base import errors
-from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, LOSE, START, UnansweredError
+from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, GO_ON, LOSE, START, UnansweredError
 from afl_sim.timing.schedule import Schedule, actions
 
 ARRIVED, DISCARDED, RUNNING, LOST, COMMITTED = "arrived discarded running lost committed".split()  # noqa: SIM905
@@ -35,6 +35,8 @@ def spans(schedule: Schedule, rounds: int) -> Iterator[Span]:
             now = moment
             if kind == START:
                 held[client] = version, now, detail
+            elif kind == GO_ON:
+                held[client] = detail[0], now, detail[1]
             elif kind == COMMIT:
                 yield Span(COMMITTED, now, last, version, now, now, None)
                 version += 1

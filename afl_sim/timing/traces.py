@@ -9,7 +9,7 @@ import numpy as np
 
 from afl_sim.base import cells, errors, tables
 from afl_sim.timing import timeline
-from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, IDLE, START, Action
+from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, GO_ON, IDLE, START, Action
 from afl_sim.timing.protocols import REPLY, restarting
 from afl_sim.timing.schedule import Schedule, Traits
 
@@ -53,7 +53,7 @@ def replay(
     """The arrivals in a CSV with the columns `time` and `client`.
 
     Start versions follow from `mode` and `reply`, and equal times resolve by client id. A file
-    with the further columns that `export` writes is followed row by row instead.
+    with a column `staleness`, or those that `export` writes, is followed row by row instead.
 
     Args:
         path: of the CSV, whose times must not fall.
@@ -74,10 +74,8 @@ def replay(
     outcomes = np.full(len(times), _ARRIVED)
     if "outcome" in table:
         outcomes = cells.choice(table["outcome"], _OUTCOMES)
-    if "start_version" in table:
-        starts = cells.finite(table["start_version"])
-        cells.refuse(table["start_version"], (starts < 0) | (starts % 1 != 0), "is not a version")
-        order, versions = list(range(len(times))), [int(start) for start in starts]
+    if "start_version" in table or "staleness" in table:
+        order, versions = list(range(len(times))), _start_versions(table, outcomes, buffer_size)
     else:
         # In sync mode a row's position decides its round, and a tie must not move it to another.
         rounds = (np.cumsum(outcomes == _ARRIVED) - 1) // buffer_size * (mode == "sync")
@@ -103,6 +101,26 @@ def replay(
 
     collections.deque(play(), maxlen=0)  # finds a faulty row now, not hours into the run
     return Schedule(play, num_clients, buffer_size, names, "the arrivals file has ended", traits)
+
+
+def _start_versions(table: Any, outcomes: np.ndarray, buffer_size: int) -> list[int]:
+    arrived, committed = outcomes == _ARRIVED, outcomes == _COMMITTED
+    current = (np.cumsum(arrived) - arrived) // buffer_size
+    if committed.any():
+        current = np.cumsum(committed) - committed
+    if "start_version" in table:
+        starts = cells.finite(table["start_version"])
+        cells.refuse(table["start_version"], (starts < 0) | (starts % 1 != 0), "is not a version")
+    if "staleness" in table:
+        column = table["staleness"]
+        delays = cells.finite(column)
+        cells.refuse(column, (delays < 0) | (delays % 1 != 0), "is not a whole number from 0")
+        cells.refuse(column, delays > current, f"goes back before version 0, with B={buffer_size}")
+        if "start_version" not in table:
+            starts = current - delays
+        problem = f"does not fit the row's start_version, with B={buffer_size}"
+        cells.refuse(column, arrived & (starts != current - delays), problem)
+    return [int(start) for start in starts]
 
 
 _Jobs = list[tuple[int, float, int, int]]  # row, time, client, outcome
@@ -134,31 +152,37 @@ def _play_versions(
         for client in waiting.pop(version, []):
             yield START, time, client, int(steps[upcoming[client][0][0]]) or None
 
-    def end_job(row: int, client: int, outcome: int) -> None:
+    column = "staleness" if "start_version" not in table else "start_version"
+
+    def end_job(row: int, time: float, client: int, outcome: int) -> list[Action]:
+        """Gives the start of the client's next job, if that goes on from an old version."""
         _, start = upcoming[client].popleft()
         if start > version or (mode == "sync" and start < version and outcome == _ARRIVED):
             problem = f"cannot be right: in {mode} mode with B={buffer_size} the server is at"
-            cells.fail(table["start_version"], row, f"{problem} version {version}")
+            cells.fail(table[column], row, f"{problem} version {version}")
         if outcome == _RUNNING and upcoming[client]:
             cells.fail(table["outcome"], row, "is only possible in a client's last row")
-        next_row, start = upcoming[client][0] if upcoming[client] else (row, IDLE)
+        held, (next_row, start) = start, upcoming[client][0] if upcoming[client] else (row, IDLE)
         if mode == "sync" and start == version and outcome == _ARRIVED:
             cells.fail(table["client"], next_row, f"comes twice in one sync round of {buffer_size}")
+        if held == start < version:
+            return [(GO_ON, time, client, (held, int(steps[next_row]) or None))]
         if IDLE < start < version:
             problem = f"is older than version {version}, at which the client's last job ended"
-            cells.fail(table["start_version"], next_row, problem)
+            cells.fail(table[column], next_row, problem)
         waiting[start].append(client)
+        return []
 
     yield from starts(0.0)
     for row, time, client, outcome in jobs:
-        if outcome != _COMMITTED:
-            end_job(row, client, outcome)
+        going_on = [] if outcome == _COMMITTED else end_job(row, time, client, outcome)
         if outcome in (_ARRIVED, _DISCARDED):
             if (buffered := buffered + (outcome == _ARRIVED)) > buffer_size:
                 cells.fail(
                     table["outcome"], row, f"overfills the buffer, which holds {buffer_size}"
                 )
             yield ARRIVE if outcome == _ARRIVED else DISCARD, time, client, None
+            yield from going_on
             yield from starts(time)
         if buffered and (buffered == buffer_size if commits_by_count else outcome == _COMMITTED):
             version, buffered = version + 1, 0

@@ -126,3 +126,15 @@ def test_standardize(shape, axes, dtype):
     deviation = x.std(axes, dtype=float)
     expected = (x - x.mean(axes, dtype=float)) / np.where(deviation, deviation, 1)
     np.testing.assert_allclose(data.standardize(x)({"x": x})["x"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("alpha", [1e-6, 0.3, 100])
+def test_dirichlet_equal_has_equal_sizes_and_the_skew_of_its_alpha(alpha):
+    labels = np.arange(50_003) % 10
+    clients = afl.data.dirichlet_equal(labels, 500, alpha)
+    table = np.zeros((500, 10))
+    np.add.at(table, (clients, labels), 1)
+    assert set(table.sum(axis=1)) == {100, 101}
+    # The chance that two of a client's examples share their class, under Dirichlet(alpha).
+    same = (table * (table - 1)).sum() / (500 * 100 * 99)
+    assert same == pytest.approx((alpha + 1) / (10 * alpha + 1), rel=0.15)

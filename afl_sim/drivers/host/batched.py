@@ -95,7 +95,7 @@ class Batched:
     def _train(self, jobs: list[Job], width: int) -> list[Result]:
         plans = [self._training.plan(job) for job in jobs]
         steps = max(len(counts) for _, counts in plans)
-        indices = np.zeros((width, steps, self._training.client.batch_size), np.int32)
+        indices = np.zeros((width, steps, self._training.batch_size), np.int32)
         counts = np.zeros((width, steps), np.int32)
         for row, (own_indices, own_counts) in enumerate(plans):
             indices[row, : len(own_counts)] = own_indices

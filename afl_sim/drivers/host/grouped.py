@@ -43,9 +43,9 @@ class GroupedJobs:
             if loss.is_ready():
                 return batches
             self._lent.appendleft((batches, loss))
-        client = self._training.client
+        shape = self.capacity, self._training.client.steps, self._training.batch_size
         return {
-            key: _aligned((self.capacity, client.steps, client.batch_size, *x.shape[1:]), x.dtype)
+            key: _aligned((*shape, *x.shape[1:]), x.dtype)
             for key, x in self._training.data.train.items()
         }
 

@@ -148,7 +148,7 @@ def example_bytes(data: Data) -> float:
 
 
 def _is_small(training: Training, job: Job) -> bool:
-    batch_bytes = example_bytes(training.data) * training.client.batch_size
+    batch_bytes = example_bytes(training.data) * training.batch_size
     small_batches = (
         batch_bytes * int(count_steps(training.client, training.data.sizes.max()))
         <= tuning.SMALL_JOB_BATCH_BYTES

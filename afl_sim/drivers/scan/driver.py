@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from afl_sim.core import divergence
+from afl_sim.core import divergence, time_grid
 from afl_sim.core.counts import Row
 from afl_sim.core.state import State, make_row
 from afl_sim.core.step import StepInfo
@@ -25,6 +25,7 @@ from afl_sim.timing.schedule import stretch as events_of
 class Planned(NamedTuple):
     stretch: Stretch
     rounds: Rounds  # on the device
+    start: float  # the time of the state that it follows
 
 
 class Driver:
@@ -87,14 +88,14 @@ class Driver:
 
     def spans(self, planned: Planned, every_round: bool) -> Iterator[range]:
         """They end at each evaluation, after the last round that is whole, and at the end."""
-        events, evaluation = (
-            [row[0] for row in planned.stretch.events],
-            self._parts.evaluator.settings,
-        )
+        events = [row[0] for row in planned.stretch.events]
+        evaluation = self._parts.evaluator.settings
         commits = [place for place, event in enumerate(events, 1) if event.committed]
         if not (every_round or self._parts.accountant):
             due = (end for end in commits if evaluation.is_due(events[end - 1].round))
             commits = [*due, *commits[-1:]]
+        if evaluation.interval:
+            commits += time_grid.cuts(evaluation.interval, planned.start, events).values()
         return itertools.starmap(range, itertools.pairwise(sorted({0, *commits, len(events)})))
 
     def arguments(self, planned: Planned, span: range) -> tuple[Any, ...]:
@@ -125,7 +126,7 @@ class Driver:
     def _make_plans(
         self, state: State, rounds: int | None, time: float | None
     ) -> Iterator[Planned]:
-        parts, history = self._parts, state.asm
+        parts, history, start = self._parts, state.asm, time_grid.time_of(state)
         first, buffered = state.arrivals, state.counts.open_round.arrivals
         events, steps = events_of(parts.schedule, first, rounds, time), parts.workload.steps.max()
         while some := list(itertools.islice(events, self._length)):
@@ -134,7 +135,8 @@ class Driver:
             filled = Rounds(*(own.take(np.arange(self._length), 0, mode="clip") for own in arrays))
             history, first = stretch.history, first + len(some)
             buffered += len(some) - int(arrays.size.sum())
-            yield Planned(stretch, jax.device_put(filled, self._engine.device))
+            yield Planned(stretch, jax.device_put(filled, self._engine.device), start)
+            start = some[-1].commit_time or some[-1].time
 
     @functools.cached_property
     def _constants(self) -> Any:

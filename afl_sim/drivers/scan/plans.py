@@ -11,7 +11,8 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree
-from afl_sim.core import asm, traces
+from afl_sim.core import asm, time_grid, traces
+from afl_sim.core.counts import BEFORE_ANY_ROUND, Row
 from afl_sim.core.evaluation import TEST, VALIDATION
 from afl_sim.core.parts import Parts
 from afl_sim.core.state import State
@@ -22,7 +23,7 @@ from afl_sim.drivers.scan.rounds import Layout
 from afl_sim.drivers.scan.scores import Owners
 from afl_sim.drivers.scan.stretches import Rounds, Stretch
 from afl_sim.models.task import example_losses
-from afl_sim.timing.events import UnansweredError
+from afl_sim.timing.events import Event, UnansweredError
 from afl_sim.timing.schedule import stretch as events_of
 
 TRAIN = "train"
@@ -35,7 +36,7 @@ class Origin(Record):
     Attributes:
         parts: of the simulation that made it.
         start: the state that it follows. Only its counts are used.
-        rows: the rounds that are evaluated, counted from the plan's first.
+        rows: the rounds that are evaluated, counted from the plan's first. -1 is its start.
         slots: how many there are for versions, and for clients.
         account: of privacy, after the last round.
     """
@@ -64,6 +65,7 @@ class Plan(Record):
     columns: dict[str, Any]  # those that are known without training
     examples: dict[str, Batch] | None  # preprocessed, if stacked plans differ in them
     num_examples: Any
+    mean_latencies: Any
     origin: Origin = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
@@ -85,8 +87,7 @@ def make(parts: Parts, rounds: int | None, time: float | None, after: State | No
         raise errors.InputError("There is no arrival to plan within those limits.")
     stretch = stretches.follow(start.asm, events, start.clients.keys())
     arrays = stretches.as_arrays(parts, stretch, start.arrivals, start.counts.open_round.arrivals)
-    count, every = stretch.history.version - start.version, parts.evaluator.settings.every
-    rows = [r for r in range(count) if (start.version + r + 1) % every == 0 or r == count - 1]
+    marks = _marks(parts, start, events, rounds, time)
     sizes = np.unique(arrays.size[arrays.size > 0]).tolist()
     layout = Layout(
         tuple(sizes) if parts.schedule.traits.rounds_vary else (),
@@ -94,13 +95,15 @@ def make(parts: Parts, rounds: int | None, time: float | None, after: State | No
         may_stay_open=not events[-1].committed,
         steps_vary=bool((arrays.counts < arrays.examples.shape[-1]).any()),
     )
-    columns, account = _known_columns(parts, start, stretch, rows)
+    columns, account = _known_columns(parts, start, stretch, marks)
+    rows = (columns.get("round", np.zeros(0, int)) - start.version - 1).tolist()
     slots = max(stretch.slots.values()) + 1, len(stretch.clients) + 1
     origin = Origin(parts, start, stretch, layout, tuple(rows), slots, account)
     data = parts.training.data
     clients = {TEST: data.test_clients, VALIDATION: data.validation_clients}
     owners = {k: _owners(own, stretch) for k, own in clients.items() if own is not None}
-    return Plan(arrays, parts.initial_model, owners, columns, None, len(data.clients), origin)
+    population = len(data.clients), parts.step.population.mean_latencies
+    return Plan(arrays, parts.initial_model, owners, columns, None, *population, origin)
 
 
 def examples_of(parts: Parts) -> dict[str, Batch]:
@@ -114,6 +117,11 @@ def _refuse_host_metrics(parts: Parts) -> None:
     if parts.report or names:
         name = "report" if parts.report else names[0]
         raise errors.InputError(f"{name} is computed on the host, so a scan cannot. Use sim.run.")
+    if parts.evaluator.is_personal and parts.evaluator.settings.interval:
+        raise errors.InputError(
+            "With eval_interval, personal models are scored within rounds, which a scan cannot do. "
+            "Use sim.run."
+        )
 
 
 def _opening(parts: Parts) -> State:
@@ -127,8 +135,27 @@ def _owners(clients: np.ndarray, stretch: Stretch) -> Owners:
     return Owners(clients.astype(np.int32), slots, np.ones(len(clients), np.float32))
 
 
+def _marks(
+    parts: Parts, start: State, events: list[Event], rounds: int | None, time: float | None
+) -> list[tuple[int, Row]]:
+    """For each row, the number of events before it, and its moment if it lies on a grid."""
+    settings = parts.evaluator.settings
+    ends = [place for place, event in enumerate(events, 1) if event.committed]
+    marks = [(end, Row()) for end in ends if settings.is_due(events[end - 1].round)]
+    if settings.interval:
+        limit = 0.0
+        if time is not None and len(ends) != rounds:
+            goes_on = parts.schedule.event(start.arrivals + len(events))
+            limit = time_grid.just_after(time if goes_on else events[-1].commit_time or 0)
+        cuts = time_grid.cuts(settings.interval, time_grid.time_of(start), events, limit)
+        marks = [(end, {"time": moment}) for moment, end in cuts.items()]
+    if ends and (not marks or marks[-1][0] < ends[-1]):
+        marks.append((ends[-1], {}))
+    return marks
+
+
 def _known_columns(
-    parts: Parts, state: State, stretch: Stretch, rows: list[int]
+    parts: Parts, state: State, stretch: Stretch, marks: list[tuple[int, Row]]
 ) -> tuple[dict[str, np.ndarray], Any]:
     """Also gives the account of privacy at the end. It depends on the schedule alone."""
     found: list[dict[str, Any]] = []
@@ -142,15 +169,17 @@ def _known_columns(
             *itertools.chain(*stretch.events),
         ]
         accounts = parts.accountant.accounts(state.account, iter(events))
-    account, version = state.account, state.version
-    for first, last in itertools.pairwise([-1, *rows]):
-        events = list(itertools.chain(*stretch.events[first + 1 : last + 1]))
-        *_, account = itertools.islice(accounts, last - first)
-        counts = state.counts.after(events, state.arrivals, stretch.live_versions[last])
+    account, version, done = state.account, state.version, 0
+    planned = list(itertools.chain(*stretch.events))
+    for (first, _), (last, moment) in itertools.pairwise([(0, Row()), *marks]):
+        events = planned[first:last]
+        made = sum(event.committed for event in events)
+        *_, account = account, *itertools.islice(accounts, made)
+        done += made
+        counts = state.counts.after(events, state.arrivals, stretch.live_versions[done - 1])
         state = state.replace(arrivals=state.arrivals + len(events), counts=counts, account=account)
-        found.append(
-            parts.completed(state, {"round": version + last + 1, **(counts.last_round or {})})
-        )
+        row = {"round": version + done, **(counts.last_round or BEFORE_ANY_ROUND), **moment}
+        found.append(parts.completed(state, row))
     names = [name for name in (found or [{}])[0] if name != "clipped_share"]
     types = dict.fromkeys(["bytes_up", "bytes_down"], float)  # which 32 bits may not hold
     return {k: np.array([row[k] for row in found], types.get(k)) for k in names}, account
@@ -235,7 +264,7 @@ def _task_key(parts: Parts) -> Any:
 def _algorithm_key(parts: Parts, first: Parts) -> Any:
     """Traced on the first's data, so that only the algorithm can differ."""
     training = first.training.replace(client=parts.training.client)
-    step = parts.with_examples(len(training.data.clients)).step.replace(training=training)
+    step = parts.step.replace(training=training, population=first.step.population)
     traced = *traces.of_server(step, parts.shapes), *traces.of_client(step, parts.shapes)
     return tuple(sharing.identity(own.jaxpr) for own in traced)
 

@@ -89,7 +89,8 @@ def _start(
     if state is None or (has_other_rule and not state.arrivals):
         model = (given.params, given.stats) if given else plan.initial_model
         count = len(plan.origin.parts.training.data.clients)
-        own = parts.with_examples(plan.num_examples if plan.examples else count)
+        count = plan.num_examples if plan.examples else count
+        own = parts.with_population(num_examples=count, mean_latencies=plan.mean_latencies)
         state = own.initial_state(model, None, entropy)
     compatibility.check_arrays(parts, state)
     if state.arrivals:
@@ -121,7 +122,11 @@ def _run(
     held_out = {name: (examples[name], owners) for name, owners in plan.owners.items()}
 
     def evaluate(current: Any, kept: Tree) -> Scores:
-        return scores.evaluate(evaluator, held_out, current, kept, frozen)
+        row = scores.evaluate(evaluator, held_out, current, kept, frozen)
+        if evaluator.settings.train:
+            train = examples[TRAIN], plan.num_examples, evaluator.settings.batch_size
+            row |= scores.of_objective(training, *train, current, frozen)
+        return row
 
     def blank(*model: Any) -> Scores:
         return optax.tree.zeros_like(jax.eval_shape(evaluate, *model))
@@ -130,22 +135,27 @@ def _run(
     def evaluate_if(is_due: jax.Array, *model: Any) -> Scores:
         return jax.lax.cond(is_due, evaluate, blank, *model)
 
-    def one_round(dense: Dense, given: Any) -> tuple[Dense, Any]:
-        rounds, is_due = given
-        dense, info = dense_step.round(dense, rounds)
+    def row_of(dense: Dense, is_due: Any) -> Scores:
         kept = dense.clients.kept if evaluator.is_personal else None
         row = evaluate_if(is_due, dense.current, kept)
         row = row | {"train_loss": dense.buffer.tally.train_loss}
         if parts.accountant:
             counts = dense.buffer.aggregator.round
             row["clipped_share"] = counts.clipped / counts.arrivals
-        return dense, (info, row)
+        return row
+
+    def one_round(dense: Dense, given: Any) -> tuple[Dense, Any]:
+        dense, info = dense_step.round(dense, given[0])
+        return dense, (info, row_of(dense, given[1]))
 
     rows = np.array(static.rows, int)
     due = np.isin(np.arange(len(plan.rounds.size)), rows)
+    before = row_of(dense, True) if -1 in static.rows else None
     dense, (info, found) = jax.lax.scan(one_round, dense, (plan.rounds, due))
+    if before:  # as the last, where -1 finds it
+        found = {name: jnp.append(own, before[name][None], axis=0) for name, own in found.items()}
     is_finite = jnp.isfinite(info.losses).all(axis=1) & info.is_finite
-    is_sound = (jnp.cumsum(~is_finite)[rows] == 0) | step.skip_nonfinite
+    is_sound = (jnp.cumsum(~is_finite)[rows] == 0) | (rows < 0) | step.skip_nonfinite
     return (
         dense,
         info.losses,

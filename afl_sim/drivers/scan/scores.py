@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from afl_sim.base.records import Tree
+from afl_sim.clients.job import Training
+from afl_sim.core import objective
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.evaluation import CLIENT, TEST, VALIDATION, WEIGHTS, Evaluator, Scores
 from afl_sim.data.dataset import Batch
@@ -71,6 +73,20 @@ def evaluate(
             row[f"{name}_std"] = jnp.where(counted, own, 0).std(where=counted)
             row[f"{name}_min"] = own.min(where=counted, initial=jnp.inf)
     return row
+
+
+def of_objective(
+    training: Training, examples: Batch, count: Any, size: int, model: Snapshot, frozen: Tree
+) -> Scores:
+    """Of the first `count` examples, as stacked plans fill theirs up."""
+
+    @jax.checkpoint
+    def add(sums: objective.Sums, rows: jax.Array) -> tuple[objective.Sums, None]:
+        batch = {key: array[rows % count] for key, array in examples.items()}
+        return objective.add(training, sums, model, batch, rows < count, frozen), None
+
+    batches = objective.batches(len(examples[min(examples)]), size)
+    return objective.columns(jax.lax.scan(add, objective.zeros(model.params), batches)[0])
 
 
 def _by_group(groups: Any, count: int, weights: Any, values: Scores) -> tuple[Scores, jax.Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from afl_sim.base.records import count_bytes
 from afl_sim.core.counts import Row
 from afl_sim.core.state import State
-from afl_sim.drivers import loops, options, tuning
+from afl_sim.drivers import loops, on_grid, options, tuning
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.scan.driver import Driver
 
@@ -47,7 +47,9 @@ def train(
             call = functools.partial(_mapped, kernel, loops.stack(list(numbers.values())))
             own = [drivers[place] for place in numbers], [firsts[place] for place in numbers]
             for place, steps in zip(numbers, _together(call, *own, rounds, time), strict=True):
-                results[place] = steps
+                if steps is not None:
+                    rows = on_grid.with_rows(engines[place], firsts[place], steps, rounds, time)
+                    results[place] = Trained(rows)
     return results
 
 

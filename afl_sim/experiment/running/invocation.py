@@ -14,6 +14,7 @@ import jax
 
 from afl_sim.base import errors
 from afl_sim.base.records import count_bytes
+from afl_sim.core import time_grid
 from afl_sim.core.compatibility import follows
 from afl_sim.core.counts import Row
 from afl_sim.core.state import current, make_row
@@ -87,7 +88,7 @@ class Invocation:
     def is_complete(self) -> bool:
         """Whether an earlier invocation left all that this one would."""
         summary, metrics = self.summary or {}, self._folder.metrics
-        if summary.get("status") != "finished" or not self._reason() or jax.process_count() > 1:
+        if summary.get("status") != "finished" or not self._is_done() or jax.process_count() > 1:
             return False
         lines = self._rows.count(b"\n") + self._lacks_last_row()
         stored = metrics.read_bytes() if metrics.exists() else b""
@@ -175,7 +176,7 @@ class Invocation:
             _log.warning("The best model so far was not kept; only a better one will be.")
 
     def _train(self, signals: list[int], trained: Any) -> str:
-        if self._reason():
+        if self._is_done():
             return "finished"
         stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
         rounds = None if stop.rounds is None else stop.rounds - self._state.version
@@ -198,7 +199,7 @@ class Invocation:
                 self._arrivals.extend(state.arrivals, state.answers)
                 if state.version > self._round_start[0].version:
                     self._round_start = state, self._arrivals.as_json()
-                if row:
+                if row and self._is_new(row):
                     self._record(row)
                 progress.update(state, row)
                 if row and (self._is_out_of_patience() or self._is_accurate()):
@@ -236,6 +237,19 @@ class Invocation:
             return self._sim.schedule.ending
         return "stop.time is reached" if event.passes(stop.time) else None
 
+    def _is_done(self) -> bool:
+        """Moments of `eval_interval` may lie between the last arrival and `stop.time`."""
+        reason, time, interval = self._reason(), self._config.stop.time, self._config.eval_interval
+        if interval and time is not None and reason == _REASONS["finished"]:
+            start = time_grid.time_of(self._state)
+            moments = time_grid.moments(interval, start, time_grid.just_after(time))
+            return not (moments and self._is_new({"time": moments[-1]}))
+        return bool(reason)
+
+    def _is_new(self, row: Row) -> bool:
+        """A stream on a grid begins at its state's time, whose rows a resume may already have."""
+        return not (self._config.eval_interval and self._row) or row["time"] > self._row["time"]
+
     def _is_accurate(self) -> bool:
         target = self._config.stop.accuracy
         return target is not None and (self._row or {}).get("test_accuracy", -1) >= target
@@ -244,6 +258,8 @@ class Invocation:
         patience, every = self._config.stop.patience, self._config.eval_every
         if not (patience and self._best and self._row):
             return False
+        if interval := self._config.eval_interval:
+            return bool(round((self._row["time"] - self._best.row["time"]) / interval) >= patience)
         return bool(self._row["round"] - self._best.row["round"] >= patience * every)
 
     def _lacks_last_row(self) -> bool:

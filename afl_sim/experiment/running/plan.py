@@ -11,7 +11,8 @@ from afl_sim.base.logs import EMPTY, Log
 from afl_sim.drivers.machines import host_memory_limit
 from afl_sim.drivers.memory import peak_bytes
 from afl_sim.experiment.settings.build import Built
-from afl_sim.timing import Statistics
+from afl_sim.experiment.settings.schedules import UNBOUNDED
+from afl_sim.timing import Schedule, Statistics
 from afl_sim.timing.events import UnansweredError
 
 MAX_ARRIVALS = 1_000_000  # that are looked at
@@ -20,10 +21,15 @@ _NAMES_SHOWN = 40
 
 def statistics(built: Built, rounds: int | None, answers: Log = EMPTY) -> Statistics:
     schedule = built.simulation.schedule.given(answers)
-    most = max(1, MAX_ARRIVALS // schedule.buffer_size)
+    most = _most_rounds(schedule)
     return schedule.statistics(
         most if rounds is None else min(most, rounds), time=built.config.stop.time
     )
+
+
+def _most_rounds(schedule: Schedule) -> int:
+    size = schedule.buffer_size
+    return max(1, MAX_ARRIVALS // (100 * schedule.num_clients if size == UNBOUNDED else size))
 
 
 def check(built: Built) -> None:
@@ -60,6 +66,7 @@ def outline(built: Built) -> list[str]:
     data, client = sim.data, sim.algorithm.client
     own_model = config.model.task or config.model.module
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
+    work += f" of batch {client.batch_size}" if client.batch_size else " on all examples"
     rule = str(config.algorithm.name)
     if config.algorithm.aggregator:
         rule += " with a custom aggregator"
@@ -71,6 +78,9 @@ def outline(built: Built) -> list[str]:
     names, job_bytes = built.dataset.feature_names, sim.parts.job_bytes
     policy, size, traits = config.schedule.policy, sim.schedule.buffer_size, sim.schedule.traits
     kind = "custom policy" if callable(policy) else policy or config.schedule.mode
+    kind = kind if config.schedule.delays is None else "drawn delays"
+    rounds = f"{'up to ' * traits.rounds_vary}{size:,} arrivals in a round"
+    rounds = "rounds that wait for every client" if size == UNBOUNDED else rounds
     return [
         f"data       {config.data.path or config.data.name}: {len(data.clients):,} training "
         f"examples, {config.data.partition} over {data.num_clients:,} clients of "
@@ -79,8 +89,8 @@ def outline(built: Built) -> list[str]:
         *(f"note       {note}" for note in built.dataset.notes),
         f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters"
         + f", and {frozen:,} more that are frozen" * bool(frozen),
-        f"algorithm  {rule}, {work} of batch {client.batch_size} in a job",
-        f"schedule   {kind}, {'up to ' * traits.rounds_vary}{size:,} arrivals in a round",
+        f"algorithm  {rule}, {work} in a job",
+        f"schedule   {kind}, {rounds}",
         *(
             [f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job"]
             if job_bytes
@@ -126,9 +136,8 @@ def forecast(built: Built) -> list[str]:
     memory = f"memory     about {needed / 1e9:.2f} GB, of {limit / 1e9:.1f} GB available"
     if not arrivals:
         return ["arrivals   none before the run stops", memory]
-    size, share = built.simulation.schedule.buffer_size, stats.share
-    rounds = len(stats.commit_time)
-    first = "the first " * (rounds >= MAX_ARRIVALS // size)
+    share, rounds = stats.share, len(stats.commit_time)
+    first = "the first " * (rounds >= _most_rounds(built.simulation.schedule))
     shares = " ".join(f"{value:.1%}" for value in share)
     if len(share) > 20:
         shares = f"least {share.min():.3%}, median {np.median(share):.3%}, most {share.max():.3%}"

@@ -16,7 +16,7 @@ from afl_sim.experiment.running import plan
 from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together
 from afl_sim.experiment.settings.build import Built, assemble, ends_by_itself
-from afl_sim.experiment.settings.config import Config, validate
+from afl_sim.experiment.settings.config import Config, validate, with_brought
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import changes
 from afl_sim.experiment.storage.description import (
@@ -114,7 +114,7 @@ def prepare(
 def build_like(config: Config, stored: Description | None, reuse: Reuse | None = None) -> Prepared:
     """A stored run goes on with the defaults and the noise that it began with."""
     validate(config)
-    before_use = as_json(config)
+    before_use = as_json(with_brought(config))
     if stored:
         config = with_earlier_defaults(config, stored)
     built = assemble(config, reuse, (stored or {}).get("noise_multiplier"))

@@ -21,9 +21,11 @@ from afl_sim.data.dataset import Notes
 from afl_sim.drivers.options import Execution
 from afl_sim.experiment.settings import datasets, initial, schedules, targets, tasks
 from afl_sim.experiment.settings.config import (
+    OPTIMIZERS,
     AlgorithmConfig,
     ClientConfig,
     Config,
+    brought_by_algorithm,
     resolved,
     settings,
     validate,
@@ -81,6 +83,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             "do not train."
         )
     with _fields("schedule"):
+        if config.schedule.buffer_size == "all":
+            config.schedule.buffer_size = config.schedule.sample_size = federated.num_clients
         client = algorithm.client
         inputs = [*values(config.schedule), config.seed, federated]
         inputs += client.steps, client.epochs, client.batch_size
@@ -95,6 +99,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             algorithm,
             seed=config.seed,
             eval_every=config.eval_every,
+            eval_interval=config.eval_interval,
+            eval_train=config.eval_train,
             eval_batch_size=config.eval_batch_size,
             eval_per_class=config.eval_per_class,
             eval_per_client=config.eval_per_client,
@@ -127,15 +133,22 @@ def _warn_of_idle_settings(given: Config, config: Config) -> None:
     if schedule.policy is not None:
         idle["schedule.mode"] = place
     for name in ("schedule.buffer_size", "schedule.sample_size"):
-        if found[name] != config.schedule.buffer_size:
+        if found[name] not in (config.schedule.buffer_size, "all"):
             idle[name] = f"{place}, where B is {config.schedule.buffer_size}"
     if config.data.partition not in ("dirichlet", "skewed"):
-        idle["data.alpha"] = idle["data.min_examples"] = f"on the {config.data.partition} partition"
+        idle["data.min_examples"] = f"on the {config.data.partition} partition"
+        if config.data.partition != "dirichlet_equal":
+            idle["data.alpha"] = idle["data.min_examples"]
     if schedule.arrivals is not None:
         idle |= {f"schedule.{name}": "on replayed arrivals" for name in _TIMING.split()}
     for path, where in idle.items():
         if found[path] is not False and not np.array_equal(found[path], defaults[path]):
             _log.warning("%s has no effect %s.", path, where)
+    used = settings(resolved(given))
+    for path, value in brought_by_algorithm(config).items():
+        if used[path] != value and (value, used[path]) != ("all", config.num_clients):
+            facts = path, used[path], config.algorithm.name, value
+            _log.warning("%s is %s here, where %s alone has %s.", *facts)
 
 
 @contextlib.contextmanager
@@ -182,7 +195,7 @@ def ends_by_itself(config: Config) -> bool:
 def _client(config: ClientConfig) -> Client:
     optimizer, rate = config.optimizer, config.learning_rate
     if isinstance(optimizer, str):
-        optimizer = getattr(optax, optimizer)
+        optimizer = OPTIMIZERS[optimizer]
     if config.momentum:
         optimizer = functools.partial(optimizer, momentum=config.momentum)
     if config.learning_rate_decay != 1:
@@ -194,6 +207,7 @@ def _client(config: ClientConfig) -> Client:
         learning_rate=rate,
         weight_decay=config.weight_decay,
         optimizer=optimizer,
+        keep_optimizer_state=config.keep_optimizer_state,
         rule=config.rule,
         reads_memory=config.reads_memory,
         keeps_stats=config.keeps_stats,

@@ -12,6 +12,7 @@ import optax
 
 from afl_sim import algorithms, models
 from afl_sim.aggregators import Aggregator
+from afl_sim.algorithms.low_communication import INNER_OPTIMIZER
 from afl_sim.algorithms.protocol import UPLOAD_BYTES
 from afl_sim.base import declarations, errors
 from afl_sim.base.errors import (
@@ -37,6 +38,7 @@ from afl_sim.models.losses import LOSS
 from afl_sim.models.task import Task
 from afl_sim.privacy.settings import DELTA, EPSILON, NOISE
 from afl_sim.timing import clocks, latency, policies, protocols, traces
+from afl_sim.timing.delays import DELAYS
 
 # A field that takes values of several types. config_flags reads `object` as "any literal".
 if TYPE_CHECKING:
@@ -52,11 +54,14 @@ MODELS = {
     "resnet18": models.ResNet18,
     "mobilenet_v2": models.MobileNetV2,
     "lstm": models.LSTM,
+    "transformer": models.Transformer,
     "gpt2": models.GPT2,
 }
 _BUFFER_SIZE = 5
 VALIDATION_FRACTION = 0.2  # where something needs validation examples
-_OPTIMIZERS = ["sgd", "adam", "adagrad", "amsgrad", "nadam", "rmsprop", "yogi"]
+_OF_OPTAX = ["sgd", "adam", "adagrad", "amsgrad", "nadam", "rmsprop", "yogi"]
+OPTIMIZERS = {name: getattr(optax, name) for name in _OF_OPTAX} | {"diloco_adamw": INNER_OPTIMIZER}
+_ROUND_SIZE = errors.BUFFER | one_of(["all"])
 _PER_CLIENT = PATH | Accepts(
     "a list with a number for each client",
     lambda v: isinstance(v, list | tuple | np.ndarray) and all(map(NON_NEGATIVE.test, v)),
@@ -134,7 +139,7 @@ class DataConfig(Section):
     directory: str | None = _setting(None, PATH)
     seed: int | None = _setting(None, SEED)
     partition: str | None = _setting(
-        None, one_of(["dirichlet", "iid", "shards", "skewed", "natural"])
+        None, one_of(["dirichlet", "dirichlet_equal", "iid", "shards", "skewed", "natural"])
     )
     alpha: float = _setting(0.5, partitions.ALPHA)
     min_examples: int = _setting(1, COUNT)
@@ -188,12 +193,13 @@ class ModelConfig(Section):
 class ClientConfig(Section):
     steps: int = _setting(10, COUNT, optional=True)
     epochs: int | None = _setting(None, COUNT)
-    batch_size: int = _setting(32, COUNT)
+    batch_size: int = _setting(32, COUNT, optional=True)
     learning_rate: Mixed = _setting(0.05, NON_NEGATIVE | FUNCTION)
     learning_rate_decay: float = _setting(1.0, FRACTION)
     weight_decay: float = _setting(0.0, NON_NEGATIVE)
-    optimizer: Mixed = _setting("sgd", one_of(_OPTIMIZERS) | OPTIMIZER)
+    optimizer: Mixed = _setting("sgd", one_of(OPTIMIZERS) | OPTIMIZER)
     momentum: float = _setting(0.0, DECAY)
+    keep_optimizer_state: bool = _setting(False, BOOLEAN)
     rule: Mixed = _setting(None, FUNCTION)
     reads_memory: bool = _setting(False, BOOLEAN)
     init_state: Mixed = _setting(None, FUNCTION)
@@ -208,10 +214,11 @@ class ClientConfig(Section):
 @_with_settings_of(policies)
 class ScheduleConfig(Section):
     mode: str = _setting("async", traces.MODE)
-    buffer_size: int | None = _setting(None, errors.BUFFER)
-    sample_size: int | None = _setting(None, errors.BUFFER)
+    buffer_size: Mixed = _setting(None, _ROUND_SIZE)
+    sample_size: Mixed = _setting(None, _ROUND_SIZE)
     seed: int | None = _setting(None, SEED)
     arrivals: str | None = _setting(None, PATH)
+    delays: Mixed = _setting(None, DELAYS)
     rate_sigma: float = _setting(1.0, clocks.RATE_SIGMA)
     mean_latencies: Mixed = _setting(None, _PER_CLIENT)
     latency: Mixed = _setting("exponential", one_of(latency.__all__) | FUNCTION)
@@ -308,6 +315,8 @@ class Config(Section):
     stop: StopConfig = dataclasses.field(default_factory=StopConfig)
     timeout: float | None = _setting(None, POSITIVE)
     eval_every: int = _setting(1, errors.EVERY)
+    eval_interval: float | None = _setting(None, POSITIVE)
+    eval_train: bool = _setting(False, BOOLEAN)
     eval_batch_size: int = _setting(500, COUNT)
     eval_per_class: bool = _setting(False, BOOLEAN)
     eval_per_client: bool = _setting(False, BOOLEAN)
@@ -388,9 +397,26 @@ def clone(config: Config) -> Config:
     return twin
 
 
+def brought_by_algorithm(config: Config) -> dict[str, Any]:
+    return declarations.brought(getattr(algorithms, config.algorithm.name or "plain"))
+
+
+def with_brought(config: Config) -> Config:
+    """A copy with the algorithm's own defaults, where nothing that was given overrides them."""
+    own = brought_by_algorithm(config)
+    overridden = {path for _, paths in _unused(config) for path in paths.split()}
+    overridden |= {path for path in own if is_given(config, path)}
+    if config.schedule.sample_size is not None:
+        overridden.add("schedule.buffer_size")
+    config = clone(config)
+    for path in own.keys() - overridden:
+        assign(config, path, own[path])
+    return config
+
+
 def resolved(config: Config) -> Config:
     """A copy with the choices filled in that follow from other settings alone."""
-    config = clone(config)
+    config = with_brought(config)
     schedule, algorithm = config.schedule, config.algorithm
     size = schedule.buffer_size or schedule.sample_size
     if schedule.mode == "sync" and schedule.policy is None:
@@ -399,6 +425,8 @@ def resolved(config: Config) -> Config:
     schedule.latency_per_step = bool(schedule.latency_per_step)
     if config.stop.patience:
         config.data.validation_fraction = config.data.validation_fraction or VALIDATION_FRACTION
+    if config.data.name == "quadratic" and not (config.data.path or config.model.task):
+        config.model.loss = config.model.loss or "mse"
     # The clients of `plain` scale their steps, which a rule of one's own would not expect.
     algorithm.name = algorithm.name or ("fedavg" if algorithm.aggregator else "plain")
     return config
@@ -412,6 +440,7 @@ def validate(config: Config) -> None:
         accepts.check(**{path: value})
     if config.client.steps is None and config.client.epochs is None:
         raise errors.InputError("client.steps and client.epochs cannot both be None.")
+    config = with_brought(config)
     given, defaults = settings(config), settings(Config())
     for reason, paths in _unused(config):
         for path in paths.split():
@@ -429,10 +458,19 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
     for name, own in declarations.by_name(policies).items():
         if schedule.policy != name:
             yield f"unless schedule.policy is {name}", within(" ".join(own))
+    of_modes = "concurrency reply max_staleness sampling weights over_selection deadline"
     if schedule.policy is not None:
-        of_modes = "concurrency reply max_staleness sampling weights over_selection deadline"
-        yield "with schedule.policy", within(f"arrivals {of_modes} max_jobs min_separation")
+        reason = "with schedule.policy"
+        if schedule.policy == brought_by_algorithm(config).get("schedule.policy"):
+            reason = f"by algorithm.name={config.algorithm.name}, which has a policy of its own"
+        yield reason, within(f"arrivals delays {of_modes} max_jobs min_separation")
+    if schedule.delays is not None:
+        of_clocks = "rate_sigma mean_latencies latency latency_by_label dropout"
+        of_clocks += " latency_per_step" * bool(schedule.latency_per_step)
+        of_clocks += " availability windows upload download devices max_jobs min_separation"
+        yield "with schedule.delays", within(f"mode policy arrivals {of_modes} {of_clocks}")
     if schedule.arrivals is not None:
+        yield "with schedule.arrivals", "schedule.policy"
         yield "with schedule.arrivals", within("deadline max_jobs min_separation upload download")
         yield "with schedule.arrivals", within("devices")
     if schedule.devices is not None:

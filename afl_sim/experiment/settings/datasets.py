@@ -17,6 +17,7 @@ from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.models import hub
 from afl_sim.models.gpt2 import DEFAULT_GPT2
 
+DRAWN = ("quadratic", "synthetic")  # for the number of clients and the seed
 _NOT_READ = (
     "seed partition alpha min_examples shards_per_client standardize standardize_labels augment "
     "validation_fraction"
@@ -27,7 +28,7 @@ def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
     source, model = config.data, config.model
     names = (field.name for field in dataclasses.fields(source))
     inputs = [getattr(source, name) for name in names if name not in _NOT_READ.split()]
-    drawn = files.is_table(source.path) if source.path else source.name == "synthetic"
+    drawn = files.is_table(source.path) if source.path else source.name in DRAWN
     inputs += [_seed(config), config.num_clients] if drawn else [None, None]
     inputs += model.loss, bool(model.task), model.ignore_label, pretrained_source(model)
     inputs += model.name, bool(model.module)
@@ -83,8 +84,8 @@ def _read(config: Config) -> Dataset:
             tokenize=(lambda texts: hub.tokenizer(name)(texts)) if name else None,
             **_arguments(config),
         )
-    if source.name == "synthetic":
-        return data.synthetic(
+    if source.name in DRAWN:
+        return getattr(data, source.name)(
             config.num_clients,
             source.synthetic_alpha,
             source.synthetic_beta,
@@ -136,13 +137,15 @@ def _deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) -
 
 def _partition(config: Config, dataset: Dataset) -> np.ndarray:
     source, count, seed, y = config.data, config.num_clients, _seed(config), dataset.train["y"]
-    if source.partition in ("dirichlet", "shards"):
+    if source.partition in ("dirichlet", "dirichlet_equal", "shards"):
         require_classes(dataset, f"data.partition={source.partition}", "Use iid or skewed.")
     match source.partition:
         case "dirichlet":
             return data.dirichlet(
                 y, count, source.alpha, seed=seed, min_examples=source.min_examples
             )
+        case "dirichlet_equal":
+            return data.dirichlet_equal(y, count, source.alpha, seed=seed)
         case "iid":
             return data.iid(len(y), count, seed=seed)
         case "shards":

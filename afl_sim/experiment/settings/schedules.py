@@ -17,16 +17,26 @@ from afl_sim.experiment.settings import datasets
 from afl_sim.experiment.settings.config import Config, ScheduleConfig
 from afl_sim.timing import devices, policies, traces
 
+UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
+_WAITING = ("malenia", "ringleader")
+
 
 def make(config: Config, dataset: Dataset, federated: Data, client: Client) -> timing.Schedule:
     own, count = config.schedule, config.num_clients
     size = own.buffer_size
-    assert size is not None  # the config is resolved
     names = dataset.client_names if config.data.partition == "natural" else None
     if own.arrivals is not None:
         path = os.path.expanduser(own.arrivals)
         return timing.replay(path, count, size, mode=own.mode, reply=own.reply, names=names)
+    if own.delays is not None:
+        return timing.delayed(count, size, own.delays, seed=_seed(config))
     clocks = _clocks(config, dataset, federated, client, names)
+    if (
+        (name := config.algorithm.name) in _WAITING
+        and own.policy != name
+        and isinstance(own.policy, str)
+    ):
+        raise errors.InputError(f"The algorithm {name} needs the policy of the same name.")
     if own.policy is not None:
         return _of_policy(own, clocks, size)
     limits: dict[str, Any] = {
@@ -57,6 +67,8 @@ def _of_policy(own: ScheduleConfig, clocks: timing.Clocks, cap: int) -> timing.S
     # A group may be everyone. A buffer of 1 stays, as for FedAsync.
     if own.policy == "fedcompass" and cap > 1:
         cap = max(cap, clocks.num_clients)
+    if own.policy in _WAITING:
+        cap = UNBOUNDED
     return timing.custom(clocks, policy, cap)
 
 
@@ -64,7 +76,7 @@ def _clocks(
     config: Config, dataset: Dataset, federated: Data, client: Client, names: Sequence[str] | None
 ) -> timing.Clocks:
     own, known = config.schedule, traces.client_names(config.num_clients, names)
-    seed = config.seed if own.seed is None else own.seed
+    seed = _seed(config)
     latency, availability, slowness = own.latency, own.availability, None
     if isinstance(latency, str):
         shape = () if own.latency_shape is None else (own.latency_shape,)
@@ -80,7 +92,7 @@ def _clocks(
     rates = {name: _per_client(getattr(own, name), name, known) for name in ("upload", "download")}
     if own.devices is not None:
         table = devices.read_devices(os.path.expanduser(own.devices), known, seed)
-        means, per_step = table.example_time * client.batch_size, True
+        means, per_step = table.example_time * (client.batch_size or federated.sizes), True
         for name in (name for name in rates if getattr(table, name) is not None):
             if rates[name] is not None:
                 raise errors.ArgumentError(name, "is given by schedule.devices too.")
@@ -98,6 +110,10 @@ def _clocks(
         seed=seed,
         **rates,
     )
+
+
+def _seed(config: Config) -> int:
+    return config.seed if config.schedule.seed is None else config.schedule.seed
 
 
 def _per_client(value: Any, column: str, names: Sequence[str]) -> Any:

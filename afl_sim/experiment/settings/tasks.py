@@ -127,10 +127,10 @@ def _with_module(model: ModelConfig, kind: str | None) -> ModelConfig:
     model = copy.copy(model)
     if model.module or model.task:
         return model
-    if kind == "text" and model.name not in ("logreg", "mlp", "lstm"):
+    if kind == "text" and model.name not in ("logreg", "mlp", "lstm", "transformer"):
         raise errors.InputError(
-            f"Texts with labels need model.name=logreg, mlp or lstm, not {model.name}. To predict "
-            "next tokens instead, set data.label_column=None."
+            f"Texts with labels need model.name=logreg, mlp, lstm or transformer, not "
+            f"{model.name}. To predict next tokens instead, set data.label_column=None."
         )
     if source := pretrained_source(model):
         weights, rank = load_gpt2(source), model.lora_rank
@@ -138,6 +138,8 @@ def _with_module(model: ModelConfig, kind: str | None) -> ModelConfig:
         model.trainable = nnx.LoRAParam if rank and model.trainable is None else model.trainable
     elif model.name == "lstm":
         model.module = sequences.SummaryLSTM if kind else MODELS["lstm"]
+    elif model.name == "transformer":
+        model.module = functools.partial(MODELS["transformer"], classifies=kind == "text")
     elif kind == "text":
         model.module = functools.partial(sequences.OnNgrams, MODELS[model.name])
     return model
@@ -147,7 +149,7 @@ def _for_tokens(model: ModelConfig, dataset: Dataset) -> ModelConfig:
     if not dataset.is_text or model.task:
         return model
     if not model.module:
-        raise errors.InputError("Text needs model.name=lstm or gpt2, or a model of your own.")
+        raise errors.InputError("Text needs model.name=lstm, transformer or gpt2, or your own.")
     if model.ignore_label not in (None, PADDING_LABEL):
         raise errors.InputError(f"With text, model.ignore_label must stay {PADDING_LABEL}.")
     outputs = model.outputs or len(dataset.vocabulary or ()) or None

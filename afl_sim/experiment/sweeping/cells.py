@@ -7,6 +7,7 @@ import re
 from afl_sim.experiment.settings.config import Config, resolved
 
 SEEDS = ("seed", "data.seed", "schedule.seed")
+_SETTING = r"([\w.]+)=([^,]*)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Cell:
         )
 
 
+def settings_in(name: str) -> dict[str, str]:
+    """The values in a name that was made from settings."""
+    return dict(re.findall(_SETTING, name))
+
+
 def label_of(name: str, *, keep_names: bool = False) -> str:
     """`algorithm.name=plain, client.steps=5` becomes `plain, steps=5`."""
 
@@ -46,4 +52,4 @@ def label_of(name: str, *, keep_names: bool = False) -> str:
         is_word = value[:1].isalpha() and value.lower() not in ("true", "false", "none", "inf")
         return value if is_word and not keep_names else f"{setting}={value}"
 
-    return re.sub(r"([\w.]+)=([^,]*)", shorten, name)
+    return re.sub(_SETTING, shorten, name)

@@ -12,9 +12,8 @@ from afl_sim.experiment import plots
 from afl_sim.experiment.settings.config import settings
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.cells import SEEDS, Cell
+from afl_sim.experiment.sweeping.view import View
 from afl_sim.models import summaries
-
-_LOWER_IS_BETTER = {"loss", "mse", "mae", "rmse", "error", "perplexity"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +72,6 @@ def finals(group: Sequence[Outcome], column: str, last: int) -> np.ndarray:
     return np.array([outcome.final(column, last) for outcome in group] if has_all else [])
 
 
-def direction(column: str) -> int:
-    """1 if more is better, -1 if less is, and 0 if the name does not say."""
-    words = set(column.split("_"))
-    if "std" in words:
-        return 0
-    return -1 if words & _LOWER_IS_BETTER else int(bool(words & {"accuracy", "auc", "f1"}))
-
-
 def default_metric(runs: Sequence[Container[str]]) -> str:
     """`runs` has each run's columns."""
     return "test_accuracy" if all("test_accuracy" in own for own in runs) else "test_loss"
@@ -92,27 +83,15 @@ def listed_metric(cells: Sequence[Cell]) -> str | None:
     return f"test_{first[0]}" if len(firsts) == 1 and (first := firsts.pop()) else None
 
 
-def tuning_column(runs: Sequence[Container[str]], metric: str) -> str:
-    """The validation examples' counterpart of `metric`, or else their accuracy or loss."""
-    kind, _, name = metric.partition("_")
-    name = name.rpartition("_")[0] if kind == "client" else name
-    order = ["validation_accuracy"]
-    if direction(metric) and kind in ("test", "client", "validation"):
-        order.insert(0, f"validation_{name}")
-    shared = (column for column in order if all(column in own for own in runs))
-    return next(shared, "validation_loss")
-
-
-def best(candidates: Sequence[list[Outcome]], column: str, metric: str, last: int) -> list[Outcome]:
+def best(candidates: Sequence[list[Outcome]], column: str, sign: int, view: View) -> list[Outcome]:
     """The best by `column`, after those that lack a result or skipped updates are set back."""
 
     def merit(group: list[Outcome]) -> tuple[float, bool, float]:
-        sound = sum(not (o.fault(column, last) or o.fault(metric, last)) for o in group) / len(
-            group
-        )
-        scores = direction(column) * finals(group, column, last)
+        faults = (o.fault(column, view.last) or o.fault(str(view.metric), view.last) for o in group)
+        sound = sum(not fault for fault in faults) / len(group)
+        scores = finals(group, column, view.last)
         is_clean = not any(outcome.has_skipped for outcome in group)
-        return sound, is_clean, float(scores.mean()) if len(scores) else -math.inf
+        return sound, is_clean, sign * view.spread(scores)[0] if len(scores) else -math.inf
 
     return max(candidates, key=merit)
 

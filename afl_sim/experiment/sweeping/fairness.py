@@ -10,13 +10,14 @@ from typing import Any
 from afl_sim.base import errors
 from afl_sim.core.columns import ROUND_COLUMNS
 from afl_sim.experiment.settings.build import assemble
-from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone
+from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone, with_brought
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import as_json
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.experiment.sweeping import choosing, marks
 from afl_sim.experiment.sweeping.cells import Cell
+from afl_sim.experiment.sweeping.view import View
 
 _log = logging.getLogger(__name__)
 _VALIDATION = "data.validation_fraction"
@@ -26,18 +27,40 @@ _OF_PROBLEM = (
 )
 
 
+def with_timed_steps(cells: Sequence[Cell]) -> list[Cell]:
+    """Where the algorithms bring different local work, each step costs time, so none is free."""
+    given, used = (
+        [_local_work(own(cell.config)) for cell in cells] for own in (clone, with_brought)
+    )
+    is_open = (_has_clocks(c.config) and c.config.schedule.latency_per_step is None for c in cells)
+    if not (all(is_open) and given.count(given[0]) == len(cells) > used.count(used[0])):
+        return list(cells)
+    _log.info("The algorithms differ in their steps, so the cells get schedule.latency_per_step.")
+    completed = [dataclasses.replace(cell, config=clone(cell.config)) for cell in cells]
+    for cell in completed:
+        cell.config.schedule.latency_per_step = True
+    return completed
+
+
+def _has_clocks(config: Config) -> bool:
+    return config.schedule.arrivals is config.schedule.delays is None
+
+
 def check_axis(cells: Sequence[Cell], against: str) -> None:
     """Refuses an axis that some cell lacks, or on which more local work may come for free."""
     if against.startswith("bytes") and not all(_counts_bytes(cell.config) for cell in cells):
         problem = f"is {against}, which needs count_bytes or a bandwidth in every config."
         raise errors.ArgumentError("against", problem)
-    works = [_local_work(cell.config) for cell in cells]
+    works = [_local_work(with_brought(cell.config)) for cell in cells]
     differing = [path for work in works for path in work if work[path] != works[0].get(path)]
     if against != "time" or not differing:
         return
-    for own in (cell.config.schedule for cell in cells):
-        if own.arrivals is not None and own.latency_per_step is not False:
-            choice = "false, since schedule.arrivals fixes the times"
+    for config in (cell.config for cell in cells):
+        own = config.schedule
+        if not _has_clocks(config) and own.latency_per_step is not False:
+            choice = (
+                f"false, since schedule.{'arrivals' if own.arrivals else 'delays'} fixes the times"
+            )
         elif own.devices is None and own.latency_per_step is None:
             choice = "true if a job's time follows its steps, or to false if not"
         else:
@@ -60,7 +83,7 @@ def check_metric(metric: str, cells: Sequence[Cell], reuse: Reuse) -> None:
     raise errors.ArgumentError("metric", f"must be one of {', '.join(sorted(known))}.{hint}")
 
 
-def check_candidates(cells: Sequence[Cell], metric: str | None, reuse: Reuse) -> None:
+def check_candidates(cells: Sequence[Cell], view: View, reuse: Reuse) -> None:
     """Refuses to tune what decides the score itself, since the easiest scoring would win."""
     for title, configs in _candidates(cells).items():
         first, *others = map(_problem, configs)
@@ -68,8 +91,8 @@ def check_candidates(cells: Sequence[Cell], metric: str | None, reuse: Reuse) ->
         if differing == ["model.loss"]:
             found = [_columns(config, reuse) for config in configs]
             known = [columns for columns in found if columns]
-            column = choosing.tuning_column(known, metric or choosing.default_metric(known))
-            if column != "validation_loss":
+            own = dataclasses.replace(view, metric=view.metric or choosing.default_metric(known))
+            if not own.tuning(known)[0].endswith(("_loss", "grad_norm_sq")):
                 continue
         if differing:
             raise errors.InputError(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from afl_sim.experiment.settings.config import settings
-from afl_sim.experiment.settings.datasets import pretrained_source
+from afl_sim.experiment.settings.datasets import DRAWN, pretrained_source
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.choosing import Outcome
 
@@ -46,7 +46,7 @@ def notes(groups: Sequence[Sequence[Outcome]], metric: str, last: int) -> list[s
 def scoring(values: Mapping[str, Any], column: str) -> dict[str, Any]:
     """Those of a config's `values` that decide the examples and the function behind a column."""
     found = {path: values[path] for path in _OF_EXAMPLES.split()}
-    if values["data.path"] is None and values["data.name"] == "synthetic":
+    if values["data.path"] is None and values["data.name"] in DRAWN:
         found["num_clients"] = values["num_clients"]
     if "loss" in column.split("_"):
         found["model.loss"] = values["model.loss"] or "cross_entropy"

@@ -27,6 +27,7 @@ from afl_sim.experiment.sweeping import fairness, report, slurm
 from afl_sim.experiment.sweeping.cells import Cell, label_of
 from afl_sim.experiment.sweeping.choosing import Outcome, listed_metric
 from afl_sim.experiment.sweeping.differences import differences
+from afl_sim.experiment.sweeping.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,13 +51,17 @@ def run_sweep(
     metric: str | None = None,
     last: int = 1,
     band: str = "range",
+    center: str = "mean",
+    yscale: str | None = None,
+    minimize: bool | None = None,
 ) -> "pd.DataFrame":
     """Runs what is missing of each config in a folder of its own, and writes the comparison.
 
     Args:
         configs: a list, in which configs that differ only in seeds are averaged. Or such lists by
             name; where one differs in more than seeds, its best setting stands for the name. That
-            is chosen on validation examples, which are held out of every cell that has none.
+            is chosen on `metric` or, if that is of the test set, on validation examples, which
+            are held out of every cell that has none.
         workdir: holds the run folders, the picture and the tables.
         against: the picture's axis: `time`, `arrivals`, `round`, `bytes`, `bytes_up` or
             `bytes_down`.
@@ -65,7 +70,10 @@ def run_sweep(
         metric: the column to compare. By default the first that `model.metrics` lists, or else
             `test_accuracy`, or else `test_loss`.
         last: a run's result is the mean of this many of its last rows.
-        band: what the picture shows of the seeds: their `range`, or their `deviation`.
+        band: what the picture shows of the seeds: their `range`, `deviation` or `quartiles`.
+        center: the `mean` or the `median` of the seeds, in the picture, the tables and the tuning.
+        yscale: of the picture: `linear` or `log`.
+        minimize: whether less of `metric` is better. By default its name decides.
 
     Returns:
         A row for each cell, with its `folder`, `status`, last `round` and result.
@@ -82,13 +90,14 @@ def run_sweep(
         cells = [
             Cell(n, "", c, label_of(n)) for n, c in zip(differences(configs), configs, strict=True)
         ]
-    return run_cells(cells, workdir, report.View(against, target, metric, last, band), slurm)
+    view = View(against, target, metric, last, band, center, yscale, minimize)
+    return run_cells(cells, workdir, view, slurm)
 
 
 def run_cells(
     cells: Sequence[Cell],
     workdir: tables.Path,
-    view: report.View,
+    view: View,
     slurm_parameters: Mapping[str, Any] | None,
 ) -> "pd.DataFrame":
     array_parameters = None if slurm_parameters is None else slurm.parse(slurm_parameters)
@@ -100,9 +109,10 @@ def run_cells(
         raise errors.InputError(f"The sweep has the cell {twice} more than once.")
     root, reuse = Folder(workdir), Reuse(SweepCache())
     view = dataclasses.replace(view, metric=view.metric or listed_metric(cells))
+    cells = fairness.with_timed_steps(cells)
     fairness.check_axis(cells, view.against)
-    cells = fairness.with_validation(cells, root.path)
-    fairness.check_candidates(cells, view.metric, reuse)
+    cells = cells if view.tunes_on_metric else fairness.with_validation(cells, root.path)
+    fairness.check_candidates(cells, view, reuse)
     if view.metric:
         fairness.check_metric(view.metric, cells, reuse)
     elif view.target is not None and not (model := cells[0].config.model).task and not model.loss:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _LATEX = {
@@ -33,8 +33,15 @@ def markdown(rows: list[dict[str, Any]], notes: list[str]) -> str:
     return "\n".join(lines) + "\n" + "".join(f"\n{_in_markdown(note)}\n" for note in notes)
 
 
-def latex(rows: list[dict[str, Any]], caption: str) -> str:
+def latex(
+    rows: list[dict[str, Any]], caption: str, label: str, best: Iterable[tuple[int, str]] = ()
+) -> str:
+    """`best` has the row and the column of each cell that is set in bold."""
     header, *body = _cells(rows, _in_latex, r" $\pm$ ")
+    for row, name in best:
+        column = list(rows[0]).index(name)
+        body[row][column] = rf"\textbf{{{body[row][column]}}}"
+    caption += " The best is in bold." * bool(best)
     header = [name[:1].upper() + name[1:] for name in header]
     alignment = "".join("l" if isinstance(value, str) else "r" for value in rows[0].values())
     lines = [
@@ -42,6 +49,7 @@ def latex(rows: list[dict[str, Any]], caption: str) -> str:
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{_in_latex(caption)}}}",
+        rf"\label{{{label}}}",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         " & ".join(header) + r" \\",
@@ -57,18 +65,20 @@ def latex(rows: list[dict[str, Any]], caption: str) -> str:
 def _cells(
     rows: list[dict[str, Any]], text: Callable[[str], str], plus_minus: str
 ) -> list[list[str]]:
-    """A header and the rows. A pair is a mean and its deviation."""
+    """A header and the rows. A pair is a mean and its deviation, and a triple has quartiles."""
 
     def cell(row: dict[str, Any], column: str) -> str:
         if isinstance(value := row[column], str):
             return text(value)
-        mean, deviation = value if isinstance(value, tuple) else (value, math.nan)
+        mean, *spread = value if isinstance(value, tuple) else (value, math.nan)
         if math.isnan(mean):
             return "-"
         style = _style(mean, [r[column][0] for r in rows]) if isinstance(value, tuple) else "g"
-        return f"{mean:{style}}" + (
-            "" if math.isnan(deviation) else f"{plus_minus}{deviation:{style}}"
-        )
+        if math.isnan(spread[0]):
+            return f"{mean:{style}}"
+        if len(spread) == 1:
+            return f"{mean:{style}}{plus_minus}{spread[0]:{style}}"
+        return f"{mean:{style}} ({spread[0]:{style}} to {spread[1]:{style}})"
 
     header = [text(column.replace("_", " ")) for column in rows[0]]
     return [header, *([cell(row, column) for column in rows[0]] for row in rows)]

@@ -11,10 +11,20 @@ Examples:
 """
 
 from afl_sim.timing.policies.compass import fedcompass
+from afl_sim.timing.policies.grace import async_diloco
 from afl_sim.timing.policies.restarts import ringmaster
 from afl_sim.timing.policies.selection import oort, power_of_choice
+from afl_sim.timing.policies.tables import malenia, ringleader
 
-__all__ = ["fedcompass", "oort", "power_of_choice", "ringmaster"]
+__all__ = [
+    "async_diloco",
+    "fedcompass",
+    "malenia",
+    "oort",
+    "power_of_choice",
+    "ringleader",
+    "ringmaster",
+]
 
 # These ask for no loss and choose no steps, so the compiled loop can take them.
-ASKING_NOTHING = (ringmaster,)
+ASKING_NOTHING = (malenia, ringleader, ringmaster)
