@@ -8,6 +8,7 @@ if sys.platform == "win32":
     raise ImportError("afl_sim needs POSIX signals and file locks. On Windows, use it in WSL.")
 
 from afl_sim import aggregators, algorithms, data, models, privacy, testing, timing
+from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.algorithms.compression import error_feedback
 from afl_sim.base.errors import DivergenceError, InputError
@@ -32,6 +33,7 @@ from afl_sim.simulation import Simulation
 
 __all__ = [
     "Algorithm",
+    "Attack",
     "Client",
     "Config",
     "Data",

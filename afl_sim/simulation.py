@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from afl_sim.aggregators import Update
+from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, as_arrays, conform, widen
 from afl_sim.clients.job import checked_loss
-from afl_sim.core import asm, predicting
+from afl_sim.core import asm, attacked, predicting
 from afl_sim.core.baselines import rearranged
 from afl_sim.core.columns import Report
 from afl_sim.core.compatibility import check_model, check_schedule, check_state
@@ -66,6 +67,8 @@ class Simulation:
         skip_nonfinite: skips and counts updates and rounds that are not finite, where otherwise
             `DivergenceError` is raised.
         privacy: clips updates, adds noise, and reports `epsilon` and `clipped_share`.
+        attack: makes some clients attackers, and reports their `attacker_share` of all arrivals.
+            The `client_` columns leave them out.
         execution: how `run` and `stream` train jobs. By default it is chosen from the hardware.
 
     Attributes:
@@ -105,11 +108,15 @@ class Simulation:
         test_shared_model: bool = False,
         eval_interval: float | None = None,
         eval_train: bool = False,
+        attack: Attack | None = None,
     ) -> None:
         if algorithm.baseline and privacy:
             raise errors.InputError(f"{algorithm.baseline} sends no updates to make private.")
         if algorithm.baseline:
             data, schedule, algorithm = rearranged(data, schedule, algorithm)
+        self.task, self.data, self.algorithm = task, data, algorithm
+        if attack:
+            data, schedule = attacked.rearranged(data, schedule, attack)
         evaluation = Evaluation(
             every=eval_every,
             interval=eval_interval,
@@ -132,8 +139,8 @@ class Simulation:
             count_bytes=count_bytes,
             is_private=privacy is not None,
         )
-        self.parts = parts if privacy is None else with_privacy(parts, privacy)
-        self.task, self.data, self.algorithm = task, data, algorithm
+        parts = parts if privacy is None else with_privacy(parts, privacy)
+        self.parts = attacked.with_attack(parts, attack) if attack else parts
         self.schedule = self.parts.schedule
         self.privacy = self.parts.accountant and self.parts.accountant.privacy
         self.engine = Engine(self.parts, execution or Execution())

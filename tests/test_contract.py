@@ -91,6 +91,23 @@ for rule in "mifa fedavgm fedyogi fedasync ca2fl fadas trimmed_mean krum".split(
     FEATURES[rule] = {"algorithm__name": rule, "schedule__buffer_size": min(5, buffer_size(rule))}
 for rule in "dc_asgd rescaled rennala malenia ringleader diloco async_diloco".split():  # noqa: SIM905
     FEATURES[rule] = {"algorithm__name": rule, "eval_train": True}
+for attack, rule in {"alie": "centered_clipping", "ipm": "latest_median", "mimic": "zeno"}.items():
+    FEATURES[attack] = {"attack__name": attack, "algorithm__name": rule, "attack__speed": 3}
+FEATURES["label_flip"] = {
+    "attack__name": "label_flip",
+    "algorithm__name": "basgd",
+    "eval_per_client": True,
+}
+FEATURES["waiting attackers"] = {
+    "attack__name": "alie",
+    "schedule__mode": "sync",
+    "algorithm__name": "scaffold",
+}
+FEATURES["premix"] = {
+    "attack__name": "sign_flip",
+    "algorithm__name": "geometric_median",
+    "algorithm__premix": "bucketing",
+}
 FEATURES["delays"] = {
     "algorithm__name": "delay_adaptive",
     "schedule__delays": 4,
@@ -125,7 +142,7 @@ def test_step_run_scan_branch_and_resume_agree(feature, tmp_path):
         1e-4,
     )
 
-    if not host.schedule.traits.may_ask:
+    if not host.schedule.traits.may_set_steps:
         config.execution.compiled = True
         sim = afl.build(config)
         whole, own_rows = sim.run(start, 6)

@@ -57,6 +57,7 @@ class Update(Record):
         learning_rate: the client's step size, with s_i.
         index: the arrival that this update belongs to, counted from 0.
         kept: what the client keeps for its next job. An aggregator does not get to see it.
+        server_gradient: in `add`, `params -> gradient` on the data's `server` examples, if any.
     """
 
     start: Tree
@@ -68,6 +69,7 @@ class Update(Record):
     learning_rate: jax.Array
     index: int
     kept: Tree = None
+    server_gradient: Any = dataclasses.field(default=None, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

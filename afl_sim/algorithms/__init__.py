@@ -37,13 +37,23 @@ from afl_sim.algorithms.parallel_sgd import (
 )
 from afl_sim.algorithms.personal import centralized, ditto, fedbn, fedper, local
 from afl_sim.algorithms.protocol import Algorithm as Algorithm
-from afl_sim.algorithms.robust import krum, median, trimmed_mean
+from afl_sim.algorithms.robust import (
+    centered_clipping,
+    geometric_median,
+    krum,
+    median,
+    multi_krum,
+    trimmed_mean,
+)
+from afl_sim.algorithms.robust_async import basgd, latest_median, zeno
 
 __all__ = [
     "area",
     "asgd",
     "async_diloco",
+    "basgd",
     "ca2fl",
+    "centered_clipping",
     "centralized",
     "dc_asgd",
     "delay_adaptive",
@@ -63,11 +73,14 @@ __all__ = [
     "fedprox",
     "fedvarp",
     "fedyogi",
+    "geometric_median",
     "krum",
+    "latest_median",
     "local",
     "malenia",
     "median",
     "mifa",
+    "multi_krum",
     "plain",
     "qafel",
     "rennala",
@@ -76,4 +89,5 @@ __all__ = [
     "ringmaster",
     "scaffold",
     "trimmed_mean",
+    "zeno",
 ]

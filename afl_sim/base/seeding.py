@@ -31,6 +31,8 @@ class Stream(enum.IntEnum):
     FINISH = 17
     POLICY = 18
     DEVICES = 19
+    ATTACKERS = 20
+    SERVER = 21
 
     def rng(self, seed: int, *counters: int) -> np.random.Generator:
         errors.SEED.check(seed=seed)

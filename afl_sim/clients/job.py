@@ -217,6 +217,16 @@ class Training(Record):
         loss = checked_loss(delta, (job.stats, job.kept), (sent, kept), progress.loss / steps)
         return Result(delta, sent, loss, steps, self._learning_rate(job), kept)
 
+    def server_gradient(self, stats: Tree) -> Callable[[Tree], Tree] | None:
+        """Of the mean loss on the server's examples, if it has any."""
+
+        def loss(params: Tree) -> jax.Array:
+            batch = self.data.preprocess(jax.tree.map(jnp.asarray, self.data.server))
+            losses, _ = example_losses(self.task, params, stats, batch, jax.random.key(0))
+            return jnp.average(losses, weights=example_weights(self.task, batch))
+
+        return jax.grad(loss) if self.data.server else None
+
     def ids(self, seed: int, event: Event) -> tuple[int, ...]:
         """The `JobIds` of an arrival."""
         size = self.data.sizes.item(event.client)

@@ -10,6 +10,7 @@ import numpy as np
 from immutables import Map
 
 from afl_sim.aggregators import Aggregator, Population
+from afl_sim.aggregators.attacks import Attack, attacked
 from afl_sim.algorithms.protocol import Algorithm, count_job_bytes
 from afl_sim.base import errors, records
 from afl_sim.base.logs import EMPTY
@@ -39,7 +40,7 @@ from afl_sim.timing.workload import Workload
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Parts(Record):
-    """Privacy, bytes and totals each give these parts a rule or columns of their own.
+    """Privacy, attacks, bytes and totals each give these parts a rule or columns of their own.
 
     Attributes:
         initial_model: the parameters and statistics of version 0.
@@ -56,6 +57,7 @@ class Parts(Record):
     job_bytes: tuple[int, int] | None = None
     accountant: Accountant | None = None
     is_baseline: bool = False
+    attack: Attack | None = None
 
     @property
     def training(self) -> Training:
@@ -88,7 +90,14 @@ class Parts(Record):
                 "own algorithm only. Build a simulation for each."
             )
         training = _for_model(training, self.initial_model)
-        return self.replace(step=self.step.replace(training=training, rule=algorithm.aggregator))
+        return self.replace(step=self.step.replace(training=training)).with_rule(
+            algorithm.aggregator
+        )
+
+    def with_rule(self, rule: Aggregator) -> "Parts":
+        """Under the attack, if there is one."""
+        rule = attacked(rule, self.attack, self.schedule.traits.is_sync) if self.attack else rule
+        return self.replace(step=self.step.replace(rule=rule))
 
     def with_population(self, **of_another_seed: Any) -> "Parts":
         population = self.step.population.replace(**of_another_seed)

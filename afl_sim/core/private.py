@@ -41,6 +41,8 @@ def _check(parts: Parts) -> None:
             "skip_nonfinite", "what is skipped, and so a divisor, would depend on the data"
         )
     training = parts.training
+    if training.data.server:
+        raise NotPrivateError("data.server_examples", "a rule could use them without noise")
     if not training.client.keeps_stats and _learns_statistics(training, parts.initial_model):
         raise NotPrivateError(
             "this model",

@@ -96,8 +96,11 @@ class Step(Record):
         self, buffer: Buffer, client: ClientState, update: Update, ids: Any
     ) -> tuple[Buffer, ClientState]:
         state, memory, arrival = buffer.aggregator, client.memory, _arrival(ids)
+        seen = update.replace(
+            kept=None, server_gradient=self.training.server_gradient(update.stats)
+        )
         with traced("algorithm.aggregator's add"):
-            result = self.rule.add(state, memory, update.replace(kept=None), arrival)
+            result = self.rule.add(state, memory, seen, arrival)
         state, memory = conform("The aggregator's add", result, state=state, memory=memory)
         tally = _tallied(buffer.tally, update, arrival.size)
         return Buffer(state, tally), ClientState(memory, update.kept)

@@ -29,6 +29,7 @@ class Data:
             class are dealt out in proportion to the clients' training examples of that class.
         class_names: what a predictor calls each label.
         feature_names: by which a predictor takes the columns of a DataFrame.
+        server: examples that the server holds, for a rule that tests updates against them.
 
     Attributes:
         sizes: the number of examples of each client.
@@ -47,8 +48,12 @@ class Data:
         test_clients: ArrayLike | None = None,
         class_names: Sequence[str] | None = None,
         feature_names: Sequence[str] | None = None,
+        server: Batch | None = None,
     ) -> None:
         check_splits(train, test)
+        if server is not None:
+            check_splits(train, server)
+        self.server = server
         self.train = {key: np.ascontiguousarray(array) for key, array in train.items()}
         self.test = {key: np.ascontiguousarray(array) for key, array in test.items()}
         self.clients = np.asarray(clients)

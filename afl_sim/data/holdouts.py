@@ -35,6 +35,14 @@ def hold_out(
     return _marked(clients, fraction, Stream.VALIDATION.rng(seed), groups, times)
 
 
+def for_server(clients: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """A mask of that many examples, drawn from all alike. Each client keeps at least one."""
+    order = Stream.SERVER.rng(seed).permutation(len(clients))
+    spare = np.delete(order[::-1], np.unique(clients[order[::-1]], return_index=True)[1])[::-1]
+    errors.whole(0, len(spare)).check(server_examples=count)
+    return np.isin(np.arange(len(clients)), spare[:count])
+
+
 def split(clients: np.ndarray, fraction: float, seed: int, groups: Any, times: Any) -> np.ndarray:
     """The test rows of a table. Without groups or times, they are drawn from all rows alike."""
     rng, count = Stream.SPLIT.rng(seed), len(clients)

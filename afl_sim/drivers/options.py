@@ -78,7 +78,7 @@ def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
         raise errors.ArgumentError("batched", "must not be false on several hosts.")
     if wish.state_on_device and not batched:
         raise errors.ArgumentError("state_on_device", "needs batched execution.")
-    if wish.compiled and (batched or parts.schedule.traits.may_ask):
+    if wish.compiled and (batched or parts.schedule.traits.may_set_steps):
         raise errors.ArgumentError(
             "compiled",
             "cannot go with batched execution, or a policy that may ask or choose steps.",
@@ -103,7 +103,7 @@ def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
 def is_worth_compiling(parts: Parts, kernels: Kernels) -> bool:
     """By shapes alone, or results would not repeat."""
     schedule, (snapshot, buffer, of_client) = parts.schedule, map(count_bytes, parts.shapes)
-    if schedule.traits.may_ask or parts.step.is_sized(parts.shapes.buffer.aggregator):
+    if schedule.traits.may_set_steps or parts.step.is_sized(parts.shapes.buffer.aggregator):
         return False
     if not kernels.is_small or kernels.operations > tuning.MAX_JOB_OPERATIONS_IN_A_SCAN:
         return False

@@ -1,7 +1,7 @@
 """From what happens at a server to the events that a simulation steps through."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,7 @@ class Event(NamedTuple):
         jobs_started: how many jobs had been started by that update.
         question: what the policy asks next. The event says what follows only up to there.
         lookup: for afl_sim's own use. Only the opening has one, which precedes the first arrival.
+        is_attack: whether its client is an attacker.
     """
 
     time: float
@@ -82,6 +83,7 @@ class Event(NamedTuple):
     jobs_started: int = 0
     question: Question | None = None
     lookup: np.ndarray | None = None
+    is_attack: bool = False
 
     @property
     def round(self) -> int:
@@ -101,16 +103,20 @@ class Totals(NamedTuple):
     discarded: int = 0
     lost: int = 0
     jobs_started: int = 0  # by the last commit
+    attacks: int = 0
 
     def plus(self, events: Iterable[Event]) -> "Totals":
-        total, most, discarded, lost, started = self
+        total, most, discarded, lost, started, attacks = self
         for event in events:
             total, most = total + event.staleness, max(most, event.staleness)
             discarded, lost = discarded + event.discarded, lost + event.lost
-        return Totals(total, most, discarded, lost, started)
+            attacks += event.is_attack
+        return Totals(total, most, discarded, lost, started, attacks)
 
 
-def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
+def fold(
+    actions: Iterable[Action], num_clients: int, attackers: Container[int] = ()
+) -> Iterator[Event]:
     """Groups actions by arrival. An event is complete when the next arrival is seen.
 
     The first is the opening, which has no arrival. At each question, the event so far comes too.
@@ -126,7 +132,8 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
         lookup = np.array(held, np.int32) if arrival is _OPENING and not question else None
         lists = (list(before), list(after)) if question else (before, after)
         first = *arrival, commit is not _NO_COMMIT, counts[0], *lists
-        return tuple.__new__(Event, (*first, *counts[1:], *commit, question, lookup))
+        last = *counts[1:], *commit, question, lookup, arrival[1] in attackers
+        return tuple.__new__(Event, first + last)
 
     for kind, time, client, detail in actions:
         if kind == START:

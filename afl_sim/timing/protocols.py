@@ -54,7 +54,14 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
     playing = _playing(clocks, buffer_size, policy)
     may_ask = getattr(policy, "func", policy) not in policies.ASKING_NOTHING
     return _schedule(
-        playing, clocks, buffer_size, ending, rounds_vary=True, is_custom=True, may_ask=may_ask
+        playing,
+        clocks,
+        buffer_size,
+        ending,
+        rounds_vary=True,
+        is_custom=True,
+        may_ask=may_ask,
+        may_set_steps=may_ask,
     )
 
 
@@ -231,6 +238,7 @@ def synchronous(
         _ending(ending, max_jobs, min_separation),
         rounds_vary=bool(deadline),
         is_finite=bool(max_jobs),
+        is_sync=True,
         is_uniform_sample=all(own is None for own in options)
         and not (over_selection or clocks.dropout),
     )
@@ -262,6 +270,6 @@ def _playing(clocks: Clocks, buffer_size: int, policy: Policy) -> Play:
     return lambda workload: play(policy, Server(clocks, buffer_size, workload))
 
 
-def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, **traits: bool) -> Schedule:
+def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, **traits: Any) -> Schedule:
     own = Traits(has_transfers=has_transfers(clocks), **traits)
     return Schedule(playing, clocks.num_clients, size, clocks.names, ending, own, clocks)

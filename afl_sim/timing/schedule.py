@@ -48,10 +48,13 @@ class Statistics:
 class Traits(NamedTuple):
     rounds_vary: bool = False  # in size, up to `buffer_size`
     is_custom: bool = False  # it has a policy, which is told of the workload
-    may_ask: bool = False  # for losses, or choose steps
+    may_ask: bool = False  # for losses
+    may_set_steps: bool = False
     has_transfers: bool = False  # which take time
     is_finite: bool = False  # it is sure to end
     is_uniform_sample: bool = False  # each round is a fresh draw of B from all N
+    is_sync: bool = False  # all of a round's jobs start from its version
+    attackers: frozenset[int] = frozenset()
 
 
 class Schedule:
@@ -81,12 +84,16 @@ class Schedule:
         self.num_clients, self.buffer_size = num_clients, buffer_size
         self.names, self.ending, self.traits = names, ending, traits
         self._play, self._clocks, self._workload, self._answers = play, clocks, workload, EMPTY
-        self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
+        self._cursors = Cursors(
+            lambda: fold(play(workload), num_clients, traits.attackers), num_clients
+        )
         self._opening: Event | None = None  # kept if it depends on no answer
         self._last_used: Schedule | None = None
 
     def __iter__(self) -> Iterator[Event]:
-        return itertools.islice(fold(actions(self), self.num_clients), 1, None)
+        return itertools.islice(
+            fold(actions(self), self.num_clients, self.traits.attackers), 1, None
+        )
 
     def given(self, answers: Log) -> "Schedule":
         """The schedule of a policy that asks for losses, as far as these `answers` decide it."""
@@ -148,6 +155,15 @@ def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
         last = Schedule(schedule._play, *arguments, schedule.traits, schedule._clocks, workload)
         schedule._last_used = last
     return last
+
+
+def replayed(
+    schedule: Schedule, edit: Callable[[Iterator[Action]], Iterator[Action]], **traits: Any
+) -> Schedule:
+    """With its actions edited, and other traits."""
+    facts = schedule.num_clients, schedule.buffer_size, schedule.names, schedule.ending
+    own = schedule.traits._replace(**traits)
+    return Schedule(lambda work: edit(schedule._play(work)), *facts, own, schedule._clocks)
 
 
 def mean_latencies(schedule: Schedule) -> np.ndarray | None:

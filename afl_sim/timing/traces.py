@@ -89,7 +89,12 @@ def replay(
         cells.refuse(table["steps"], wrong, "is not a number of steps, or 0 for the usual")
     if versions is None and "outcome" in table:
         cells.refuse(table["outcome"], outcomes == _COMMITTED, "needs the column start_version")
-    traits = Traits(rounds_vary=bool((outcomes == _COMMITTED).any()), is_finite=True)
+    traits = Traits(
+        rounds_vary=bool((outcomes == _COMMITTED).any()),
+        is_finite=True,
+        may_set_steps=bool(steps.any()),
+        is_sync=mode == "sync",
+    )
 
     def play(workload: object = None) -> Iterator[Action]:
         if versions is None and mode == "async":

@@ -19,6 +19,8 @@ from helpers import (
     succeeds,
 )
 from rules import CLIENT, RULES, buffer_size
+from test_attacks import ASYNC_DEFENCES, DEFENCES
+from test_parallel_sgd import METHODS
 
 import afl_sim as afl
 
@@ -29,7 +31,8 @@ both_modes = pytest.mark.parametrize("mode", ["async", "sync"])
 def test_the_table_is_complete():
     with_state = {"ditto", "fedbn", "feddyn", "fednova", "fedper", "qafel"}  # test_client_state.py
     baselines = {"local", "centralized"}  # test_predictions.py
-    assert set(RULES) | with_state | baselines == set(afl.algorithms.__all__)
+    elsewhere = {*METHODS, *DEFENCES, *ASYNC_DEFENCES}
+    assert set(RULES) | with_state | baselines | elsewhere == set(afl.algorithms.__all__)
 
 
 @every_rule

@@ -90,7 +90,7 @@ def test_a_terminal_gets_a_bar_and_a_damaged_compilation_cache_heals(tmp_path):
     )
     shown = os.read(ours, 10**5).decode()
     assert "/8 " in shown and "accuracy" in shown and "updates/s" in shown
-    entries = list((tmp_path / "cache").glob("*_some_rounds*"))
+    entries = list((tmp_path / "cache").glob("*_some_arrivals*"))
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:10])
     assert (

@@ -295,8 +295,12 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
 
     with jax.enable_x64(x64):
         for name in set(afl.algorithms.__all__) - {"fedper", "fedbn"}:  # which need other models
-            data = afl.Data(TABLE, TABLE, np.arange(6))
+            data = afl.Data(TABLE, TABLE, np.arange(6), server=TABLE)
             schedule = generated("sync", 6, 1 if name == "fedasync" else 5)
+            if name in ("malenia", "ringleader"):
+                schedule = afl.timing.custom(
+                    afl.timing.Clocks(6), getattr(afl.timing.policies, name), 99
+                )
             algorithm = getattr(afl.algorithms, name)(afl.Client(steps=2, batch_size=2))
             sim = afl.Simulation(afl.flax_task(model), data, schedule, algorithm)
             _, add, commit = traces.of_server(sim.parts.step, sim.parts.shapes)

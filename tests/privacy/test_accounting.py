@@ -261,6 +261,11 @@ def normalised(shape, outputs, rngs):
 REFUSED = {"feddyn": "more than one sum"}
 REFUSED |= dict.fromkeys(["area", "mifa", "ca2fl", "fedvarp", "scaffold"], "memory of each client")
 REFUSED |= dict.fromkeys(["median", "trimmed_mean", "krum"], "not plainly a sum")
+REFUSED |= dict.fromkeys(
+    ["multi_krum", "geometric_median", "centered_clipping"], "not plainly a sum"
+)
+REFUSED |= dict.fromkeys(["malenia", "ringleader"], "memory of each client")
+REFUSED |= dict.fromkeys(["dc_asgd", "async_diloco", "latest_median", "basgd"], "")
 
 
 @pytest.mark.parametrize(
@@ -271,6 +276,8 @@ REFUSED |= dict.fromkeys(["median", "trimmed_mean", "krum"], "not plainly a sum"
         ({"schedule__policy": "oort"}, r"schedule\.policy .* server\.losses"),
         ({"schedule__policy": "power_of_choice"}, r"server\.probe"),
         ({"schedule__latency_by_label": True}, "latency_by_label would make epsilon false"),
+        ({"algorithm__name": "zeno"}, "server_examples would"),
+        ({"attack__name": "mimic"}, "reveal honest clients"),
         ({"skip_nonfinite": True}, "skip_nonfinite would"),
         ({"privacy__epsilon": 3}, r"noise_multiplier is not used with privacy\.epsilon"),
         ({"privacy__noise_multiplier": None}, "needs a noise_multiplier or an epsilon"),
@@ -284,7 +291,7 @@ def test_a_config_that_would_make_the_figure_false_is_refused(settings, message,
 
 
 def test_all_other_algorithms_are_taken(tmp_path):
-    for name in set(afl.algorithms.__all__) - {*REFUSED, "local", "centralized"}:
+    for name in set(afl.algorithms.__all__) - {*REFUSED, "zeno", "local", "centralized"}:
         config = private_config(tmp_path, privacy__clip=1, privacy__noise_multiplier=1)
         config.algorithm.name, config.schedule.buffer_size = name, 1
         config.model.module = normalised if name in ("fedbn", "fedper") else None

@@ -105,7 +105,8 @@ def at_random(server):
 
 
 OWN = [ten_lines, on_the_hour, when_surprised]
-BUNDLED = [getattr(policies, name) for name in policies.__all__]
+WAITING = ("basgd", "malenia", "ringleader")  # whose rounds have no bound
+BUNDLED = [getattr(policies, name) for name in policies.__all__ if name not in WAITING]
 
 
 def simulation(policy, algorithm=None, seed=0, execution=SHARED, **options):

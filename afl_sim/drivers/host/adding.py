@@ -33,7 +33,9 @@ def choose(parts: Parts, kernels: Kernels, platform: str, is_batched: bool, jit:
     may_group = is_batched or kernels.worth_grouping
     if may_group and max(snapshot, client, buffer / tuning.SMALL_MODELS_IN_A_SMALL_STATE) <= small:
         capacity = math.ceil(size / math.ceil(size / tuning.MAX_ADDS_IN_A_GROUP))
-        return Adder(_grouped(parts.step, capacity, is_batched, jit), capacity, True)
+        # A masked loop also adds its padding, which a callback in the rule would see.
+        is_masked = is_batched and not parts.server_traces[1].jaxpr.effects
+        return Adder(_grouped(parts.step, capacity, is_masked, jit), capacity, True)
     is_large = buffer > max(small, tuning.MAX_MODELS_COPIED * snapshot)
     capacity = (
         min(size, int(tuning.OPERATIONS_BETWEEN_COPIES / max(1, kernels.operations)))

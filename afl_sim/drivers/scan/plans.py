@@ -241,6 +241,11 @@ def require_alike(parts: Parts, other: Parts) -> None:
             "rounds of varying size": own.schedule.traits.rounds_vary,
             "client.steps, epochs or batch_size": (client.steps, client.epochs, client.batch_size),
             "privacy": own.accountant and own.accountant.terms,
+            "attack. Give them one list of attack.clients": own.attack
+            and (own.attack.name, sorted(own.attack.clients), own.attack.strength),
+            "server's examples. Give them one data.seed": [
+                np.asarray(x).tobytes() for x in jax.tree.leaves(own.training.data.server)
+            ],
             "validation examples": own.training.data.validation is None,
             "task. If that is fitted to the data, give them one data.seed": _task_key(own),
         }

@@ -80,7 +80,7 @@ def outline(built: Built) -> list[str]:
     kind = "custom policy" if callable(policy) else policy or config.schedule.mode
     kind = kind if config.schedule.delays is None else "drawn delays"
     rounds = f"{'up to ' * traits.rounds_vary}{size:,} arrivals in a round"
-    rounds = "rounds that wait for every client" if size == UNBOUNDED else rounds
+    rounds = "rounds that wait for all" if size == UNBOUNDED else rounds
     return [
         f"data       {config.data.path or config.data.name}: {len(data.clients):,} training "
         f"examples, {config.data.partition} over {data.num_clients:,} clients of "
@@ -96,9 +96,18 @@ def outline(built: Built) -> list[str]:
             if job_bytes
             else []
         ),
+        *_attack(built),
         *_privacy(built),
         f"execution  {sim.engine}",
     ]
+
+
+def _attack(built: Built) -> list[str]:
+    if not (attack := built.simulation.parts.attack):
+        return []
+    name, speed = "custom" if callable(attack.name) else attack.name, built.config.attack.speed
+    who = f"{len(attack.clients):,} clients" + f" at {speed:g} times their speed" * (speed != 1)
+    return [f"attack     {name} by {who}: {_some(list(map(str, attack.clients)), '')}"]
 
 
 def _privacy(built: Built) -> list[str]:
@@ -119,8 +128,8 @@ def _privacy(built: Built) -> list[str]:
     return lines
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f", and {len(names) - _NAMES_SHOWN:,} more that config.json lists"
+def _some(names: Sequence[str], where: str = " that config.json lists") -> str:
+    more = f", and {len(names) - _NAMES_SHOWN:,} more{where}"
     return ", ".join(names[:_NAMES_SHOWN]) + more * (len(names) > _NAMES_SHOWN)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from afl_sim import aggregators, algorithms
+from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.algorithms.compression import error_feedback
 from afl_sim.base import errors
@@ -19,13 +20,14 @@ from afl_sim.clients.client import HOOKS
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.drivers.options import Execution
-from afl_sim.experiment.settings import datasets, initial, schedules, targets, tasks
+from afl_sim.experiment.settings import attackers, datasets, initial, schedules, targets, tasks
 from afl_sim.experiment.settings.config import (
     OPTIMIZERS,
     AlgorithmConfig,
     ClientConfig,
     Config,
     brought_by_algorithm,
+    clone,
     resolved,
     settings,
     validate,
@@ -68,7 +70,7 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
     given, config, notes, reuse = config, resolved(config), Notes(), reuse or Reuse()
     if config._neighbours:
         config._neighbours.install()
-    algorithm = make_algorithm(config)
+    make_algorithm(clone(config))  # for its faults, before the slow stages
     with _fields("data"), _fields("model"):
         dataset = datasets.load(config, notes, reuse)
         dataset, task, ids, signature = tasks.make(config, dataset, notes, reuse)
@@ -76,21 +78,24 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             task = initial.starting_from(task, config.model, dataset, notes)
         federated, scaling = datasets.deal_out(config, dataset, ids, notes, reuse)
         targets.require_public_classes(config, dataset, federated)
-        dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
+    if config.schedule.buffer_size == "all":
+        config.schedule.buffer_size = config.schedule.sample_size = federated.num_clients
+    attack = _attack(config, notes)
+    algorithm = make_algorithm(config)
+    dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
     if config.algorithm.name == "local" and (orphans := (federated.test_clients < 0).sum()):
         raise errors.InputError(
             f"algorithm.name=local has no model for the {orphans:,} test examples whose clients "
             "do not train."
         )
     with _fields("schedule"):
-        if config.schedule.buffer_size == "all":
-            config.schedule.buffer_size = config.schedule.sample_size = federated.num_clients
         client = algorithm.client
         inputs = [*values(config.schedule), config.seed, federated]
         inputs += client.steps, client.epochs, client.batch_size
-        schedule = reuse.stage(
-            "schedule", inputs, lambda _: schedules.make(config, dataset, federated, client), notes
-        )
+        fast = list(attack.clients) if attack and config.attack.speed != 1 else []
+        inputs += repr(fast), config.attack.speed, config.algorithm.name, config.algorithm.groups
+        make = functools.partial(schedules.make, config, dataset, federated, client, fast)
+        schedule = reuse.stage("schedule", inputs, lambda _: make(), notes)
     with _fields("execution"), _fields("schedule"), _naming_the_rule(config):
         simulation = Simulation(
             task,
@@ -108,6 +113,7 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             test_shared_model=config.test_shared_model,
             count_bytes=config.count_bytes,
             privacy=privacy,
+            attack=attack,
             report=config.report,
             skip_nonfinite=config.skip_nonfinite,
             execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
@@ -126,6 +132,17 @@ def make_algorithm(config: Config) -> Algorithm:
         return _algorithm(config.algorithm, _client(config.client))
 
 
+def _attack(config: Config, notes: Notes) -> Attack | None:
+    """Also fills in the defence's settings that follow from it."""
+    with _fields("attack"):
+        attack = attackers.make(config)
+    for name, value in attackers.defaults(config, attack).items():
+        if getattr(config.algorithm, name) is None:
+            setattr(config.algorithm, name, value)
+            notes.add(f"algorithm.{name} is {value:g}, which follows from the attack.")
+    return attack
+
+
 def _warn_of_idle_settings(given: Config, config: Config) -> None:
     """These are not refused, because one flag that switches the mode or source leaves them set."""
     schedule, found, defaults = given.schedule, settings(given), settings(Config())
@@ -141,6 +158,8 @@ def _warn_of_idle_settings(given: Config, config: Config) -> None:
             idle["data.alpha"] = idle["data.min_examples"]
     if schedule.arrivals is not None:
         idle |= {f"schedule.{name}": "on replayed arrivals" for name in _TIMING.split()}
+    if config.attack.name is None:
+        idle |= {path: "without attack.name" for path in found if path.startswith("attack.")}
     for path, where in idle.items():
         if found[path] is not False and not np.array_equal(found[path], defaults[path]):
             _log.warning("%s has no effect %s.", path, where)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from afl_sim import algorithms, models
-from afl_sim.aggregators import Aggregator
+from afl_sim.aggregators import Aggregator, attacks
 from afl_sim.algorithms.low_communication import INNER_OPTIMIZER
 from afl_sim.algorithms.protocol import UPLOAD_BYTES
 from afl_sim.base import declarations, errors
@@ -156,6 +156,7 @@ class DataConfig(Section):
     window: int | None = _setting(None, options.LENGTH)
     test_fraction: float = _setting(0.2, options.TEST_FRACTION)
     validation_fraction: float = _setting(0.0, holdouts.VALIDATION_FRACTION)
+    server_examples: int | None = _setting(None, errors.whole(1, 10**6))
     ignore_columns: Mixed = _setting(None, options.COLUMNS)
     keep_columns: Mixed = _setting(None, options.COLUMNS)
     column_names: Mixed = _setting(None, options.COLUMNS)
@@ -267,6 +268,15 @@ class PrivacyConfig(Section):
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
+class AttackConfig(Section):
+    name: Mixed = _setting(None, attacks.NAME)
+    fraction: float | None = _setting(None, DECAY)
+    clients: Mixed = _setting(None, attacks.CLIENTS)
+    strength: float | None = _setting(None, attacks.STRENGTH)
+    speed: float = _setting(1.0, errors.number(1e-6, 1e6))
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
 class StopConfig(Section):
     rounds: int | None = _setting(100, errors.ROUNDS, optional=True)
     time: float | None = _setting(None, NON_NEGATIVE)
@@ -311,6 +321,7 @@ class Config(Section):
     schedule: ScheduleConfig = dataclasses.field(default_factory=ScheduleConfig)
     algorithm: AlgorithmConfig = dataclasses.field(default_factory=AlgorithmConfig)
     privacy: PrivacyConfig = dataclasses.field(default_factory=PrivacyConfig)
+    attack: AttackConfig = dataclasses.field(default_factory=AttackConfig)
     skip_nonfinite: bool = _setting(False, BOOLEAN)
     stop: StopConfig = dataclasses.field(default_factory=StopConfig)
     timeout: float | None = _setting(None, POSITIVE)
@@ -425,6 +436,8 @@ def resolved(config: Config) -> Config:
     schedule.latency_per_step = bool(schedule.latency_per_step)
     if config.stop.patience:
         config.data.validation_fraction = config.data.validation_fraction or VALIDATION_FRACTION
+    if algorithm.name == "basgd" and size and not algorithm.aggregator:
+        algorithm.groups = algorithm.groups or size
     if config.data.name == "quadratic" and not (config.data.path or config.model.task):
         config.model.loss = config.model.loss or "mse"
     # The clients of `plain` scale their steps, which a rule of one's own would not expect.
@@ -473,6 +486,10 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "with schedule.arrivals", "schedule.policy"
         yield "with schedule.arrivals", within("deadline max_jobs min_separation upload download")
         yield "with schedule.arrivals", within("devices")
+    if schedule.arrivals is not None or schedule.delays is not None:
+        yield "with schedule.arrivals or schedule.delays", "attack.speed"
+    if config.attack.clients is not None:
+        yield "with attack.clients", "attack.fraction"
     if schedule.devices is not None:
         yield "with schedule.devices", within("rate_sigma mean_latencies latency_by_label")
     if schedule.mode == "async":

@@ -8,7 +8,7 @@ import numpy as np
 
 from afl_sim import data
 from afl_sim.base import errors
-from afl_sim.data import Data, Dataset, files, layouts, text
+from afl_sim.data import Data, Dataset, files, holdouts, layouts, text
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.options import Options
 from afl_sim.experiment.settings.config import Config, ModelConfig, values
@@ -20,7 +20,7 @@ from afl_sim.models.gpt2 import DEFAULT_GPT2
 DRAWN = ("quadratic", "synthetic")  # for the number of clients and the seed
 _NOT_READ = (
     "seed partition alpha min_examples shards_per_client standardize standardize_labels augment "
-    "validation_fraction"
+    "validation_fraction server_examples"
 )
 
 
@@ -127,6 +127,11 @@ def _deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) -
         more["validation_clients"] = clients[held]
         train, clients = {key: array[~held] for key, array in train.items()}, clients[~held]
         notes.add(f"{held.sum():,} training examples were held out for validation.")
+    if count := source.server_examples:
+        held = holdouts.for_server(clients, count, _seed(config))
+        more["server"] = {key: array[held] for key, array in train.items()}
+        train, clients = {key: array[~held] for key, array in train.items()}, clients[~held]
+        notes.add(f"{count:,} training examples were held out for the server.")
     x = train["x"]
     if source.augment and x.ndim not in (3, 4):
         raise errors.ArgumentError("augment", f"needs images, not the shape {x.shape[1:]}.")

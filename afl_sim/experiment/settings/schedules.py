@@ -1,5 +1,6 @@
 """From a config to a schedule."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -18,10 +19,13 @@ from afl_sim.experiment.settings.config import Config, ScheduleConfig
 from afl_sim.timing import devices, policies, traces
 
 UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
-_WAITING = ("malenia", "ringleader")
+_WAITING = ("basgd", "malenia", "ringleader")
 
 
-def make(config: Config, dataset: Dataset, federated: Data, client: Client) -> timing.Schedule:
+def make(
+    config: Config, dataset: Dataset, federated: Data, client: Client, fast: list[int]
+) -> timing.Schedule:
+    """`fast` are the clients that have the attack's speed."""
     own, count = config.schedule, config.num_clients
     size = own.buffer_size
     names = dataset.client_names if config.data.partition == "natural" else None
@@ -31,6 +35,10 @@ def make(config: Config, dataset: Dataset, federated: Data, client: Client) -> t
     if own.delays is not None:
         return timing.delayed(count, size, own.delays, seed=_seed(config))
     clocks = _clocks(config, dataset, federated, client, names)
+    if fast:
+        work = np.ones(count) if clocks.work is None else np.array(clocks.work, float)
+        work[fast] /= config.attack.speed
+        clocks = dataclasses.replace(clocks, work=work)
     if (
         (name := config.algorithm.name) in _WAITING
         and own.policy != name
@@ -38,7 +46,7 @@ def make(config: Config, dataset: Dataset, federated: Data, client: Client) -> t
     ):
         raise errors.InputError(f"The algorithm {name} needs the policy of the same name.")
     if own.policy is not None:
-        return _of_policy(own, clocks, size)
+        return _of_policy(own, clocks, size, config.algorithm.groups)
     limits: dict[str, Any] = {
         k: getattr(own, k) for k in ("deadline", "max_jobs", "min_separation")
     }
@@ -58,11 +66,14 @@ def make(config: Config, dataset: Dataset, federated: Data, client: Client) -> t
     )
 
 
-def _of_policy(own: ScheduleConfig, clocks: timing.Clocks, cap: int) -> timing.Schedule:
+def _of_policy(
+    own: ScheduleConfig, clocks: timing.Clocks, cap: int, groups: int | None
+) -> timing.Schedule:
     policy = own.policy
     if isinstance(policy, str):
         policy = getattr(policies, policy)
         given = {k: v for k in declared(policy) if (v := getattr(own, k)) is not None}
+        given |= {"groups": groups or cap} if own.policy == "basgd" else {}
         policy = functools.partial(policy, **given)
     # A group may be everyone. A buffer of 1 stays, as for FedAsync.
     if own.policy == "fedcompass" and cap > 1:

@@ -22,7 +22,7 @@ from afl_sim.timing.schedule import events_from
 SOURCES = {
     "initial model": ("model.",),
     "job": ("model.", "client.", "algorithm.transform"),
-    "server": ("algorithm.",),
+    "server": ("algorithm.", "attack."),
     "evaluation": ("model.", "client.personal"),
     "schedule": ("schedule.",),
 }

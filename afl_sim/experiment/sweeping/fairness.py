@@ -23,7 +23,8 @@ _log = logging.getLogger(__name__)
 _VALIDATION = "data.validation_fraction"
 _OF_PROBLEM = (
     "num_clients data.partition data.alpha data.shards_per_client privacy.epsilon privacy.delta "
-    "privacy.noise_multiplier"
+    "privacy.noise_multiplier attack.name attack.fraction attack.clients attack.strength "
+    "attack.speed"
 )
 
 

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 _MARK = ".sweep"
 _SHARED = (
     *("seed", "num_clients", "data.", "model.", "schedule.", "stop.", "eval_", "execution."),
-    *("timeout", "algorithm.name", "client.steps", "client.epochs", "client.batch_size"),
+    *("timeout", "attack.", "algorithm.name", "client.steps", "client.epochs", "client.batch_size"),
 )
 _Call = tuple[Config, pathlib.Path]
 

@@ -14,10 +14,11 @@ from afl_sim.timing.policies.compass import fedcompass
 from afl_sim.timing.policies.grace import async_diloco
 from afl_sim.timing.policies.restarts import ringmaster
 from afl_sim.timing.policies.selection import oort, power_of_choice
-from afl_sim.timing.policies.tables import malenia, ringleader
+from afl_sim.timing.policies.tables import basgd, malenia, ringleader
 
 __all__ = [
     "async_diloco",
+    "basgd",
     "fedcompass",
     "malenia",
     "oort",
@@ -27,4 +28,4 @@ __all__ = [
 ]
 
 # These ask for no loss and choose no steps, so the compiled loop can take them.
-ASKING_NOTHING = (malenia, ringleader, ringmaster)
+ASKING_NOTHING = (basgd, malenia, ringleader, ringmaster)

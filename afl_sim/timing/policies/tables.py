@@ -1,5 +1,6 @@
-"""Rounds that wait for a gradient from every client, while the fast ones go on."""
+"""Rounds that wait for a gradient from every client or group, while the fast ones go on."""
 
+import collections
 import math
 from collections.abc import Generator
 from typing import Any
@@ -47,6 +48,29 @@ def ringleader(server: Server) -> Generator[Any, Any, None]:
         if not unserved:
             missing, missing_next, unserved = missing_next, set(everyone), set(everyone)
         is_complete = _start(server, job.client, version)
+
+
+def basgd(server: Server, groups: int = 5) -> Generator[Any, Any, None]:
+    """Async, but a round ends when each of the `groups` has delivered (Yang and Li 2021).
+
+    Client i is in group i mod `groups`. The schedule ends if a whole group leaves for good.
+    """
+    if groups > server.num_clients:
+        raise PolicyError(f"basgd has {groups:,} groups, but only {server.num_clients:,} clients.")
+    left = collections.Counter(client % groups for client in range(server.num_clients))
+    missing, idle = set(left), list(range(server.num_clients))
+    while True:
+        for client in idle:
+            left[client % groups] -= server.start(client).start_time == math.inf
+            if not left[client % groups]:
+                return
+        job = yield server.wait()
+        if server.take(job):
+            missing.discard(job.client % groups)
+        if not missing:
+            server.commit()
+            missing = set(left)
+        idle = [job.client]
 
 
 def _start(server: Server, client: int, version: int | None = None) -> bool:

@@ -1,0 +1,74 @@
+"""An attack as an addition to a simulation's data, schedule and parts."""
+
+import copy
+from collections.abc import Iterator
+
+import numpy as np
+
+from afl_sim.aggregators import attacks
+from afl_sim.aggregators.attacks import Attack
+from afl_sim.base import errors
+from afl_sim.core.counts import Row
+from afl_sim.core.parts import Parts
+from afl_sim.core.state import State
+from afl_sim.data import Data
+from afl_sim.privacy.settings import NotPrivateError
+from afl_sim.timing.events import ARRIVE, COMMIT, Action
+from afl_sim.timing.schedule import Schedule, replayed
+
+
+def rearranged(data: Data, schedule: Schedule, attack: Attack) -> tuple[Data, Schedule]:
+    """Attackers own no test examples, their arrivals are marked, and in a round they come last."""
+    if not isinstance(attack, Attack):
+        raise errors.ArgumentError("attack", "must be an afl.Attack.")
+    check_clients(attack, data.num_clients)
+    waits = attacks.sees(attack) and schedule.traits.is_sync
+    if waits and schedule.buffer_size == 1:
+        raise errors.InputError("In sync rounds of one client, an attacker sees no honest update.")
+    attackers, data = frozenset(map(int, attack.clients)), copy.copy(data)
+    data.test_clients = np.where(np.isin(data.test_clients, attack.clients), -1, data.test_clients)
+    if attack.name == "label_flip":
+        data.train = data.train | {"y": _flipped(data, attack)}
+
+    def attackers_last(actions: Iterator[Action]) -> Iterator[Action]:
+        held = []
+        for kind, time, client, detail in actions:
+            if kind == ARRIVE and waits and client in attackers:
+                held.append((client, detail))
+                continue
+            if kind == COMMIT:
+                yield from ((ARRIVE, time, *own) for own in held)
+                held = []
+            yield kind, time, client, detail
+
+    return data, replayed(schedule, attackers_last, attackers=attackers)
+
+
+def check_clients(attack: Attack, count: int) -> None:
+    if (last := max(attack.clients, default=0)) >= count:
+        problem = f"names the client {last:,}, but they are 0 to {count - 1:,}."
+        raise errors.ArgumentError("attack.clients", problem)
+    if len(attack.clients) == count:
+        raise errors.InputError(f"All {count:,} clients attack, so there is no honest update.")
+
+
+def with_attack(parts: Parts, attack: Attack) -> Parts:
+    if parts.is_baseline:
+        raise errors.InputError("local and centralized have no updates for an attack to replace.")
+    if parts.accountant and attacks.sees(attack):
+        raise NotPrivateError("this attack", "what it sends would reveal honest clients' updates")
+    parts = parts.replace(attack=attack).with_rule(parts.step.rule).with_columns(_share)
+    _ = parts.server_traces  # which finds a fault in a user's function
+    return parts
+
+
+def _share(state: State) -> Row:
+    return {"attacker_share": state.counts.totals.attacks / max(state.arrivals, 1)}
+
+
+def _flipped(data: Data, attack: Attack) -> np.ndarray:
+    y = data.train.get("y")
+    if y is None or y.ndim != 1 or y.dtype.kind not in "iu" or y.min() < 0:
+        raise errors.InputError("label_flip needs one class for each example, as its y.")
+    last = len(data.class_names) - 1 if data.class_names else max(y.max(), data.test["y"].max())
+    return np.where(np.isin(data.clients, attack.clients), last - y, y).astype(y.dtype)

@@ -1,0 +1,51 @@
+"""From a config to an attack, and to the defaults that a defence takes from it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from afl_sim import algorithms
+from afl_sim.aggregators import robust
+from afl_sim.aggregators.attacks import Attack
+from afl_sim.base import errors
+from afl_sim.base.declarations import declared
+from afl_sim.base.seeding import Stream
+from afl_sim.core.attacked import check_clients
+from afl_sim.experiment.settings.config import Config
+
+_FRACTION = 0.2
+
+
+def make(config: Config) -> Attack | None:
+    """Also fills in the fraction, where `config` names no attackers."""
+    own, count = config.attack, config.num_clients
+    if own.name is None:
+        return None
+    clients = own.clients
+    if clients is None:
+        own.fraction = _FRACTION if own.fraction is None else own.fraction
+        drawn = Stream.ATTACKERS.rng(config.seed).permutation(count)
+        clients = np.sort(drawn[: math.floor(own.fraction * count + 0.5)]).tolist()
+        if own.fraction and not clients:
+            raise errors.ArgumentError("fraction", f"leaves no attacker among {count:,} clients.")
+    attack = Attack(own.name, clients, own.strength)
+    check_clients(attack, count)
+    return attack
+
+
+def defaults(config: Config, attack: Attack | None) -> dict[str, Any]:
+    """Of the algorithm's settings. f is the attackers' expected number in a buffer, rounded up."""
+    own, size = config.algorithm, config.schedule.buffer_size
+    takes = {} if own.aggregator else declared(getattr(algorithms, str(own.name)))
+    if not (attack and (count := len(attack.clients))):
+        return {}
+    found: dict[str, Any] = {"groups": min(2 * count + 1, config.num_clients)}
+    is_sync = config.schedule.mode == "sync" and config.schedule.policy is None
+    rate = count * (1 if is_sync else config.attack.speed)
+    expected = math.ceil(size * rate / (rate + config.num_clients - count) - 1e-9)
+    most = robust.withstood(size, own.premix, robust.KRUM_SPARE if own.name == "krum" else 1)
+    if most > 0:
+        found["byzantine"] = min(expected, most)
+        found["trim"] = (found["byzantine"] if own.byzantine is None else own.byzantine) / size
+    return {name: value for name, value in found.items() if name in takes}
