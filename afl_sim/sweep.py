@@ -34,6 +34,7 @@ _FLAGS: cli.Definitions = (
     (flags.DEFINE_string, "center", "mean", "what stands for the seeds: their mean or median"),
     (flags.DEFINE_string, "yscale", None, "the picture's vertical axis: linear or log"),
     (flags.DEFINE_boolean, "minimize", None, "less of --metric is better; --nominimize for more"),
+    (flags.DEFINE_string, "share", None, "set by a sweep for the processes that help it"),
 )
 
 
@@ -43,8 +44,11 @@ def _command(argv: Sequence[str], started: float) -> int:
         raise errors.InputError("A sweep needs --workdir=DIR.")
     view = View(**{field.name: getattr(values, field.name) for field in dataclasses.fields(View)})
     cells = grids.make_cells(values.config, overrides, values.vary, values.tune)
+    if values.share:
+        sweeps.run_share(cells, values.workdir, view, *map(int, values.share.split("/")))
+        return 0
     parameters = _slurm_parameters(values.slurm) or None
-    table = sweeps.run_cells(cells, values.workdir, view, parameters)
+    table = sweeps.run_cells(cells, values.workdir, view, parameters, argv)
     folder = Folder(values.workdir).path
     print(f"\n{(folder / 'comparison.md').read_text(encoding='utf-8')}")
     if (file := folder / "grid.md").exists():

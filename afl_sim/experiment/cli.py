@@ -1,6 +1,7 @@
 """What the two commands share: parsing, logging, the compilation cache, and exit codes."""
 
 import contextlib
+import gc
 import logging
 import os
 import pathlib
@@ -76,6 +77,7 @@ def run(command: Callable[[Sequence[str], float], int]) -> NoReturn:
     _set_up_logging()
     set_up_cache()
     keep_the_cpu()
+    gc.freeze()  # or each collection during a trace would look through all of the imports
     sys.path.append(os.getcwd())  # as under `python -m`, for a config's imports
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda number, frame: sys.exit(128 + number))

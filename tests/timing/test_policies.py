@@ -105,8 +105,8 @@ def at_random(server):
 
 
 OWN = [ten_lines, on_the_hour, when_surprised]
-WAITING = ("basgd", "malenia", "ringleader")  # whose rounds have no bound
-BUNDLED = [getattr(policies, name) for name in policies.__all__ if name not in WAITING]
+WITH_OWN_REFERENCES = ("async_diloco", "basgd", "malenia", "ringleader")  # in tests/algorithms
+BUNDLED = [getattr(policies, name) for name in policies.__all__ if name not in WITH_OWN_REFERENCES]
 
 
 def simulation(policy, algorithm=None, seed=0, execution=SHARED, **options):

@@ -93,7 +93,7 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
         inputs = [*values(config.schedule), config.seed, federated]
         inputs += client.steps, client.epochs, client.batch_size
         fast = list(attack.clients) if attack and config.attack.speed != 1 else []
-        inputs += repr(fast), config.attack.speed, config.algorithm.name, config.algorithm.groups
+        inputs += fast, config.attack.speed, config.algorithm.name, config.algorithm.groups
         make = functools.partial(schedules.make, config, dataset, federated, client, fast)
         schedule = reuse.stage("schedule", inputs, lambda _: make(), notes)
     with _fields("execution"), _fields("schedule"), _naming_the_rule(config):

@@ -20,6 +20,7 @@ class Reuse:
         self, name: str, inputs: list[Any], make: Callable[[Notes], Result], notes: Notes
     ) -> Result:
         """`make(notes)`, unless the stage last had the same inputs. Objects go by identity."""
+        inputs = [tuple(own) if isinstance(own, list) else own for own in inputs]  # as they are now
         if name not in self._last or not all(map(_is_same, inputs, self._last[name][0])):
             self._last.pop(name, None)  # so that two datasets are not held at once
             own = Notes()
@@ -30,4 +31,6 @@ class Reuse:
 
 
 def _is_same(a: Any, b: Any) -> bool:
+    if type(a) is type(b) and isinstance(a, tuple) and len(a) == len(b):
+        return all(map(_is_same, a, b))
     return a is b or (type(a) is type(b) and isinstance(a, str | int | float) and a == b)

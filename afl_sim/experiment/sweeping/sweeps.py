@@ -7,7 +7,7 @@ import logging
 import pathlib
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,7 +23,7 @@ from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import as_json
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
-from afl_sim.experiment.sweeping import fairness, report, slurm
+from afl_sim.experiment.sweeping import crew, fairness, report, slurm
 from afl_sim.experiment.sweeping.cells import Cell, label_of
 from afl_sim.experiment.sweeping.choosing import Outcome, listed_metric
 from afl_sim.experiment.sweeping.differences import differences
@@ -39,6 +39,7 @@ _SHARED = (
     *("timeout", "attack.", "algorithm.name", "client.steps", "client.epochs", "client.batch_size"),
 )
 _Call = tuple[Config, pathlib.Path]
+_Results = dict[pathlib.Path, tuple[str, str]]  # each cell's status and reason
 
 
 def run_sweep(
@@ -99,7 +100,9 @@ def run_cells(
     workdir: tables.Path,
     view: View,
     slurm_parameters: Mapping[str, Any] | None,
+    arguments: Sequence[str] | None = None,
 ) -> "pd.DataFrame":
+    """With the `arguments` of the command, further processes may help."""
     array_parameters = None if slurm_parameters is None else slurm.parse(slurm_parameters)
     names = [cell.folder for cell in cells]
     if not names:
@@ -108,10 +111,7 @@ def run_cells(
         twice = next(name for name in names if names.count(name) > 1)
         raise errors.InputError(f"The sweep has the cell {twice} more than once.")
     root, reuse = Folder(workdir), Reuse(SweepCache())
-    view = dataclasses.replace(view, metric=view.metric or listed_metric(cells))
-    cells = fairness.with_timed_steps(cells)
-    fairness.check_axis(cells, view.against)
-    cells = cells if view.tunes_on_metric else fairness.with_validation(cells, root.path)
+    cells, view = _settled(cells, view, root)
     fairness.check_candidates(cells, view, reuse)
     if view.metric:
         fairness.check_metric(view.metric, cells, reuse)
@@ -124,16 +124,14 @@ def run_cells(
         if not (root.path / _MARK).exists():
             (root.path / _MARK).touch()
     with root.locked():
-        calls = [
-            (_without_plots(cell.config), root.path.absolute() / cell.folder) for cell in cells
-        ]
+        calls = _calls(cells, root)
         # All are checked first, so that a sweep that is refused changes nothing.
         todo = [(config, path) for config, path in calls if not _is_finished(config, path, reuse)]
         if array_parameters is not None and todo:
             ended = slurm.run_array(_run_cell, todo, root.path / "slurm", array_parameters)
             results = {path: result for (_, path), result in zip(todo, ended, strict=True)}
         else:
-            results = dict(_run_here(todo, reuse))
+            results = _run_with_crew(calls, todo, reuse, arguments)
         outcomes = []
         for cell, (_, path) in zip(cells, calls, strict=True):
             status, reason = results.get(path) or ("finished", Run(path).summary["reason"])
@@ -145,24 +143,69 @@ def run_cells(
             return report.write(outcomes, root.path, view)
 
 
-def _without_plots(config: Config) -> Config:
-    """Unless it asks for them. They would take most of a small cell's time."""
-    config = clone(config)
-    config.plots = bool(config.plots)
-    return config
+def run_share(
+    cells: Sequence[Cell], workdir: tables.Path, view: View, share: int, count: int
+) -> None:
+    """As a helper of another process, which holds the folder and has checked the cells."""
+    calls = _calls(_settled(cells, view, Folder(workdir))[0], Folder(workdir))
+    own = itertools.chain(*_groups(calls)[share::count])
+    _run_here([call for call in own if not call[1].exists()], Reuse(SweepCache()))
 
 
-def _run_here(todo: list[_Call], reuse: Reuse) -> Iterator[tuple[pathlib.Path, tuple[str, str]]]:
-    """Cells that can share their data and plans follow each other."""
+def _settled(cells: Sequence[Cell], view: View, root: Folder) -> tuple[list[Cell], View]:
+    view = dataclasses.replace(view, metric=view.metric or listed_metric(cells))
+    cells = fairness.with_timed_steps(cells)
+    fairness.check_axis(cells, view.against)
+    return cells if view.tunes_on_metric else fairness.with_validation(cells, root.path), view
+
+
+def _calls(cells: Sequence[Cell], root: Folder) -> list[_Call]:
+    """Without plots unless a config asks: they would take most of a small cell's time."""
+    calls = [(clone(cell.config), root.path.absolute() / cell.folder) for cell in cells]
+    for config, _ in calls:
+        config.plots = bool(config.plots)
+    return calls
+
+
+def _groups(calls: list[_Call]) -> list[list[_Call]]:
+    """Of the cells that can share their data and plans."""
     groups: dict[str, list[_Call]] = {}
-    for config, path in todo:
+    for config, path in calls:
         shared = {k: v for k, v in as_json(config).items() if k.startswith(_SHARED)}
         groups.setdefault(repr(shared), []).append((config, path))
-    numbers = itertools.count(1)
-    for calls in groups.values():
+    return list(groups.values())
+
+
+def _run_with_crew(
+    calls: list[_Call], todo: list[_Call], reuse: Reuse, arguments: Sequence[str] | None
+) -> _Results:
+    """What a helper leaves undone, or fails at, is run here, where its message can be shown."""
+    new = {path for _, path in todo if not path.exists()}
+    if not arguments or (count := crew.size(len(new))) == 1 or not _is_small(todo[0][0], reuse):
+        return _run_here(todo, reuse)
+    theirs = new - {path for group in _groups(calls)[::count] for _, path in group}
+    _log.info("%d of the cells run in other processes, to use %d cores.", len(theirs), count)
+    with crew.helping(arguments, count):
+        results = _run_here([call for call in todo if call[1] not in theirs], reuse)
+    for path in theirs:
+        if (summary := Folder(path).summary()) and summary["status"] != "interrupted":
+            results[path] = summary["status"], summary["reason"]
+    return results | _run_here([call for call in todo if call[1] not in results], reuse)
+
+
+def _is_small(config: Config, reuse: Reuse) -> bool:
+    with contextlib.suppress(Exception):  # the cell will report that itself
+        return jax.default_backend() == "cpu" and assemble(config, reuse).simulation.engine.compiled
+    return False
+
+
+def _run_here(todo: list[_Call], reuse: Reuse) -> _Results:
+    results: _Results = {}
+    for calls in _groups(todo):
         for (config, path), trained in zip(calls, _side_by_side(calls, reuse), strict=True):
-            _log.info("Cell %d of %d: %s", next(numbers), len(todo), path.name)
-            yield path, _run_cell(config, path, reuse, trained)
+            _log.info("Cell %d of %d: %s", len(results) + 1, len(todo), path.name)
+            results[path] = _run_cell(config, path, reuse, trained)
+    return results
 
 
 def _side_by_side(calls: list[_Call], reuse: Reuse) -> list[side_by_side.Trained | None]:
