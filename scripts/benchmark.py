@@ -108,6 +108,8 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
 
     commands = {"async": ours({}), "sync": ours({"schedule.mode": "sync"})}
     commands["one client at a time"] = ours({"execution.parallel_clients": "1"})
+    if model == "logreg":
+        commands["async, under `alie`"] = ours({"attack.name": "alie"})
     if model == "mlp":
         commands["async, evaluating every round"] = ours({"eval_every": "1"})
         commands["its matrix products alone, in NumPy"] = [*OURS, "products"]

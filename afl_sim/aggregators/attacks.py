@@ -129,8 +129,13 @@ def _forgery(name: Any, strength: float) -> Callable[[Tree, jax.Array, jax.Array
         mean = jnp.tensordot(seen / seen.sum(), rows, 1, precision="highest")
         if name == "ipm":
             return -strength * mean
-        shares = seen / jnp.maximum(seen.sum() - 1, 1)
-        variance = jnp.tensordot(shares, (rows - mean) ** 2, 1, precision="highest")
+        # Row by row, as the squares of all rows would not stay in a CPU's cache.
+        squares, _ = jax.lax.scan(
+            lambda total, own: (total + own[0] * (own[1] - mean) ** 2, None),
+            jnp.zeros_like(mean),
+            (seen, rows),
+        )
+        variance = squares / jnp.maximum(seen.sum() - 1, 1)
         deviation = jnp.sqrt(jnp.where(variance > 0, variance, 1))  # so that its gradient is finite
         return mean - strength * (variance > 0) * deviation
 
