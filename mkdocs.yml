@@ -45,7 +45,10 @@ nav:
       - Tables: tables.md
       - Models: models.md
       - Pretrained models and text: pretrained.md
+      - PyTorch and Hugging Face: pytorch.md
       - Algorithms: algorithms.md
+      - Optimisation papers: optimisation.md
+      - Attacks and defences: attacks.md
       - Privacy: privacy.md
       - Measuring: measuring.md
       - Runs, resume and clusters: runs.md

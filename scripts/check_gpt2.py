@@ -33,7 +33,7 @@ def main() -> None:
         command = [options.python, "-c", THEIRS, options.model, TEXT, f"{folder}/logits.npy"]
         their_ids = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         expected = np.load(f"{folder}/logits.npy")
-    ids = hub.tokenizer(options.model)([TEXT])
+    ids = hub.Tokenizer(options.model)([TEXT])
     model = afl.models.GPT2(afl.models.load_gpt2(options.model), nnx.Rngs(0), lora_rank=4)
     distance = np.abs(model(np.array(their_ids)) - expected).max()
     print(f"Same tokens: {ids == their_ids}. The logits are within {distance:.1e}.")

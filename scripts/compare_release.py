@@ -22,6 +22,10 @@ import afl_sim as afl
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 OWN = "buffered aggregator client_rule nnx_model linen_model task scaffold npz"
+RELEASED = (
+    "area ca2fl ditto fadas fedadagrad fedadam fedasync fedavg fedavgm fedbn fedbuff feddyn "
+    "fednova fedper fedprox fedvarp fedyogi krum median mifa plain qafel scaffold trimmed_mean"
+)
 VARIANTS = {
     "mlp": {"model.name": "mlp", "algorithm.name": "fedadam"},
     "mlp, large buffer": {
@@ -42,8 +46,7 @@ VARIANTS = {
 def configs() -> dict[str, afl.Config]:
     import own
 
-    names = sorted({*afl.algorithms.__all__} - {"local", "centralized"})  # which 0.3.0 lacks
-    cases = {name: {"algorithm.name": name} for name in names} | VARIANTS
+    cases = {name: {"algorithm.name": name} for name in RELEASED.split()} | VARIANTS
     cases["fedasync"]["schedule.buffer_size"] = 1
     made = {f"own {name}": own.make(name) for name in OWN.split()}
     for name, settings in cases.items():

@@ -19,7 +19,7 @@ LAYERS = [
     "base",
     "timing rewrites",
     "data",
-    "models",
+    "models pytorch",
     "clients",
     "aggregators",
     "algorithms privacy",

@@ -31,6 +31,7 @@ class Options:
     group_column: Any = None
     time_column: Any = None
     text_column: str | None = None
+    prompt_column: str | None = None
     ignore_columns: Names | None = None
     keep_columns: Names | None = None
     column_names: Names | None = None
@@ -50,11 +51,13 @@ class Options:
         (MISSING | errors.NONE).check(missing=self.missing)
         if not self.text_column and not self.label_column:
             raise errors.ArgumentError("label_column", f"must be {COLUMNS.words}.")
+        if self.prompt_column and not self.text_column:
+            raise errors.ArgumentError("prompt_column", "needs data.text_column, the response.")
         try:
             self.encoding = codecs.lookup(self.encoding).name
         except LookupError:
             raise errors.ArgumentError("encoding", "must be one such as cp1252.") from None
-        for role in ("client", "split", "group", "time", "text"):
+        for role in ("client", "split", "group", "time", "text", "prompt"):
             if name := getattr(self, f"{role}_column"):
                 setattr(self, f"{role}_column", cells.tidy(name).lower())
         self.floats = jax.dtypes.canonicalize_dtype(float)

@@ -1,4 +1,4 @@
-"""Tasks from Flax models, NNX or Linen."""
+"""Tasks from Flax models, NNX or Linen, and from PyTorch modules."""
 
 import functools
 import operator
@@ -47,8 +47,9 @@ def flax_task(
 
     Args:
         model: a function `rngs -> nnx.Module`, which the simulation's seed initialises; an NNX
-            module, whose weights are version 0; or a Linen module.
-        input_shape: of one example. Only Linen needs it, and `input_dtype`.
+            module, whose weights are version 0; a Linen module; or a `torch.nn.Module`, whose
+            weights are version 0 too, and which gets images with their channels first.
+        input_shape: of one example. Linen and PyTorch need it, and `input_dtype`.
         loss: `(outputs, y) -> losses`, or `cross_entropy` (the default), `binary_cross_entropy`,
             `mse` or `mae`. The first two also report `accuracy`, and the last two each other.
         metrics: more such functions by name, or a list of metrics of the whole set: `auc`, `f1`,
@@ -72,19 +73,25 @@ def flax_task(
         raise errors.ArgumentError("metrics", f"are for classification, and the loss is {loss}.")
     if "perplexity" in summaries.listed(metrics) and loss not in (None, "cross_entropy"):
         raise errors.ArgumentError("metrics", "has perplexity, which needs the loss cross_entropy.")
+    if modes.is_torch(model):
+        from afl_sim.pytorch.modules import Converted
+
+        model = Converted(model)
     init, apply = as_functions(model, input_shape, input_dtype)
-    if not is_linen(model):
+    if is_nnx := not (is_linen(model) or isinstance(model, modes.Foreign)):
         nnx_models.warn_of_inner_modes(model)
-    if trainable is None and (adapters := _adapters(model, init)):
+    if trainable is None and isinstance(model, modes.Foreign):
+        trainable = functools.partial(operator.contains, model.trained())
+    elif trainable is None and (adapters := _adapters(model, init)):
         trainable = functools.partial(operator.contains, adapters)
     elif trainable is not None and not are_substrings(trainable):
-        if is_linen(model):
-            raise errors.ArgumentError("trainable", "must be substrings for a Linen module.")
+        if not is_nnx:
+            raise errors.ArgumentError("trainable", "must be substrings for a Linen or PyTorch module.")
         trainable = functools.partial(operator.contains, nnx_models.matching(model, trainable))
 
     def module(params: Tree, stats: Tree) -> nnx.Module:
-        own = None if is_linen(model) else nnx_models.for_evaluation(model, params, stats)
-        return own or Bound(apply, params, stats)
+        own = nnx_models.for_evaluation(model, params, stats) if is_nnx else None
+        return own or Bound(apply, params, stats, model if isinstance(model, modes.Foreign) else None)
 
     def check(params: Tree, stats: Tree, batch: Batch) -> None:
         x, key = jnp.zeros_like(batch["x"]), jax.random.key(0)
@@ -102,7 +109,7 @@ def flax_task(
                 "model.module ends in a sigmoid or softmax, but the loss takes logits. Remove "
                 "that last step, or give a model.loss that takes probabilities."
             )
-        if not is_linen(model):
+        if is_nnx:
             nnx_models.refuse_writes(model, params, stats, x)
 
     task = supervised(init, apply, loss, metrics, ignore_label, class_weight, label_scale)
@@ -128,10 +135,12 @@ def as_functions(
     model: Any, input_shape: tuple[int, ...] | None, input_dtype: Any
 ) -> tuple[modes.Init, modes.Apply]:
     with traced("model.module"):
-        if not is_linen(model):
+        if not (is_linen(model) or isinstance(model, modes.Foreign)):
             return nnx_models.as_functions(model)
         if input_shape is None:
-            raise errors.ArgumentError("input_shape", "is needed to initialise a Linen module.")
+            raise errors.ArgumentError("input_shape", "is needed for a Linen or PyTorch module.")
+        if isinstance(model, modes.Foreign):
+            return model.functions(tuple(input_shape), input_dtype)
         return linen_models.as_functions(model, input_shape, input_dtype)
 
 

@@ -5,6 +5,7 @@ Each layer is Flax's own, with an initialiser that gives the pretrained array. D
 
 import dataclasses
 import os
+import re
 from typing import Any
 
 import jax
@@ -118,3 +119,23 @@ def _norm(pretrained: Pretrained, name: str, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 def _giving(array: jax.Array) -> Any:
     return lambda key, shape, dtype: array
+
+
+def as_peft(adapters: weights.Named, source: str) -> tuple[dict[str, Any], weights.Named]:
+    """The settings and arrays of the files from which PEFT loads these adapters."""
+    arrays = {}
+    for name, array in adapters.items():
+        if not (match := re.fullmatch(r"blocks/(\d+)/lora/lora_([ab])", name)):
+            raise errors.InputError(f"The run trained {name!r}, which is no adapter for PEFT.")
+        layer = f"base_model.model.transformer.h.{match[1]}.attn.c_attn"
+        arrays[f"{layer}.lora_{match[2].upper()}.weight"] = array.T
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": source,
+        "r": adapters["blocks/0/lora/lora_a"].shape[1],
+        "lora_alpha": _LORA_ALPHA,
+        "target_modules": ["c_attn"],
+        "fan_in_fan_out": True,
+    }
+    return settings, arrays

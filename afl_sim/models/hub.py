@@ -1,5 +1,6 @@
 """Pretrained models in Hugging Face's layout, by name or from a folder."""
 
+import functools
 import importlib
 import json
 import os
@@ -35,21 +36,51 @@ def find(source: str | os.PathLike[str], name: str) -> pathlib.Path:
     return pathlib.Path(cached)
 
 
-def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
-    with errors.reading(path := find(source, "config.json"), "JSON"):
+def read_config(source: str | os.PathLike[str], name: str = "config.json") -> dict[str, Any]:
+    with errors.reading(path := find(source, name), "JSON"):
         return dict(json.loads(path.read_bytes()))
 
 
-def tokenizer(source: str | os.PathLike[str]) -> Callable[[Sequence[str]], list[list[int]]]:
-    """`texts -> their ids`, without special tokens."""
-    library, path = _library("tokenizers"), find(source, "tokenizer.json")
-    with errors.reading(path, "a tokenizer"):
-        whole = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
-        loaded = library.Tokenizer.from_str(json.dumps(whole))
-    encoder = loaded.compile() if hasattr(loaded, "compile") else loaded  # from tokenizers 1.0 on
-    return lambda texts: [
-        own.ids for own in encoder.encode_batch(list(texts), add_special_tokens=False)
-    ]
+def image_size(source: str | os.PathLike[str]) -> int:
+    """The side of the images that the model was trained on."""
+    settings = read_config(source, "preprocessor_config.json")
+    size = settings.get("crop_size") or settings.get("size") or 224
+    return int(min(size.values()) if isinstance(size, dict) else size)
+
+
+class Tokenizer:
+    """`texts -> their ids`, without special tokens. It reads its files when it is first used."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self._source = source
+
+    def __call__(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._encode(texts, False)
+
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the model expects before and after a text."""
+        (plain,), (framed,) = (self._encode(["a"], own) for own in (False, True))
+        first = framed.index(plain[0])
+        return framed[:first], framed[first + len(plain) :]
+
+    @functools.cached_property
+    def end(self) -> int | None:
+        """The id that ends a response."""
+        found = read_config(self._source).get("eos_token_id")
+        return found[0] if isinstance(found, list) else found
+
+    def _encode(self, texts: Sequence[str], is_framed: bool) -> list[list[int]]:
+        found = self._encoder.encode_batch(list(texts), add_special_tokens=is_framed)
+        return [own.ids for own in found]
+
+    @functools.cached_property
+    def _encoder(self) -> Any:
+        library, path = _library("tokenizers"), find(self._source, "tokenizer.json")
+        with errors.reading(path, "a tokenizer"):
+            whole = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+            loaded = library.Tokenizer.from_str(json.dumps(whole))
+        return loaded.compile() if hasattr(loaded, "compile") else loaded  # from tokenizers 1.0 on
 
 
 def _library(name: str) -> Any:

@@ -1,8 +1,9 @@
 """What NNX and Linen models share: a call, and the names that tell training from evaluation."""
 
+import abc
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Mapping, Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,31 @@ Apply = Callable[..., "Applied"]
 _IN_TRAINING = ("train", "training", "is_training", "is_train")
 _IN_EVALUATION = ("deterministic", "use_running_average", "inference")
 _KEYS = ("key", "rng", "rng_key", "dropout_key", "dropout_rng", "z_rng")
+
+
+class Foreign(abc.ABC):
+    """A model of another library."""
+
+    @abc.abstractmethod
+    def functions(self, shape: tuple[int, ...], dtype: Any) -> tuple["Init", "Apply"]:
+        """For examples of that shape and type."""
+
+    @abc.abstractmethod
+    def trained(self) -> frozenset[str]:
+        """The paths of the parameters that it marks for training."""
+
+    @abc.abstractmethod
+    def restored(self, arrays: Mapping[str, Any]) -> Any:
+        """The library's own model, with those arrays."""
+
+
+def is_torch(model: Any) -> bool:
+    return is_torch_class(type(model))
+
+
+def is_torch_class(kind: type) -> bool:
+    """Without importing it."""
+    return any(own.__module__ == "torch.nn.modules.module" for own in kind.__mro__)
 
 
 class Applied(NamedTuple):

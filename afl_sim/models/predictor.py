@@ -79,8 +79,9 @@ class Predictor(nnx.Module):
 class Bound(nnx.Module):
     """A model that only its `apply` can call, with its weights."""
 
-    def __init__(self, apply: Callable[..., Any], params: Any, stats: Any) -> None:
+    def __init__(self, apply: Callable[..., Any], params: Any, stats: Any, source: Any) -> None:
         self._apply, self.params, self.stats = apply, nnx.data(params), nnx.data(stats)
+        self.source = source  # if it is another library's
 
     def __call__(self, x: jax.Array) -> Any:
         return self._apply(self.params, self.stats, x, jax.random.key(0), False)[0]

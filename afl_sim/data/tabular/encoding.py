@@ -68,6 +68,9 @@ def fit_whole(column: pd.Series, options: Options) -> Column:
         return own
     if not (longest := max(len(cell.encode(errors="replace")) for cell in cells.text(column))):
         cells.fail(column, 0, "is empty, and so is every other text")
+    if options.tokenize:
+        length = options.sequence_length or text.longest_in_tokens(cells.text(column), options.tokenize)
+        return own | {"kind": "text", "length": length, "is_tokenized": True}
     return own | {"kind": "text", "length": options.sequence_length or min(longest, text.MAX_BYTES)}
 
 
@@ -98,10 +101,10 @@ def gaps(column: pd.Series) -> np.ndarray:
 
 
 def encode(
-    stored: dict[str, Any], table: pd.DataFrame, floats: Any, fill: bool, notes: Notes
+    stored: dict[str, Any], table: pd.DataFrame, options: Options, fill: bool, notes: Notes
 ) -> tuple[np.ndarray, np.ndarray]:
     """The examples, and each one's row. In a series, a row needs a window of labelled rows."""
-    x, size = transform(stored["columns"], table, floats, fill, notes), stored["window"]
+    x, size = transform(stored["columns"], table, options, fill, notes), stored["window"]
     if not size:
         return x, np.arange(len(x))
     keys = [cells.names(table[name]) for name in stored["series"] if name in table]
@@ -127,11 +130,15 @@ def times_of(column: pd.Series) -> np.ndarray:
 
 
 def transform(
-    columns: list[Column], table: pd.DataFrame, floats: Any, fill: bool, notes: Notes
+    columns: list[Column], table: pd.DataFrame, options: Options, fill: bool, notes: Notes
 ) -> np.ndarray:
     """A row of features for each row. A category that is new counts as a gap that is filled."""
+    floats = options.floats
     if columns[0]["kind"] == "text":
-        return text.as_bytes(cells.text(table[columns[0]["name"]]), columns[0]["length"], notes)
+        texts, length = cells.text(table[columns[0]["name"]]), columns[0]["length"]
+        if columns[0].get("is_tokenized"):
+            return text.as_tokens(texts, length, options.tokenize, notes)
+        return text.as_bytes(texts, length, notes)
     if columns[0]["kind"] == "array":
         return as_array(table[columns[0]["name"]], floats, columns[0].get("shape"))
     order = {name: place for place, name in enumerate(feature_names(columns))}

@@ -78,11 +78,13 @@ def _read(source: Any, options: Options, has_roles: bool) -> tuple[pd.DataFrame,
     """The table, and its columns of labels. Under their default names, some roles may be absent."""
     roles = {options.client_column, options.split_column, options.group_column, options.time_column}
     required = sorted(filter(None, roles - {"client", "split"})) if has_roles else []
-    required += filter(None, [options.text_column])
+    required += filter(None, [options.text_column, options.prompt_column])
     names = column_names(options.label_column)
     joined = [str(options.label_column).strip().lower()] * (len(names) > 1)  # a name with a comma
     table = reading.read(source, options, required, names + joined)
     names = column_names(options.label_column, table)
+    if options.prompt_column:
+        return table, []
     if options.text_column and names == ["label"] and "label" not in table:
         return table, ["y"] if "y" in table and _is_next_character(table, "y", options) else []
     tables.require(table.index[0][0], list(table), names)
@@ -94,6 +96,7 @@ def _choose_features(
 ) -> tuple[list[str], list[str]]:
     """The columns that give features, and those that are identifiers."""
     roles = [*names, options.client_column, options.split_column]
+    roles += filter(None, [options.prompt_column])
     columns = reading.feature_columns(table, roles, options, notes)
     arrays = [name for name in columns if cells.holds_arrays(table[name])]
     inputs = [options.text_column] if options.text_column else arrays
@@ -151,7 +154,7 @@ def _fit(
 
 def _encode(stored: dict[str, Any], table: pd.DataFrame, options: Options, notes: Notes) -> Any:
     def work() -> dict[str, np.ndarray]:
-        x, rows = encoding.encode(stored, table, options.floats, bool(options.missing), notes)
+        x, rows = encoding.encode(stored, table, options, bool(options.missing), notes)
         return {"x": x, "rows": rows}
 
     first, files = stored["columns"][0], list(map(pathlib.Path, table.index.levels[0]))
@@ -188,7 +191,7 @@ def _fitted(stored: dict[str, Any], identifiers: list[str], options: Options) ->
 def _public(stored: dict[str, Any], table: pd.DataFrame, classes: Any, options: Options) -> Any:
     """The reference's examples. A label of another class is -1."""
     table = table[~np.any([labels.gaps(table[name]) for name in stored["labels"]], axis=0)]
-    x = encoding.transform(stored["columns"], table, options.floats, True, Notes())
+    x = encoding.transform(stored["columns"], table, options, True, Notes())
     y, own = labels.convert(table[stored["labels"]], not classes, None)
     if classes and own:
         y = np.array([classes.index(name) if name in classes else -1 for name in own])[y]
@@ -214,5 +217,6 @@ def _of_texts(
     if names:
         texts, following = (table[k].fillna(" ").to_numpy(object) for k in (column.name, names[0]))
     public = None if reference is None else cells.text(reference[column.name])
+    prompts = cells.text(table[options.prompt_column]) if options.prompt_column else None
     with naming(table.index[0][0]):
-        return text.as_dataset(texts, following, test, owners, options, notes, public)
+        return text.as_dataset(texts, following, test, owners, options, notes, public, prompts)

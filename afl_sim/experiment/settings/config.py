@@ -165,6 +165,7 @@ class DataConfig(Section):
     channel_axis: int | None = _setting(None, errors.whole(-8, 8))
     example_shape: Mixed = _setting(None, _SHAPE)
     text_column: str | None = _setting(None, options.NAME)
+    prompt_column: str | None = _setting(None, options.NAME)
     sequence_length: int | None = _setting(None, options.LENGTH)
     synthetic_alpha: float = _setting(1.0, errors.number(0, 1e6))
     synthetic_beta: float = _setting(1.0, errors.number(0, 1e6))
@@ -174,8 +175,8 @@ class DataConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class ModelConfig(Section):
-    name: str = _setting("logreg", one_of(MODELS))
-    module: Mixed = _setting(None, Accepts("a Flax module or a function that makes one", callable))
+    name: str = _setting("logreg", one_of([*MODELS, "transformers"]))
+    module: Mixed = _setting(None, Accepts("a Flax or PyTorch module, or a function that makes a Flax one", callable))
     outputs: int | None = _setting(None, COUNT)
     loss: Mixed = _setting(None, LOSS)
     metrics: Mixed = _setting(None, METRICS)
@@ -438,6 +439,8 @@ def resolved(config: Config) -> Config:
         config.data.validation_fraction = config.data.validation_fraction or VALIDATION_FRACTION
     if algorithm.name == "basgd" and size and not algorithm.aggregator:
         algorithm.groups = algorithm.groups or size
+    if config.model.name == "transformers" and not (config.model.module or config.model.task):
+        config.data.standardize = False  # the model has its own figures
     if config.data.name == "quadratic" and not (config.data.path or config.model.task):
         config.model.loss = config.model.loss or "mse"
     # The clients of `plain` scale their steps, which a rule of one's own would not expect.
@@ -524,12 +527,13 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "with a model of your own", "model.normalize model.pretrained model.lora_rank"
     if config.model.initial is None:
         yield "without model.initial", "model.transfer"
-    if config.model.name != "gpt2":
-        yield "unless model.name is gpt2", "model.pretrained model.lora_rank"
+    if config.model.name not in ("gpt2", "transformers"):
+        yield "unless model.name is gpt2 or transformers", "model.pretrained model.lora_rank"
     if config.model.loss not in ("mse", "mae") and config.data.standardize_labels:
         yield "unless model.loss is mse or mae", "data.standardize_labels"
     if config.data.path is None:
         yield "without data.path", "data.text_column data.sequence_length data.reference"
+        yield "without data.path", "data.prompt_column"
     if not files.is_table(config.data.path):
         of_tables = "ignore_columns keep_columns column_names missing group_column time_column"
         yield "unless data.path is a table", within(f"{of_tables} window encoding", "data")

@@ -1,6 +1,8 @@
 """Configs from Python files and from the command line."""
 
+import contextlib
 import os
+import sys
 import runpy
 from collections.abc import Sequence
 from typing import Any
@@ -43,13 +45,23 @@ def load_with_extras(path: tables.Path, extra: dict[str, Any]) -> Config:
             raise
         raise errors.InputError(f"{path}, line {error.lineno}: not Python: {error.msg}.") from None
     arguments = extras.arguments(get_config, extra) if callable(get_config) else {}
-    config = get_config(**arguments) if callable(get_config) else None
+    with _seeded_torch():
+        config = get_config(**arguments) if callable(get_config) else None
     if not isinstance(config, Config):
         raise errors.InputError(f"{path}: must define get_config(), which returns an afl.Config.")
     settings(config)  # refuses a value in place of a whole group
     config._file, config.extra = file, extras.Extra(arguments)
     config._neighbours = imports.keep_neighbours(file, extra, arguments)
     return config
+
+
+def _seeded_torch() -> contextlib.AbstractContextManager[None]:
+    """Or a module that `get_config` makes would have other weights at each start."""
+    if "torch" not in sys.modules:
+        return contextlib.nullcontext()
+    from afl_sim.pytorch.modules import seeded
+
+    return seeded()
 
 
 def load_with_flags(path: tables.Path | None, overrides: Sequence[tuple[str, str]]) -> Config:

@@ -15,6 +15,7 @@ from afl_sim.experiment.settings.config import Config, ModelConfig, values
 from afl_sim.experiment.settings.inputs import choose_scaling, laid_out
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.models import hub
+from afl_sim.models.modes import is_torch
 from afl_sim.models.gpt2 import DEFAULT_GPT2
 
 DRAWN = ("quadratic", "synthetic")  # for the number of clients and the seed
@@ -31,10 +32,11 @@ def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
     drawn = files.is_table(source.path) if source.path else source.name in DRAWN
     inputs += [_seed(config), config.num_clients] if drawn else [None, None]
     inputs += model.loss, bool(model.task), model.ignore_label, pretrained_source(model)
-    inputs += model.name, bool(model.module)
+    inputs += model.name, bool(model.module), is_torch(model.module)
     dataset = reuse.stage("data", inputs, functools.partial(_load, config), notes)
     if source.sequence_length is None and source.path is not None:
-        source.sequence_length = text_column(dataset).get("length", text.PIECE_LENGTH)
+        usual = dataset.train["x"].shape[1] if source.prompt_column else text.PIECE_LENGTH
+        source.sequence_length = text_column(dataset).get("length", usual)
     return dataset
 
 
@@ -57,8 +59,10 @@ def _load(config: Config, notes: Notes) -> Dataset:
 
 
 def pretrained_source(model: ModelConfig) -> str | None:
-    if model.name != "gpt2" or model.module or model.task:
+    if model.name not in ("gpt2", "transformers") or model.module or model.task:
         return None
+    if model.name == "transformers" and not model.pretrained:
+        raise errors.InputError("model.name=transformers needs model.pretrained, a name or a folder.")
     return model.pretrained or DEFAULT_GPT2
 
 
@@ -69,11 +73,12 @@ def options(config: Config) -> Options:
 def _arguments(config: Config) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(Options))
     own = {name: getattr(config.data, name) for name in names if hasattr(config.data, name)}
-    return own | {"seed": _seed(config)}
+    source = pretrained_source(config.model)
+    return own | {"seed": _seed(config), "tokenize": source and hub.Tokenizer(source)}
 
 
 def _read(config: Config) -> Dataset:
-    source, model, name = config.data, config.model, pretrained_source(config.model)
+    source, model = config.data, config.model
     if source.path is not None:
         classifies = model.loss in (None, "cross_entropy") and not model.task
         # Two classes may be called anything, but several labels for an example are numbers.
@@ -81,7 +86,6 @@ def _read(config: Config) -> Dataset:
         return data.read(
             source.path,
             numeric_labels=not classifies or model.ignore_label is not None,
-            tokenize=(lambda texts: hub.tokenizer(name)(texts)) if name else None,
             **_arguments(config),
         )
     if source.name in DRAWN:

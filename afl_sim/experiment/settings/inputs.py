@@ -13,6 +13,7 @@ from afl_sim.data import Dataset, layouts, preprocessing
 from afl_sim.data.dataset import Batch, Notes
 from afl_sim.experiment.settings.config import Config
 from afl_sim.models import ends
+from afl_sim.models.modes import is_torch
 from afl_sim.models.task import Task, example_losses, initial_model
 from afl_sim.privacy.settings import NotPrivateError
 from afl_sim.rewrites.interpreter import with_rules
@@ -29,7 +30,10 @@ class Scaling(NamedTuple):
 def laid_out(config: Config, dataset: Dataset, notes: Notes) -> Dataset:
     """With the channels last."""
     axis, shape = config.data.channel_axis, dataset.train["x"].shape
-    if axis is None and layouts.looks_channels_first(shape):
+    takes_first = is_torch(config.model.module) or config.model.name == "transformers"
+    if axis is None and layouts.looks_channels_first(shape) and takes_first:
+        axis = 1  # and the model moves them back
+    elif axis is None and layouts.looks_channels_first(shape):
         if config.model.module or config.model.task:
             raise errors.InputError(
                 f"x has the shape {shape}, which looks like channels first. Set "

@@ -21,12 +21,13 @@ from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig, valu
 from afl_sim.experiment.settings.datasets import pretrained_source, require_classes, text_column
 from afl_sim.experiment.settings.inputs import find_ids
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.models import ends, flax_tasks, sequences, summaries
+from afl_sim.models import ends, flax_tasks, modes, sequences, summaries
 from afl_sim.models.gpt2 import GPT2, load_gpt2
 from afl_sim.models.task import Task
 
 _REGRESSION = ("mse", "mae")
 _MANY = 50  # classes
+_BUILT = (nnx.Module, linen.Module, modes.Foreign)
 Signature = dict[str, Any]  # all that a task has taken from its data, as JSON can hold it
 
 
@@ -40,13 +41,16 @@ class Made(NamedTuple):
 def make(config: Config, dataset: Dataset, notes: Notes, reuse: Reuse) -> Made:
     inputs = values(config.model)
     inputs += dataset, config.eval_per_class, config.data.standardize
-    inputs += config.data.standardize_labels, config.privacy.clip is None
+    inputs += config.data.standardize_labels, config.privacy.clip is None, config.data.channel_axis
     return reuse.stage("task", inputs, functools.partial(_make, config, dataset), notes)
 
 
 def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
     kind = "text" if text_column(dataset) else "window" if config.data.window else None
-    model = _for_tokens(_with_module(config.model, kind), dataset)
+    facts: Signature = {"kind": kind, "has_channels": config.data.channel_axis is not None}
+    if config.model.name == "transformers" and pretrained_source(config.model):
+        facts |= _for_transformers(dataset, kind)
+    model = _for_tokens(_with_module(config.model, facts), dataset)
     if model.loss in _REGRESSION:
         dataset = _as_amounts(dataset)
     if config.eval_per_class:
@@ -82,7 +86,7 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
         scales = ends.is_unbounded(_trace(model, dataset, outputs, dtype).jaxpr)
     names = {name.lower() for name in dataset.class_names or ()}
     signature = {
-        "kind": kind,
+        **facts,
         "shape": x.shape[1:],
         "dtype": dtype,
         "outputs": outputs,
@@ -101,7 +105,7 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
 def from_signature(model: ModelConfig, signature: Signature) -> Task:
     """The task that `make` made, without its data."""
     if not model.task:
-        return _flax_task(_with_module(model, signature["kind"]), signature)
+        return _flax_task(_with_module(model, signature), signature)
     if model.trainable is not None and not flax_tasks.are_substrings(model.trainable):
         raise errors.InputError("With model.task, model.trainable takes substrings only.")
     return model.task if model.trainable is None else model.task.replace(trainable=model.trainable)
@@ -122,9 +126,28 @@ def _flax_task(model: ModelConfig, signature: Signature) -> Task:
     return task.replace(loss=jax.jit(task.loss), metrics=task.metrics and jax.jit(task.metrics))
 
 
-def _with_module(model: ModelConfig, kind: str | None) -> ModelConfig:
-    """A copy with what follows from a bundled model's settings, and from the `kind` of input."""
-    model = copy.copy(model)
+def _for_transformers(dataset: Dataset, kind: str | None) -> Signature:
+    x = dataset.train["x"]
+    if dataset.is_text:
+        return {"purpose": "tokens", "classes": []}
+    if not dataset.class_names or not (kind == "text" or (x.ndim == 4 and x.dtype == np.uint8)):
+        raise errors.InputError(
+            "model.name=transformers needs data.text_column, or images of bytes with a class each."
+        )
+    return {"purpose": kind or "images", "classes": list(dataset.class_names)}
+
+
+def _with_module(model: ModelConfig, facts: Signature) -> ModelConfig:
+    """A copy with what follows from a bundled model's settings, and from the kind of input."""
+    model, kind = copy.copy(model), facts["kind"]
+    if modes.is_torch(model.module):
+        from afl_sim.pytorch.modules import Converted
+
+        model.module = Converted(model.module, facts["has_channels"])
+    elif model.name == "transformers" and (source := pretrained_source(model)):
+        from afl_sim.pytorch import hugging_face
+
+        model.module = hugging_face.load(source, facts["purpose"], facts["classes"], model.lora_rank)
     if model.module or model.task:
         return model
     if kind == "text" and model.name not in ("logreg", "mlp", "lstm", "transformer"):
@@ -158,8 +181,10 @@ def _for_tokens(model: ModelConfig, dataset: Dataset) -> ModelConfig:
 
 def _module(model: ModelConfig, shape: tuple[int, ...], outputs: int) -> Any:
     module = model.module or MODELS[model.name]
-    if isinstance(module, nnx.Module | linen.Module):
+    if isinstance(module, _BUILT):
         return module
+    if isinstance(module, type) and modes.is_torch_class(module):
+        raise errors.InputError(f"model.module takes a PyTorch module as {module.__name__}(...).")
     if isinstance(module, type) and issubclass(module, linen.Module):
         raise errors.InputError(f"model.module takes a Linen module as {module.__name__}(...).")
     if not model.normalize and "normalize" in inspect.signature(module.__init__).parameters:
@@ -173,7 +198,7 @@ def _count_outputs(model: ModelConfig, dataset: Dataset, dtype: Any, takes_ids: 
     if model.loss in (*_REGRESSION, "binary_cross_entropy"):
         return width
     if dataset.class_names and (model.ignore_label is None or not classifies):
-        if not classifies and not isinstance(model.module, nnx.Module | linen.Module):
+        if not classifies and not isinstance(model.module, _BUILT):
             raise errors.InputError(
                 "With model.loss, labels that are whole numbers may be classes or amounts. Set "
                 f"model.outputs: {len(dataset.class_names):,} for classes, or 1 for regression."

@@ -124,7 +124,7 @@ class Trained:
             raise errors.ArgumentError("table", "must be a path or a pandas DataFrame.")
         table = reading.read_new(source, options, required, stored["labels"])
         table.attrs["decimal"] = table.attrs.get("decimal") or stored["decimal"]
-        x, rows = encoding.encode(stored, table, options.floats, True, Notes())
+        x, rows = encoding.encode(stored, table, options, True, Notes())
         if not len(rows):
             raise errors.InputError(f"No row has {stored['window']:,} labelled rows before it.")
         if self._config.data.channel_axis is not None or self._config.data.example_shape:

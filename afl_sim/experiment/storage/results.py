@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import pathlib
 from typing import TYPE_CHECKING, Any
 
 from afl_sim.base import errors, tables
@@ -14,7 +15,8 @@ from afl_sim.experiment.settings.config import Config, PrivacyConfig
 from afl_sim.experiment.storage import prediction
 from afl_sim.experiment.storage.description import digest_data, stored_config, with_earlier_defaults
 from afl_sim.experiment.storage.folder import Folder
-from afl_sim.models import weights
+from afl_sim.experiment.settings.datasets import pretrained_source
+from afl_sim.models import gpt2, weights
 from afl_sim.models.predictor import Predictor
 
 if TYPE_CHECKING:
@@ -84,16 +86,51 @@ class Run:
         """The untrained state that goes with `best_params`."""
         return self._tree("stats", best=True) if "best_round" in self.summary else None
 
-    def export(self, path: tables.Path, *, best: bool = False) -> None:
-        """Writes the last or `best` parameters and statistics to `path`, as `.safetensors`.
+    def export(self, path: tables.Path, *, best: bool = False, format: str = "safetensors") -> None:
+        """Writes the last or `best` parameters and statistics to `path`.
 
         Frozen parameters are not among them, so a run with LoRA exports its adapters.
+
+        Args:
+            format: `safetensors` writes one file. `peft` writes a folder that PEFT loads, for a run
+                with `model.lora_rank`.
         """
+        errors.one_of(["safetensors", "peft"]).check(format=format)
         model = self._tree("params", best), self._tree("stats", best)
+        if format == "peft":
+            return self._export_adapters(pathlib.Path(path).expanduser(), model, best)
         facts = {key: getattr(self, key) for key in ("class_names", "feature_names", "frozen")}
         facts["label_scale"] = self._description.get("label_scale")
         metadata = {"afl_sim": json.dumps(facts)}
         weights.save(weights.by_name(*model), os.path.expanduser(path), metadata)
+
+    def _export_adapters(self, folder: pathlib.Path, model: Any, best: bool) -> None:
+        own = self.config.model
+        if not own.lora_rank or own.trainable or own.initial:
+            problem = "is peft, which needs model.lora_rank without model.trainable or model.initial."
+            raise errors.ArgumentError("format", problem)
+        if folder.is_file():
+            raise errors.InputError(f"{folder} is a file, and PEFT's format needs a folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        if own.name == "transformers":
+            self.torch_module(best=best).save_pretrained(folder)
+            return
+        settings, arrays = gpt2.as_peft(weights.by_name(*model), str(pretrained_source(own)))
+        (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
+        weights.save(arrays, folder / "adapter_model.safetensors", {"format": "pt"})
+
+    def torch_module(
+        self, config: Config | None = None, *, best: bool = False, client: int | str | None = None
+    ) -> Any:
+        """A copy of the run's PyTorch module with its trained weights, set for evaluation.
+
+        It takes its inputs as it got them in training, that is after the run's scaling. `config`,
+        `best` and `client` are as in `predictor`.
+        """
+        model = self.predictor(config, best=best, client=client).model
+        if not getattr(model, "source", None):
+            raise errors.InputError(f"{self.path} did not train a PyTorch module. Use predictor().")
+        return model.source.restored(weights.by_name(model.params, model.stats))
 
     def predictor(
         self, config: Config | None = None, *, best: bool = False, client: int | str | None = None

@@ -1,0 +1,175 @@
+"""A module's graph from `torch.export`, and its evaluation in JAX."""
+
+import logging
+import operator
+import traceback
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from afl_sim.base import errors
+from afl_sim.pytorch import layers, operators
+from afl_sim.pytorch.layers import Context
+
+_KNOWN = {*operators.ELEMENTWISE, *operators.OTHERS, *layers.CHANNELS_LAST, *layers.OTHERS}
+_STOP_GRADIENT = torch.ops.aten.detach_copy.default  # which, unlike `detach`, is not optimised away
+
+
+class _Last(NamedTuple):
+    """A tensor whose axis 1 is held last."""
+
+    array: Any
+
+
+def export(module: torch.nn.Module, x: torch.Tensor) -> Any:
+    """In Core ATen's operators, for a batch of any size unless the module fixes it."""
+    quiet = logging.getLogger("torch")
+    level, _ = quiet.level, quiet.setLevel(logging.CRITICAL)
+    try:
+        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
+            shapes = torch.export.ShapesCollection()
+            shapes[x] = {0: torch.export.Dim.AUTO}
+            program = torch.export.export(module, (x,), dynamic_shapes=shapes)
+            _mark_stopped_gradients(program.graph_module)
+            table = torch.export.default_decompositions()
+            for own in list(table):
+                if _name(own) in (*layers.RECURRENT, "detach_copy", "elu", "linalg_vector_norm"):
+                    table.pop(own)
+            program = program.run_decompositions(table)
+            if more := torch._decomp.get_decompositions([n.target for n in _unknown(program)]):
+                program = program.run_decompositions(more)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise errors.InputError(
+            f"model.module cannot be traced{where(error)}: {cause:.120}. Its shapes and branches "
+            "must not depend on values, as with .item(), x[mask] or packed sequences."
+        ) from error
+    finally:
+        quiet.setLevel(level)
+    for node in program.graph.nodes:
+        if _name(node.target) in ("nonzero", "_local_scalar_dense", "sym_constrain_range_for_size"):
+            raise _refusal(node, "has a shape or a number that depends on values")
+    for node in _unknown(program):
+        raise _refusal(node, f"needs the operator {node.target}, which afl_sim lacks")
+    return program
+
+
+def where(error: BaseException) -> str:
+    """The user's line that led to an error."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = torch.__path__[0], __file__.rpartition("/")[0], "<"
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" at `{own[-1].line}` ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def takes(program: Any, count: int) -> bool:
+    """Whether it holds for a batch of that size."""
+    (name,) = program.graph_signature.user_inputs
+    (size,) = (node.meta["val"].shape[0] for node in program.graph.nodes if node.name == name)
+    return isinstance(size, torch.SymInt) or size == count
+
+
+def evaluate(
+    program: Any, arrays: Mapping[str, Any], x: Any, is_last: bool, context: Context
+) -> tuple[Any, dict[str, Any]]:
+    """The outputs, and the buffers that have changed. With `is_last`, x has its channels last."""
+    signature, nodes, values = program.graph_signature, list(program.graph.nodes), dict[Any, Any]()
+    for node, spec in zip(nodes, signature.input_specs, strict=False):
+        if spec.kind == InputKind.USER_INPUT:
+            values[node] = _Last(x) if is_last else x
+        elif spec.target in arrays:
+            values[node] = jnp.asarray(arrays[spec.target])
+        else:
+            values[node] = jnp.asarray(as_numpy(program.constants[spec.target]))
+    for node in (node for node in nodes if node.op == "call_function"):
+        args, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        try:
+            values[node] = _call(node, list(args), dict(options), context)
+        except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+            cause = str(error).partition("\n")[0]
+            raise _refusal(node, f"uses {node.target} in a way that afl_sim lacks: {cause:.100}") from error
+    outputs, changed = [], {}
+    for node, spec in zip(nodes[-1].args[0], signature.output_specs, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs.append(_plain(values.get(node, node)))
+        elif spec.kind == OutputKind.BUFFER_MUTATION:
+            changed[spec.target] = _plain(values[node])
+        elif spec.kind != OutputKind.USER_INPUT_MUTATION:
+            raise errors.InputError(f"model.module writes to its parameter {spec.target!r}.")
+    return torch.utils._pytree.tree_unflatten(outputs, program.call_spec.out_spec), changed
+
+
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().numpy().astype(_dtype(tensor), copy=False)
+
+
+def _dtype(tensor: torch.Tensor) -> Any:
+    return jax.dtypes.canonicalize_dtype(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+
+def _call(node: Any, args: list[Any], options: dict[str, Any], context: Context) -> Any:
+    name, stated = _name(node.target), node.meta.get("val")
+    if node.target is operator.getitem:
+        if args[1] >= len(args[0]) or args[0][args[1]] is None:
+            raise NotImplementedError("it takes a layer's further result, such as pooling indices")
+        return args[0][args[1]]
+    if name is None:  # arithmetic on sizes
+        return node.target(*args, **options)
+    if name in layers.CHANNELS_LAST:
+        first = args[0].array if isinstance(args[0], _Last) else jnp.moveaxis(args[0], 1, -1)
+        result = layers.CHANNELS_LAST[name](context, first, *_plain(args[1:]))
+        return [_Last(result[0]), *result[1:]] if isinstance(result, tuple) else _Last(result)
+    ranks = {own.array.ndim if isinstance(own, _Last) else -jnp.ndim(own) for own in args if hasattr(own, "shape") or isinstance(own, _Last)}
+    is_last = name in operators.ELEMENTWISE and len(ranks - {0}) == 1 and max(ranks) > 0
+    args = [own.array if isinstance(own, _Last) else own for own in args] if is_last else _plain(args)
+    if name in layers.OTHERS:
+        result = layers.OTHERS[name](context, *args, **options)
+    else:
+        function = operators.ELEMENTWISE.get(name) or operators.OTHERS[name]
+        result = function(*args, **{key: _plain(own) for key, own in options.items()})
+    if isinstance(stated, torch.Tensor):  # PyTorch promotes types by other rules
+        result = jnp.asarray(result).astype(_dtype(stated))
+    return _Last(result) if is_last else result
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _Last):
+        return jnp.moveaxis(value.array, -1, 1)
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def _name(target: Any) -> str | None:
+    return target.overloadpacket.__name__ if hasattr(target, "overloadpacket") else None
+
+
+def _unknown(program: Any) -> list[Any]:
+    calls = [node for node in program.graph.nodes if node.op == "call_function"]
+    return [n for n in calls if isinstance(n.target, torch._ops.OperatorBase) and _name(n.target) not in _KNOWN]
+
+
+def _mark_stopped_gradients(graph_module: Any) -> None:
+    """At each `detach`, and after each `no_grad`. Both would vanish in the decomposition."""
+    graph = graph_module.graph
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten.detach.default:
+            node.target = _STOP_GRADIENT
+        elif getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled" and not node.args[0]:
+            for result in list(node.users):
+                with graph.inserting_after(result):
+                    stopped = graph.call_function(_STOP_GRADIENT, (result,))
+                stopped.meta = dict(result.meta)
+                result.replace_all_uses_with(stopped, lambda user, own=stopped: user is not own)
+    graph_module.recompile()
+
+
+def _refusal(node: Any, problem: str) -> errors.InputError:
+    *_, (path, kind) = ("", "model.module"), *node.meta.get("nn_module_stack", {}).values()
+    layer = f"model.module's layer {path!r} ({str(kind).rpartition('.')[2]})" if path else "model.module's own forward"
+    return errors.InputError(f"{layer} {problem}.")
