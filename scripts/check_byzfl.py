@@ -45,7 +45,10 @@ def pairs(rows: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         # Theirs counts one neighbour more.
         "krum": (reducers.krum(rows, F - 1), byzfl.Krum(F)(rows)),
         "multi_krum": (reducers.multi_krum(rows, F), byzfl.MultiKrum(F)(rows)),
-        "geometric_median": (reducers.geometric_median(rows), byzfl.GeometricMedian(1e-6, 200)(rows)),
+        "geometric_median": (
+            reducers.geometric_median(rows),
+            byzfl.GeometricMedian(1e-6, 200)(rows),
+        ),
         "centered_clipping": (reducers.centered_clipping(rows, 0 * rows[0], 5.0), clipping(rows)),
         "nnm": (reducers.nnm(rows, F), byzfl.NNM(F)(rows)),
     }

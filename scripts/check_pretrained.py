@@ -30,7 +30,9 @@ def loss_in_pytorch(run: afl.Run, test: dict, folder: pathlib.Path) -> float:
     else:
         run.export(folder / "own.safetensors")
         arrays = load_file(folder / "own.safetensors")
-        model.load_state_dict({k.removeprefix("model."): v for k, v in arrays.items()}, strict=False)
+        model.load_state_dict(
+            {k.removeprefix("model."): v for k, v in arrays.items()}, strict=False
+        )
     inputs = {"input_ids": x.clamp(min=0).long(), "attention_mask": (x >= 0).long()}
     if x.ndim == 4:
         own, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
@@ -44,7 +46,9 @@ def loss_in_pytorch(run: afl.Run, test: dict, folder: pathlib.Path) -> float:
 if __name__ == "__main__":
     stored = afl.load_run(sys.argv[1])
     with tempfile.TemporaryDirectory() as temporary:
-        theirs = loss_in_pytorch(stored, afl.build(stored.config).data.test, pathlib.Path(temporary))
+        theirs = loss_in_pytorch(
+            stored, afl.build(stored.config).data.test, pathlib.Path(temporary)
+        )
     ours = stored.metrics.test_loss.iloc[-1]
     print(f"The test loss is {ours:.6f} here, and {theirs:.6f} in PyTorch.")
     sys.exit(int(not abs(ours - theirs) < 1e-3 * theirs))

@@ -75,7 +75,9 @@ def as_dataset(
     if following is not None:
         texts, length = texts + following, length if options.tokenize else len(texts[0])
     listed = [text.replace("\r\n", "\n") for text in texts]
-    heads: Any = [own.replace("\r\n", "\n") for own in ([""] * len(texts) if prompts is None else prompts)]
+    heads: Any = [
+        own.replace("\r\n", "\n") for own in ([""] * len(texts) if prompts is None else prompts)
+    ]
     if tokenize := options.tokenize:
         heads = [[*_frame(tokenize)[0], *own] for own in tokenize(heads)]
         end = [] if prompts is None or getattr(tokenize, "end", None) is None else [tokenize.end]  # type: ignore[attr-defined]
@@ -110,7 +112,11 @@ def as_dataset(
     places = (firsts[rows] + length * earlier)[:, None] + np.arange(length)
     real = places + 1 < ends[rows, None]
     x = np.where(real, ids.take(places, mode="clip"), np.int32(0))
-    y = np.where(real & (places + 1 >= (firsts + skipped)[rows, None]), ids.take(places + 1, mode="clip"), np.int32(PADDING_LABEL))
+    y = np.where(
+        real & (places + 1 >= (firsts + skipped)[rows, None]),
+        ids.take(places + 1, mode="clip"),
+        np.int32(PADDING_LABEL),
+    )
     kind = f"{len(vocabulary):,} distinct characters" if vocabulary else "tokens"
     notes.add(f"{len(test):,} texts of {kind} became {len(x):,} pieces of {length:,} predictions.")
     if following is not None and vocabulary:

@@ -49,9 +49,12 @@ class Engine:
             rules = rewrites.choose_rules(platform, batched) if wish.rewrite else {}
             return with_rules(function, rules)
 
+        def late_rules(platform: str) -> Any:
+            return rewrites.choose_late_rules(platform) if wish.rewrite else {}
+
         training, example = parts.training, traces.example_job(parts.step, parts.shapes)
         loss = rewritten(training.task.loss, self.device.platform, options.is_batched(wish))
-        late = rewrites.choose_late_rules(self.device.platform) if wish.rewrite else {}
+        late = late_rules(self.device.platform)
         training = training.replace(
             task=training.task.replace(loss=loss), tune=functools.partial(with_rules, rules=late)
         )
@@ -73,7 +76,7 @@ class Engine:
         self.adder = adding.choose(
             parts, self.kernels, self.home.platform, bool(self._batched), at_home
         )
-        self.commit = at_home(rewritten(parts.step.commit, self.home.platform))
+        self.commit = at_home(with_rules(parts.step.commit, late_rules(self.home.platform)))
         score = rewritten(parts.evaluator.score, self.device.platform)
         self._scorers: dict[Any, Any] = collections.defaultdict(lambda: jit(score))  # by shapes
         self._resident: dict[Any, Batch] = {}

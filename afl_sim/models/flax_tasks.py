@@ -86,12 +86,16 @@ def flax_task(
         trainable = functools.partial(operator.contains, adapters)
     elif trainable is not None and not are_substrings(trainable):
         if not is_nnx:
-            raise errors.ArgumentError("trainable", "must be substrings for a Linen or PyTorch module.")
+            raise errors.ArgumentError(
+                "trainable", "must be substrings for a Linen or PyTorch module."
+            )
         trainable = functools.partial(operator.contains, nnx_models.matching(model, trainable))
 
     def module(params: Tree, stats: Tree) -> nnx.Module:
         own = nnx_models.for_evaluation(model, params, stats) if is_nnx else None
-        return own or Bound(apply, params, stats, model if isinstance(model, modes.Foreign) else None)
+        return own or Bound(
+            apply, params, stats, model if isinstance(model, modes.Foreign) else None
+        )
 
     def check(params: Tree, stats: Tree, batch: Batch) -> None:
         x, key = jnp.zeros_like(batch["x"]), jax.random.key(0)

@@ -5,7 +5,7 @@ import importlib
 import json
 import os
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from afl_sim.base import errors

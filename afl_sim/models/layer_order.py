@@ -42,7 +42,9 @@ def find_layers(task: Task, model: tuple[Tree, Tree], batch: Batch) -> list[Laye
     jaxpr = jax.make_jaxpr(loss)(model, batch)
     tracing.propagate(jaxpr, names + [""] * (len(jaxpr.in_avals) - len(names)), follow, "")
     stats = {name.removeprefix("batch_stats/") for name in names_of(model[1])}
-    stats = {name.replace(".", "/").replace("running_", "") for name in stats}  # as PyTorch has them
+    stats = {
+        name.replace(".", "/").replace("running_", "") for name in stats
+    }  # as PyTorch has them
     groups: dict[str, list[str]] = {}
     for name in dict.fromkeys([*(name for name in names if name not in used), *used]):
         groups.setdefault(name.replace(".", "/").rpartition("/")[0], []).append(name)

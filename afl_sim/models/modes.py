@@ -3,7 +3,7 @@
 import abc
 import inspect
 import re
-from collections.abc import Mapping, Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax

@@ -21,7 +21,9 @@ _KINDS = {"bernoulli": "bernoulli", "rand": "uniform", "randn": "normal"}
 
 
 class _FixedDraws(TorchDispatchMode):
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
         if name == "native_dropout" and args[2]:
             return args[0] / (1 - args[1]), torch.ones_like(result[1])
@@ -29,7 +31,9 @@ class _FixedDraws(TorchDispatchMode):
         return result.fill_(FIXED[kind]) if kind else result
 
 
-def compare(module: torch.nn.Module, x: torch.Tensor, arrays: dict[str, Any], ours: Callable[[Any], Any]) -> None:
+def compare(
+    module: torch.nn.Module, x: torch.Tensor, arrays: dict[str, Any], ours: Callable[[Any], Any]
+) -> None:
     """`ours` takes the module's `arrays`, and gives the outputs and the buffers that change.
 
     Parameters that are all alike, such as a new adapter's zeros, are moved first, as they would
@@ -43,7 +47,9 @@ def compare(module: torch.nn.Module, x: torch.Tensor, arrays: dict[str, Any], ou
     with _FixedDraws():
         outputs = torch.utils._pytree.tree_leaves(module(x.clone()))
     if _other_randomness() != before:
-        raise errors.InputError("model.module draws from NumPy or `random`. Use torch.rand instead.")
+        raise errors.InputError(
+            "model.module draws from NumPy or `random`. Use torch.rand instead."
+        )
     outputs = [own for own in outputs if own is not None]
     weights = [rng.standard_normal(own.shape, np.float32) for own in outputs]
 
@@ -54,7 +60,7 @@ def compare(module: torch.nn.Module, x: torch.Tensor, arrays: dict[str, Any], ou
 
     function = jax.value_and_grad(weighted, has_aux=True) if module.training else weighted
     result = jax.jit(function)(params, arrays, weights)
-    (_, (found, changed)), gradients = result if module.training else (result, {})
+    (_, (found, changed)), gradients = result if module.training else (result, dict[str, Any]())
     for own, expected in zip(found, outputs, strict=True):
         _require("outputs", own, as_numpy(expected), _TOLERANCE)
     for name, own in changed.items():
@@ -62,14 +68,20 @@ def compare(module: torch.nn.Module, x: torch.Tensor, arrays: dict[str, Any], ou
     total: Any = sum((a * torch.from_numpy(b)).sum() for a, b in zip(outputs, weights, strict=True))
     if gradients and total.requires_grad:
         total.backward()
-        theirs = {k: 0 * params[k] if v.grad is None else as_numpy(v.grad) for k, v in trained.items()}
+        theirs = {
+            k: 0 * params[k] if v.grad is None else as_numpy(v.grad) for k, v in trained.items()
+        }
         # Some gradients are 0 but for rounding, as that of a bias before a norm.
         floor = 1e-4 * max(map(np.linalg.norm, theirs.values()))
         for name in reversed(theirs):  # the fault lies just after the last one that differs
-            _require(f"gradient for {name!r}", gradients[name], theirs[name], _GRADIENT_TOLERANCE, floor)
+            _require(
+                f"gradient for {name!r}", gradients[name], theirs[name], _GRADIENT_TOLERANCE, floor
+            )
 
 
-def _require(what: str, found: Any, expected: np.ndarray, tolerance: float, floor: Any = 1e-6) -> None:
+def _require(
+    what: str, found: Any, expected: np.ndarray, tolerance: float, floor: Any = 1e-6
+) -> None:
     found, expected = np.asarray(found, float), np.asarray(expected, float)
     if not np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected) + floor:
         raise errors.InputError(
@@ -79,4 +91,4 @@ def _require(what: str, found: Any, expected: np.ndarray, tolerance: float, floo
 
 
 def _other_randomness() -> Any:
-    return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002
+    return random.getstate(), pickle.dumps(np.random.get_state())

@@ -31,16 +31,23 @@ class _Last(NamedTuple):
 def export(module: torch.nn.Module, x: torch.Tensor) -> Any:
     """In Core ATen's operators, for a batch of any size unless the module fixes it."""
     quiet = logging.getLogger("torch")
-    level, _ = quiet.level, quiet.setLevel(logging.CRITICAL)
+    level = quiet.level
+    quiet.setLevel(logging.CRITICAL)
     try:
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
-            shapes = torch.export.ShapesCollection()
+            shapes: Any = torch.export.ShapesCollection()
             shapes[x] = {0: torch.export.Dim.AUTO}
             program = torch.export.export(module, (x,), dynamic_shapes=shapes)
             _mark_stopped_gradients(program.graph_module)
             table = torch.export.default_decompositions()
             for own in list(table):
-                if _name(own) in (*layers.RECURRENT, "detach_copy", "elu", "linalg_vector_norm"):
+                if _name(own) in (
+                    *layers.RECURRENT,
+                    "bilinear",
+                    "detach_copy",
+                    "elu",
+                    "linalg_vector_norm",
+                ):
                     table.pop(own)
             program = program.run_decompositions(table)
             if more := torch._decomp.get_decompositions([n.target for n in _unknown(program)]):
@@ -54,7 +61,7 @@ def export(module: torch.nn.Module, x: torch.Tensor) -> Any:
     finally:
         quiet.setLevel(level)
     for node in program.graph.nodes:
-        if _name(node.target) in ("nonzero", "_local_scalar_dense", "sym_constrain_range_for_size"):
+        if _name(node.target) in ("nonzero", "_local_scalar_dense", "_assert_scalar"):
             raise _refusal(node, "has a shape or a number that depends on values")
     for node in _unknown(program):
         raise _refusal(node, f"needs the operator {node.target}, which afl_sim lacks")
@@ -73,7 +80,14 @@ def takes(program: Any, count: int) -> bool:
     """Whether it holds for a batch of that size."""
     (name,) = program.graph_signature.user_inputs
     (size,) = (node.meta["val"].shape[0] for node in program.graph.nodes if node.name == name)
-    return isinstance(size, torch.SymInt) or size == count
+    bounds = (
+        program.range_constraints.get(size.node.expr) if isinstance(size, torch.SymInt) else None
+    )
+    return (
+        bool(max(count, 2) in bounds)
+        if bounds and not size.node.expr.is_number
+        else int(size) == count
+    )
 
 
 def evaluate(
@@ -94,7 +108,9 @@ def evaluate(
             values[node] = _call(node, list(args), dict(options), context)
         except (TypeError, ValueError, IndexError, NotImplementedError) as error:
             cause = str(error).partition("\n")[0]
-            raise _refusal(node, f"uses {node.target} in a way that afl_sim lacks: {cause:.100}") from error
+            raise _refusal(
+                node, f"uses {node.target} in a way that afl_sim lacks: {cause:.100}"
+            ) from error
     outputs, changed = [], {}
     for node, spec in zip(nodes[-1].args[0], signature.output_specs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
@@ -126,9 +142,15 @@ def _call(node: Any, args: list[Any], options: dict[str, Any], context: Context)
         first = args[0].array if isinstance(args[0], _Last) else jnp.moveaxis(args[0], 1, -1)
         result = layers.CHANNELS_LAST[name](context, first, *_plain(args[1:]))
         return [_Last(result[0]), *result[1:]] if isinstance(result, tuple) else _Last(result)
-    ranks = {own.array.ndim if isinstance(own, _Last) else -jnp.ndim(own) for own in args if hasattr(own, "shape") or isinstance(own, _Last)}
+    ranks = {
+        own.array.ndim if isinstance(own, _Last) else -jnp.ndim(own)
+        for own in args
+        if hasattr(own, "shape") or isinstance(own, _Last)
+    }
     is_last = name in operators.ELEMENTWISE and len(ranks - {0}) == 1 and max(ranks) > 0
-    args = [own.array if isinstance(own, _Last) else own for own in args] if is_last else _plain(args)
+    args = (
+        [own.array if isinstance(own, _Last) else own for own in args] if is_last else _plain(args)
+    )
     if name in layers.OTHERS:
         result = layers.OTHERS[name](context, *args, **options)
     else:
@@ -151,7 +173,11 @@ def _name(target: Any) -> str | None:
 
 def _unknown(program: Any) -> list[Any]:
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    return [n for n in calls if isinstance(n.target, torch._ops.OperatorBase) and _name(n.target) not in _KNOWN]
+    return [
+        n
+        for n in calls
+        if isinstance(n.target, torch._ops.OperatorBase) and _name(n.target) not in _KNOWN
+    ]
 
 
 def _mark_stopped_gradients(graph_module: Any) -> None:
@@ -160,7 +186,10 @@ def _mark_stopped_gradients(graph_module: Any) -> None:
     for node in list(graph.nodes):
         if node.target is torch.ops.aten.detach.default:
             node.target = _STOP_GRADIENT
-        elif getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled" and not node.args[0]:
+        elif (
+            getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled"
+            and not node.args[0]
+        ):
             for result in list(node.users):
                 with graph.inserting_after(result):
                     stopped = graph.call_function(_STOP_GRADIENT, (result,))
@@ -170,6 +199,10 @@ def _mark_stopped_gradients(graph_module: Any) -> None:
 
 
 def _refusal(node: Any, problem: str) -> errors.InputError:
-    *_, (path, kind) = ("", "model.module"), *node.meta.get("nn_module_stack", {}).values()
-    layer = f"model.module's layer {path!r} ({str(kind).rpartition('.')[2]})" if path else "model.module's own forward"
+    path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+    layer = (
+        f"model.module's layer {path!r} ({str(kind).rpartition('.')[2]})"
+        if path
+        else "model.module's own forward"
+    )
     return errors.InputError(f"{layer} {problem}.")

@@ -74,7 +74,9 @@ def load(source: str, kind: str, classes: list[str], rank: int | None) -> Pretra
             )
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
-            raise errors.InputError(f"model.pretrained={source} is no {name}: {cause:.200}") from error
+            raise errors.InputError(
+                f"model.pretrained={source} is no {name}: {cause:.200}"
+            ) from error
         model.config.use_cache = False
         if kind == "text" and model.config.pad_token_id is None:
             model.config.pad_token_id = hub.Tokenizer(source).end
@@ -91,7 +93,9 @@ def _with_adapters(model: Any, task: str | None, rank: int, new: list[str]) -> A
         if hasattr(part, "running_mean"):  # an adapter's file has no place for those
             part.eval()
     whole = sorted({name.rpartition(".")[0] for name in new}) or None
-    is_listed = model.config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    is_listed = (
+        model.config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    )
     layers = None if is_listed else "all-linear"
     settings = peft.LoraConfig(task_type=task, r=rank, target_modules=layers, modules_to_save=whole)
     try:

@@ -42,9 +42,7 @@ def _each(values: Any, count: int) -> tuple[int, ...]:
     return tuple(np.broadcast_to(values, count).tolist())
 
 
-def _convolution(
-    x: Any, weight: Any, bias: Any, *settings: Any
-) -> jax.Array:
+def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> jax.Array:
     stride, padding, dilation, is_transposed, extra, groups = settings
     count, ones = x.ndim - 2, (1,) * (x.ndim - 2)
     stride, padding, dilation, extra = (_each(s, count) for s in (stride, padding, dilation, extra))
@@ -83,7 +81,7 @@ def _max_pool(
 
 
 def _avg_pool(x: Any, size: Any, stride: Any = (), padding: Any = 0, *options: Any) -> jax.Array:
-    ceil, counts_padding, divisor = *options, *(False, True, None)[len(options) :]
+    ceil, counts_padding, divisor = options + (False, True, None)[len(options) :]
     window, strides, widths, *_ = _windows(x, size, stride, padding, 1, ceil)
     total = jax.lax.reduce_window(x, 0.0, jax.lax.add, window, strides, widths)
     if divisor or not np.any(widths):
@@ -120,8 +118,11 @@ def _adaptive_max_pool(x: Any, sizes: list[int]) -> Any:
 
 def _upsample(mode: str, x: Any, sizes: Any, *rest: Any) -> jax.Array:
     *corners, scales = rest
-    options = {"mode": mode, "align_corners": corners[0] if corners else None}
-    resize, name = functools.partial(functional.interpolate, **options), "size" if sizes else "scale_factor"
+    options: dict[str, Any] = {"mode": mode, "align_corners": corners[0] if corners else None}
+    resize, name = (
+        functools.partial(functional.interpolate, **options),
+        "size" if sizes else "scale_factor",
+    )
     return _by_axis(x, [functools.partial(resize, **{name: own}) for own in sizes or scales])
 
 
@@ -184,7 +185,9 @@ def _gru_cell(inputs: Any, recurrent: Any, state: Any) -> Any:
     return [keep * state[0] + (1 - keep) * jnp.tanh(own[2] + reset * old[2])]
 
 
-def _recurrent(cell: Operator, context: Context, x: Any, first: Any, params: Any, *rest: Any) -> Any:
+def _recurrent(
+    cell: Operator, context: Context, x: Any, first: Any, params: Any, *rest: Any
+) -> Any:
     has_biases, layers, rate, trains, is_bidirectional, is_batch_first = rest
     x, first = x.swapaxes(0, 1) if is_batch_first else x, jax.tree.leaves(first)
     directions, lasts = 1 + is_bidirectional, list[Any]()
@@ -214,7 +217,7 @@ def _plain(function: Operator) -> Operator:
     return lambda context, *args: function(*args)
 
 
-_OF_MAPS = {
+_OF_MAPS: dict[str, Any] = {
     "convolution": _convolution,
     "native_group_norm": _group_norm,
     **{f"max_pool{n}d_with_indices": _max_pool for n in (2, 3)},
@@ -227,7 +230,9 @@ _OF_MAPS = {
 # These two take the context first.
 CHANNELS_LAST: dict[str, Operator] = {
     **{name: _plain(function) for name, function in _OF_MAPS.items()},
-    **{f"_native_batch_norm_legit{end}": _batch_norm for end in ("", "_functional", "_no_training")},
+    **{
+        f"_native_batch_norm_legit{end}": _batch_norm for end in ("", "_functional", "_no_training")
+    },
 }
 RECURRENT: dict[str, Operator] = {
     "lstm": functools.partial(_recurrent, _lstm_cell),

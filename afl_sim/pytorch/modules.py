@@ -75,7 +75,9 @@ class Converted(modes.Foreign):
         known = self._programs.setdefault((shape[1:], np.dtype(dtype).kind == "f", train), [])
         for count in (_EXAMPLES, shape[0]):
             if not any(graphs.takes(own, count) for own in known):
-                known.append(self._checked_program(self._example((count, *shape[1:]), dtype), train))
+                known.append(
+                    self._checked_program(self._example((count, *shape[1:]), dtype), train)
+                )
         return next(own for own in known if graphs.takes(own, shape[0]))
 
     def _checked_program(self, x: torch.Tensor, train: bool) -> Any:

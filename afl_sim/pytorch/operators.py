@@ -46,7 +46,9 @@ def _same(x: Any, *_: Any, **__: Any) -> Any:
 # Each of these treats every position alike, and so works in any layout.
 ELEMENTWISE: dict[str, Operator] = {
     **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
-    **{name: getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt", "neg", "mul")},
+    **{
+        name: getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt", "neg", "mul")
+    },
     **dict.fromkeys(["alias", "clone", "_to_copy", "lift_fresh_copy"], _same),
     "abs": lambda x: x * jnp.sign(x),  # whose gradient at 0 is 0
     "add": lambda a, b, alpha=1: jnp.add(a, b if alpha == 1 else alpha * b),
@@ -181,6 +183,7 @@ OTHERS: dict[str, Operator] = {
     "argmax": lambda x, dim=None, keepdim=False: x.argmax(dim, keepdims=keepdim),
     "argmin": lambda x, dim=None, keepdim=False: x.argmin(dim, keepdims=keepdim),
     "as_strided": _as_strided,
+    "bilinear": lambda a, b, weight, bias=0: jnp.einsum("...i,oij,...j->...o", a, weight, b) + bias,
     "cat": _cat,
     "constant_pad_nd": _pad,
     "copy": lambda x, source, *_: jnp.broadcast_to(source, x.shape),

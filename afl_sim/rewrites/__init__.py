@@ -13,7 +13,6 @@ _RULES: interpreter.Rules = {
     "dot_general": products.rule,
     "reduce_window_max": pooling.max_rule,
     "reduce_window_sum": pooling.sum_rule,
-    "reduce_sum": sums.rule,
     "scan": recurrence.rule,
 }
 
@@ -27,6 +26,6 @@ def choose_rules(platform: str, batched: bool) -> interpreter.Rules:
 
 
 def choose_late_rules(platform: str) -> interpreter.Rules:
-    """For a function with its gradient, which has products and sums of its own."""
-    late: interpreter.Rules = {"dot_general": products.gradient_rule, "reduce_sum": sums.split_rule}
+    """For a function with its gradient, which has products and sums of its own, or for a rule."""
+    late: interpreter.Rules = {"dot_general": products.gradient_rule, "reduce_sum": sums.rule}
     return late if platform == "cpu" else {}

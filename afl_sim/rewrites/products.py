@@ -31,7 +31,9 @@ def gradient_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
     (summed, batch), operands = equation.params["dimension_numbers"], scope.operands(equation)
     kinds = {atom.aval.dtype.name for atom in (*equation.invars, *equation.outvars)}
     count, smallest = len(batch[0]), min(own.size for own in operands)
-    if kinds != {"float32"} or not smallest or any(own != tuple(range(count)) for own in batch):
+    if kinds != {"float32"} or not 0 < smallest < limits.MAX_VALUES_TRANSPOSED:
+        return None
+    if any(own != tuple(range(count)) for own in batch):
         return None
     if any(own != tuple(range(count, count + len(summed[0]))) for own in summed):
         return None

@@ -1,4 +1,4 @@
-"""Large sums over leading axes as products with ones. XLA takes one column at a time."""
+"""Large sums, for which XLA would take one column at a time."""
 
 import math
 from typing import Any
@@ -11,6 +11,11 @@ from afl_sim.rewrites.interpreter import Scope
 
 
 def rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
+    return _split(equation, scope) or _as_product(equation, scope)
+
+
+def _as_product(equation: Any, scope: Scope) -> list[jax.Array] | None:
+    """A sum over leading axes, as in a bias's gradient, is a product with ones."""
     given, axes = equation.invars[0].aval, sorted(equation.params["axes"])
     leading = 0 < len(axes) < given.ndim and axes == list(range(len(axes)))
     if not leading or given.dtype != "float32" or given.size < limits.MIN_SUMMED_BY_PRODUCT:
@@ -19,7 +24,7 @@ def rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
     return [(jnp.ones(len(rows), rows.dtype) @ rows).reshape(given.shape[len(axes) :])]
 
 
-def split_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
+def _split(equation: Any, scope: Scope) -> list[jax.Array] | None:
     """A sum over a short last axis and others, as in GroupNorm, takes the others first."""
     given, axes = equation.invars[0].aval, sorted(equation.params["axes"])
     apart = len(axes) > 1 and axes[-1] == given.ndim - 1 and axes[-2] != given.ndim - 2

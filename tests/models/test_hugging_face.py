@@ -13,7 +13,12 @@ import afl_sim as afl
 
 transformers = pytest.importorskip("transformers", reason="needs the extra `torch`")
 WORDS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "good", "bad", "day", "very", "yes", "no"]
-SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+SMALL = {
+    "hidden_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 16,
+}
 MODELS = {
     "bert": (SMALL, "[CLS] $A [SEP]"),
     "llama": (SMALL | {"num_key_value_heads": 1, "tie_word_embeddings": True}, "[CLS] $A"),
@@ -26,7 +31,9 @@ def source(kind, folder):
     settings = settings | {"vocab_size": len(WORDS), "eos_token_id": 2, "initializer_range": 0.3}
     make = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
     make.from_config(transformers.AutoConfig.for_model(kind, **settings)).save_pretrained(folder)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "[UNK]"))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "[UNK]")
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         template, special_tokens=[("[CLS]", 1), ("[SEP]", 2)]
@@ -67,7 +74,10 @@ def test_an_encoder_classifies_texts_and_peft_loads_its_adapters(tmp_path):
     for row in sim.data.test["x"].tolist():
         real = [own for own in row if own >= 0]
         assert (real[0], real[-1]) == (1, 2) and min(real[1:-1]) >= 4
-    assert set(run.predict(pd.DataFrame({"text": ["good", "bad day"]})).prediction) <= {"yes", "no no"}
+    assert set(run.predict(pd.DataFrame({"text": ["good", "bad day"]})).prediction) <= {
+        "yes",
+        "no no",
+    }
 
 
 @pytest.mark.parametrize(("name", "kind"), [("transformers", "llama"), ("gpt2", "gpt2")])
@@ -89,7 +99,10 @@ def test_an_image_model_gets_a_new_head(tmp_path):
     transformers.ViTForImageClassification(settings).save_pretrained(tmp_path / "vit")
     figures = {"size": 8, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
     (tmp_path / "vit/preprocessor_config.json").write_text(json.dumps(figures))
-    x, y = np.random.default_rng(0).integers(256, size=(40, 8, 8, 3), dtype="uint8"), np.arange(40) % 3
+    x, y = (
+        np.random.default_rng(0).integers(256, size=(40, 8, 8, 3), dtype="uint8"),
+        np.arange(40) % 3,
+    )
     np.savez(tmp_path / "x.npz", x_train=x[9:], y_train=y[9:], x_test=x[:9], y_test=y[:9])
     config = afl.Config()
     config.data.path, config.model.trainable = tmp_path / "x.npz", ["classifier"]

@@ -20,7 +20,11 @@ from torch_modules import EQUAL, REFUSED, TOKENS, Around  # noqa: E402
 
 def simulation(module, shape, client, count=5):
     rng = np.random.default_rng(0)
-    x = rng.integers(7, size=(count, *shape)) if shape == TOKENS else rng.normal(size=(count, *shape))
+    x = (
+        rng.integers(7, size=(count, *shape))
+        if shape == TOKENS
+        else rng.normal(size=(count, *shape))
+    )
     examples = {"x": x.astype("int32" if shape == TOKENS else "float32"), "y": np.arange(count) % 3}
     task = afl.flax_task(module, shape, input_dtype=examples["x"].dtype)
     data = afl.Data(examples, examples, np.zeros(count, int))
@@ -119,7 +123,9 @@ def test_personal_layers_the_scan_and_privacy_take_a_module(tmp_path):
     sim = afl.build(config)
     state, _ = sim.run(sim.init(), 3)
     assert_close(sim.scan(sim.plan(3))[0].params, state.params, 1e-4)
-    assert (state.params["1.weight"] == 1).all() and (state.params["3.bias"] != sim.init().params["3.bias"]).all()
+    assert (state.params["1.weight"] == 1).all() and (
+        state.params["3.bias"] != sim.init().params["3.bias"]
+    ).all()
     config.algorithm.name, config.data.standardize = "fedavg", False
     config.privacy.clip, config.privacy.noise_multiplier = 1, 1
     with pytest.raises(afl.InputError, match="BatchNorm's"):

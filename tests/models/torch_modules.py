@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 IMAGE, TOKENS, SERIES = (8, 8, 3), (6,), (6, 4)
 
@@ -25,7 +25,9 @@ class Tutorial(nn.Module):
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3, 1, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 4, 3, 1, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU()
+        )
         self.body = nn.Sequential(nn.Conv2d(4, 8, 3, 2, 1), nn.BatchNorm2d(8, momentum=0.3))
         self.shortcut, self.head = nn.Conv2d(4, 8, 1, 2), nn.Linear(8, 3)
 
@@ -106,7 +108,9 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         out, last = self.rnn(x)
-        return self.head(out[:, -1] + (last[0] if isinstance(last, tuple) else last)[0].sum(1, True))
+        return self.head(
+            out[:, -1] + (last[0] if isinstance(last, tuple) else last)[0].sum(1, True)
+        )
 
 
 class ByCell(nn.Module):
@@ -158,7 +162,9 @@ class TiedDecoder(nn.Module):
     def forward(self, ids):
         x = self.embed(ids)
         q, k, v = self.qkv(self.norm(x)).chunk(3, dim=-1)
-        scores = torch.einsum("btc,bsc->bts", q, k).masked_fill(torch.ones(6, 6).tril() == 0, -math.inf)
+        scores = torch.einsum("btc,bsc->bts", q, k).masked_fill(
+            torch.ones(6, 6).tril() == 0, -math.inf
+        )
         x = x + scores.softmax(-1) @ v + F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.head(x)[:, -1] / 4
 
@@ -271,7 +277,7 @@ def branching(x):
 REFUSED = {
     "gradient for 'first.bias'": Reversal.apply,
     r"if x.sum\(\) > 0": branching,
-    "draws from NumPy": lambda x: x + torch.tensor(np.random.normal(size=4), dtype=torch.float32),  # noqa: NPY002
+    "draws from NumPy": lambda x: x + torch.tensor(np.random.normal(size=4), dtype=torch.float32),
     "depends on values": lambda x: x + x[x > 0].sum(),
     r"layer 'function' \(Spectrum\) needs the operator": Spectrum(),
     "fails on a batch": lambda x: x.view(-1, 5),

@@ -69,7 +69,9 @@ def fit_whole(column: pd.Series, options: Options) -> Column:
     if not (longest := max(len(cell.encode(errors="replace")) for cell in cells.text(column))):
         cells.fail(column, 0, "is empty, and so is every other text")
     if options.tokenize:
-        length = options.sequence_length or text.longest_in_tokens(cells.text(column), options.tokenize)
+        length = options.sequence_length or text.longest_in_tokens(
+            cells.text(column), options.tokenize
+        )
         return own | {"kind": "text", "length": length, "is_tokenized": True}
     return own | {"kind": "text", "length": options.sequence_length or min(longest, text.MAX_BYTES)}
 

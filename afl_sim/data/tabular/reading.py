@@ -27,7 +27,13 @@ def read(source: Any, options: Options, required: list[str], labels: list[str]) 
         and (source := pathlib.Path(source).expanduser()).is_dir()
     ):
         files = folders.survey(source)[1]
-    roles = [options.client_column, options.split_column, options.text_column, options.prompt_column, *labels]
+    roles = [
+        options.client_column,
+        options.split_column,
+        options.text_column,
+        options.prompt_column,
+        *labels,
+    ]
     names, is_text = column_names(options.column_names), bool(options.text_column)
     request = tables.Request(
         {*required, *labels}, {*filter(None, roles)}, is_text, names, options.encoding

@@ -176,7 +176,9 @@ class DataConfig(Section):
 @dataclasses.dataclass(slots=True, kw_only=True)
 class ModelConfig(Section):
     name: str = _setting("logreg", one_of([*MODELS, "transformers"]))
-    module: Mixed = _setting(None, Accepts("a Flax or PyTorch module, or a function that makes a Flax one", callable))
+    module: Mixed = _setting(
+        None, Accepts("a Flax or PyTorch module, or a function that makes a Flax one", callable)
+    )
     outputs: int | None = _setting(None, COUNT)
     loss: Mixed = _setting(None, LOSS)
     metrics: Mixed = _setting(None, METRICS)

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import sys
 import runpy
+import sys
 from collections.abc import Sequence
 from typing import Any
 

@@ -15,8 +15,8 @@ from afl_sim.experiment.settings.config import Config, ModelConfig, values
 from afl_sim.experiment.settings.inputs import choose_scaling, laid_out
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.models import hub
-from afl_sim.models.modes import is_torch
 from afl_sim.models.gpt2 import DEFAULT_GPT2
+from afl_sim.models.modes import is_torch
 
 DRAWN = ("quadratic", "synthetic")  # for the number of clients and the seed
 _NOT_READ = (
@@ -62,7 +62,9 @@ def pretrained_source(model: ModelConfig) -> str | None:
     if model.name not in ("gpt2", "transformers") or model.module or model.task:
         return None
     if model.name == "transformers" and not model.pretrained:
-        raise errors.InputError("model.name=transformers needs model.pretrained, a name or a folder.")
+        raise errors.InputError(
+            "model.name=transformers needs model.pretrained, a name or a folder."
+        )
     return model.pretrained or DEFAULT_GPT2
 
 

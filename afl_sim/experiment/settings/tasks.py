@@ -147,7 +147,9 @@ def _with_module(model: ModelConfig, facts: Signature) -> ModelConfig:
     elif model.name == "transformers" and (source := pretrained_source(model)):
         from afl_sim.pytorch import hugging_face
 
-        model.module = hugging_face.load(source, facts["purpose"], facts["classes"], model.lora_rank)
+        model.module = hugging_face.load(
+            source, facts["purpose"], facts["classes"], model.lora_rank
+        )
     if model.module or model.task:
         return model
     if kind == "text" and model.name not in ("logreg", "mlp", "lstm", "transformer"):

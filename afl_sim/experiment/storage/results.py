@@ -12,10 +12,10 @@ from afl_sim.core.state import State
 from afl_sim.experiment.checkpointing import checkpoints, packing
 from afl_sim.experiment.settings.build import Built, assemble
 from afl_sim.experiment.settings.config import Config, PrivacyConfig
+from afl_sim.experiment.settings.datasets import pretrained_source
 from afl_sim.experiment.storage import prediction
 from afl_sim.experiment.storage.description import digest_data, stored_config, with_earlier_defaults
 from afl_sim.experiment.storage.folder import Folder
-from afl_sim.experiment.settings.datasets import pretrained_source
 from afl_sim.models import gpt2, weights
 from afl_sim.models.predictor import Predictor
 
@@ -107,7 +107,9 @@ class Run:
     def _export_adapters(self, folder: pathlib.Path, model: Any, best: bool) -> None:
         own = self.config.model
         if not own.lora_rank or own.trainable or own.initial:
-            problem = "is peft, which needs model.lora_rank without model.trainable or model.initial."
+            problem = (
+                "is peft, which needs model.lora_rank without model.trainable or model.initial."
+            )
             raise errors.ArgumentError("format", problem)
         if folder.is_file():
             raise errors.InputError(f"{folder} is a file, and PEFT's format needs a folder.")
