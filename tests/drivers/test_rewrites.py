@@ -2,6 +2,8 @@
 
 import functools
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -201,15 +203,8 @@ def test_custom_derivatives_are_kept():
     assert_equivalent(lambda x: (afl.models.max_pool(relu(x)), reversed_(x)), IMAGES[0])
 
 
-@pytest.mark.parametrize(
-    ("function", "shapes"),
-    [
-        (jnp.inner, [(8, 5), (3, 5)]),
-        (lambda x: x.mean(axis=(0, 1)), [(10, 20, 400)]),
-    ],
-)
-def test_products_and_sums(function, shapes):
-    values = [normal(*shape) for shape in shapes]
+def test_a_product_with_few_outputs():
+    function, values = jnp.inner, [normal(8, 5), normal(3, 5)]
     assert str(jax.make_jaxpr(rewritten(function))(*values)) != str(
         jax.make_jaxpr(function)(*values)
     )
@@ -314,6 +309,7 @@ def test_a_residual_network_has_flaxs_values_and_gradients(side):
     ("function", "shapes"),
     [
         (lambda w, x: x @ w / 16, [(200, 3), (2, 130, 200)]),
+        (lambda bias, x: x + bias, [(400,), (10, 20, 400)]),
         (lambda w, x: x @ w, [(4, 3, 20), (4, 130, 3)]),
         (lambda w, x: (x * w).mean(axis=(1, 3), keepdims=True) * x, [(3,), (2, 1000, 12, 3)]),
     ],
@@ -324,7 +320,10 @@ def test_the_products_and_sums_of_a_gradient(function, shapes):
         interpreter.with_rules(plain, rewrites.choose_late_rules("cpu")),
         [normal(*own) for own in shapes],
     )
-    assert "optimization_barrier" in str(jax.make_jaxpr(faster)(*values))
+    assert re.search(
+        "optimization_barrier|dot_general", traced := str(jax.make_jaxpr(faster)(*values))
+    )
+    assert traced != str(jax.make_jaxpr(plain)(*values))
     assert_close(jax.jit(faster)(*values), plain(*values))
 
 

@@ -148,13 +148,16 @@ def _labels(chosen: list[list[Outcome]]) -> list[str]:
 
 
 def _target(chosen: list[list[Outcome]], metric: str, view: View) -> float | None:
-    """By default, the highest whole percent of accuracy that all sound rows reach."""
+    """By default, the highest whole percent of accuracy that all sound rows reach by training."""
     if view.target is not None or min(direction(metric), view.sign) <= 0:
         return view.target
     whole = [group for group in chosen if curves(group, metric, view.last)]
     clean = [group for group in whole if not any(outcome.has_skipped for outcome in group)]
-    bests = [f[metric].max() for group in clean or whole for f in curves(group, metric, view.last)]
-    return float(np.floor(100 * min(bests) + 1e-9) / 100) if bests else None
+    frames = [frame for group in clean or whole for frame in curves(group, metric, view.last)]
+    if not frames:
+        return None
+    target = float(np.floor(100 * min(frame[metric].max() for frame in frames) + 1e-9) / 100)
+    return None if any((f[metric][f["round"] == 0] >= target).any() for f in frames) else target
 
 
 def _row(
