@@ -7,7 +7,8 @@ import os
 import pathlib
 import tempfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
 
@@ -24,26 +25,43 @@ def cached(files: Sequence[pathlib.Path], settings: object, read: Callable[[], A
     facts = [file.stat() for file in files]
     if sum(fact.st_size for fact in facts) < MIN_BYTES:
         return read()
-    stamp = _digest([(fact.st_size, fact.st_mtime_ns, fact.st_ctime_ns) for fact in facts])
-    source = _digest(
-        _LAYOUT, [(str(file.absolute()), str(file.resolve())) for file in files], settings
-    )
     try:
-        path = private_folder() / "data" / f"{source}-{stamp}.npz"
+        path = entry(files, settings, list(map(stamp, facts)), ".npz")
     except OSError:  # a run does not need its cache
         return read()
     with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
         return _load(path)
     arrays = read()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(0o700, exist_ok=True)
-        for outdated in path.parent.glob(f"{source}-*"):
-            outdated.unlink()
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            _save(partial := pathlib.Path(folder, "partial.npz"), arrays)
-            partial.chmod(0o600)
-            partial.replace(path)
+    with contextlib.suppress(OSError), writing(path) as file:
+        _save(file, arrays)
     return arrays
+
+
+def stamp(fact: os.stat_result) -> tuple[int, int, int]:
+    """Changes whenever the file does."""
+    return fact.st_size, fact.st_mtime_ns, fact.st_ctime_ns
+
+
+def entry(
+    sources: Sequence[pathlib.Path], settings: object, stamps: object, suffix: str
+) -> pathlib.Path:
+    """The place for what those settings make of the sources, while they have those stamps."""
+    places = [(str(source.absolute()), str(source.resolve())) for source in sources]
+    name = f"{_digest(_LAYOUT, places, settings)}-{_digest(stamps)}{suffix}"
+    return private_folder() / "data" / name
+
+
+@contextlib.contextmanager
+def writing(path: pathlib.Path) -> Iterator[BinaryIO]:
+    """An `entry` appears whole or not at all, and replaces those with other stamps."""
+    path.parent.mkdir(0o700, exist_ok=True)
+    for outdated in set(path.parent.glob(f"{path.name.partition('-')[0]}-*")) - {path}:
+        outdated.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with (partial := pathlib.Path(folder, "partial")).open("wb") as file:
+            yield file
+        partial.chmod(0o600)
+        partial.replace(path)
 
 
 def private_folder() -> pathlib.Path:
@@ -58,14 +76,14 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def _save(path: pathlib.Path, arrays: Arrays) -> None:
+def _save(file: BinaryIO, arrays: Arrays) -> None:
     """Text goes into JSON, since NumPy would pickle it."""
     texts, plain = dict[str, list[str] | None](), []
     for name, array in arrays.items():
         distinct, codes = cells.factorize(array) if array.dtype == object else (None, array)
         texts[name] = None if distinct is None else distinct.tolist()
         plain.append(codes)
-    np.savez(path, *plain, texts=np.frombuffer(json.dumps(texts).encode(), np.uint8))
+    np.savez(file, *plain, texts=np.frombuffer(json.dumps(texts).encode(), np.uint8))
 
 
 def _load(path: pathlib.Path) -> Arrays:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import cells, errors
+from afl_sim.data import mapped
 
 Batch = Mapping[str, Any]  # arrays that share their first axis
 
@@ -90,7 +91,8 @@ def check_splits(train: Batch, test: Batch) -> None:
             shapes = ", ".join(f"{key}_{split} is {np.shape(a)}" for key, a in arrays.items())
             raise errors.InputError(f"need the same, non-zero number of examples, but {shapes}.")
         for key, array in arrays.items():
-            _check_values(f"{key}_{split}", np.asarray(array))
+            if not isinstance(array, mapped.Mapped):  # which was checked when it was opened
+                _check_values(f"{key}_{split}", np.asarray(array))
     shapes_of = [{key: np.shape(a)[1:] for key, a in arrays.items()} for arrays in (train, test)]
     if shapes_of[0] != shapes_of[1]:
         raise errors.InputError(
@@ -101,10 +103,7 @@ def check_splits(train: Batch, test: Batch) -> None:
 def _check_values(name: str, array: np.ndarray) -> None:
     if array.dtype.kind not in "biuf" or not array.size:
         raise errors.InputError(f"{name} must hold numbers, not {array.dtype} {array.shape}.")
-    # JAX computes in 32 bits, and would wrap or overflow silently.
-    limit = np.finfo(np.float32).max if array.dtype.kind == "f" else np.iinfo(np.int32).max
-    if not (-float(limit) <= float(array.min()) and float(array.max()) <= float(limit)):
-        example = np.argwhere(~(np.abs(array.astype(float)) <= limit))[0][0]
+    if (example := mapped.first_unusable(array)) is not None:
         raise errors.InputError(f"{name} has a NaN, infinite or huge value in example {example}.")
 
 

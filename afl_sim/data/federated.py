@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
+from afl_sim.data import mapped
 from afl_sim.data.dataset import Batch, check_splits
 from afl_sim.data.holdouts import deal_test_examples
 
@@ -53,9 +54,9 @@ class Data:
         check_splits(train, test)
         if server is not None:
             check_splits(train, server)
-        self.server = server
-        self.train = {key: np.ascontiguousarray(array) for key, array in train.items()}
-        self.test = {key: np.ascontiguousarray(array) for key, array in test.items()}
+        self.server = server and {key: array[:] for key, array in server.items()}  # in memory
+        self.train = {key: mapped.contiguous(array) for key, array in train.items()}
+        self.test = {key: mapped.contiguous(array) for key, array in test.items()}
         self.clients = np.asarray(clients)
         self.preprocess = preprocess or (lambda batch: batch)
         self.augment, self.class_names, self.feature_names = augment, class_names, feature_names
@@ -73,7 +74,7 @@ class Data:
         self.validation_clients: np.ndarray | None = None
         if validation is not None:
             check_splits(train, validation)
-            self.validation = {key: np.asarray(array) for key, array in validation.items()}
+            self.validation = {key: mapped.contiguous(array) for key, array in validation.items()}
             self.validation_clients = self._owners(validation, validation_clients, "validation")
         if test_clients is not None:
             self.test_clients = self._owners(test, test_clients, "test")

@@ -4,6 +4,8 @@ import dataclasses
 import pathlib
 from typing import Any
 
+import numpy as np
+
 from afl_sim.base import errors, tables
 from afl_sim.data import client_files, folders
 from afl_sim.data.dataset import Dataset, check_splits, naming
@@ -21,7 +23,8 @@ def read(path: tables.Path, **options: Any) -> Dataset:
             with `seed` for the split. `tokenize` is `texts -> lists of ids`, in place of
             characters. `numeric_labels=True` keeps labels that are numbers as they are, for
             regression. With False, an `.npz` may also spell its classes as -1 and 1, as one-hot
-            rows, or in the shape (n, 1).
+            rows, or in the shape (n, 1). `default_image_size` is `() -> image_size`, and is
+            called for images only.
     """
     own, path = Options(**options), pathlib.Path(path).expanduser()
     if not path.exists():
@@ -30,11 +33,20 @@ def read(path: tables.Path, **options: Any) -> Dataset:
     if kind == folders.TABLE:
         from afl_sim.data.tabular.examples import from_table
 
-        return from_table(path, own)
-    if path.is_dir() and kind != folders.IDX:
+        dataset = from_table(path, own)
+        if own.image_size and not (dataset.encoding and "side" in dataset.encoding["columns"][0]):
+            raise errors.ArgumentError("image_size", f"is set, but {path} has no column of images.")
+        return dataset
+    if own.image_size and kind != folders.IMAGES:
+        raise errors.ArgumentError("image_size", f"is set, but {path} holds arrays.")
+    if files:
         dataset = client_files.read_clients(path, files, kind, own)
     elif own.text_column:
         raise errors.ArgumentError("text_column", f"is set, but {path} holds arrays.")
+    elif kind == folders.IMAGES:
+        from afl_sim.data.images import read_images
+
+        dataset = read_images(path, own)
     elif kind == folders.IDX:
         dataset = read_idx_folder(path)
     else:
@@ -44,9 +56,23 @@ def read(path: tables.Path, **options: Any) -> Dataset:
     public = read(own.reference, **options | {"reference": None})
     with naming(own.reference):
         check_splits(public.train, dataset.test)
-    return dataclasses.replace(dataset, reference=public.train)
+    reference = public.train
+    if kind == folders.IMAGES and public.class_names:  # a label of another class is -1
+        codes = {name: code for code, name in enumerate(dataset.class_names or ())}
+        labels = np.array([codes.get(name, -1) for name in public.class_names])
+        reference = {**reference, "y": labels[reference["y"]]}
+    return dataclasses.replace(dataset, reference=reference)
 
 
 def is_table(path: tables.Path | None) -> bool:
     """Whether `read` takes it for rows and columns."""
-    return bool(path) and folders.survey(pathlib.Path(str(path)).expanduser())[0] == folders.TABLE
+    return bool(path) and _kind(path) == folders.TABLE
+
+
+def may_draw_split(path: tables.Path) -> bool:
+    """Whether what `read` gives may depend on the seed."""
+    return _kind(path) in (folders.TABLE, folders.IMAGES)
+
+
+def _kind(path: tables.Path | None) -> str:
+    return folders.survey(pathlib.Path(str(path)).expanduser())[0]

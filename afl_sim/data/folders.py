@@ -1,13 +1,19 @@
 """Which format a path holds, and which of its files are for training and for testing."""
 
+import os
 import pathlib
 import re
+from collections.abc import Iterator
 
 from afl_sim.base import errors, tables
 
 IDX, LEAF, HDF5, NPZ, TABLE = "idx", "leaf", "hdf5", "npz", "table"
+IMAGES, NPY = "images", "npy"
 SPLITS = ("train", "test", "validation", "valid", "val", "dev")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECASE)
+_IMAGE = re.compile(r"[^.].*\.(png|jpe?g|jfif|bmp|gif|webp|tiff?|p[bgp]m)", re.IGNORECASE)
+_HIDDEN = (".", "__MACOSX", "@eaDir")
+_MAX_DEPTH = 6  # which also ends a loop of links
 
 
 def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
@@ -17,10 +23,14 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
             raise errors.InputError(f"{path}: give the folder that holds *train.h5 and *test.h5.")
         if kind == LEAF:
             raise errors.InputError(f"{path}: for LEAF, give the folder with train and test.")
+        if path.suffix.lower() == ".npy":
+            raise errors.InputError(f"{path}: give the folder with x_train.npy and the others.")
         return kind, {}
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "~$")))
     if any("ubyte" in entry.name.lower() and entry.is_file() for entry in entries):
         return IDX, {}
+    if any(entry.name.lower() == "x_train.npy" for entry in entries):
+        return NPY, {}
     inner = [entry for entry in entries if entry.name.lower() in SPLITS and entry.is_dir()]
     found: dict[str, dict[pathlib.Path, str | None]] = {}
     for file in [file for own in inner for file in sorted(own.iterdir())] or entries:
@@ -28,13 +38,17 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
             words = _SPLIT_WORD.findall(file.parent.name if inner else file.name)
             format_ = tables.kind_of(file) if own == TABLE else own
             found.setdefault(str(format_), {})[file] = words[-1].lower() if words else None
+    has_arrays = found.keys() & {LEAF, HDF5, NPZ, "parquet"}
+    if not has_arrays and _has_classes_of_images(path, sum(map(len, found.values()))):
+        return IMAGES, {}
     if len(found) > 1:
         found.pop("json", None)  # which then describes the other files
     if len(found) != 1:
         seen = " and ".join(next(iter(files)).name for files in found.values()) or "none"
         raise errors.InputError(
             f"{path}: needs files of one format, and has {seen}. Those are the four IDX files, "
-            "tables, *train.h5 and *test.h5, or folders train and test with JSON or .npz."
+            "tables, *train.h5 and *test.h5, folders train and test with JSON or .npz, "
+            "x_train.npy and the like, or images in a folder for each class."
         )
     ((kind, files),) = found.items()
     kind, splits = kind if kind in (LEAF, HDF5, NPZ) else TABLE, set(files.values())
@@ -46,6 +60,32 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
         if stray := [file for file, split in files.items() if not split]:
             raise errors.InputError(f"{stray[0]}: is for neither train nor test. Move it away.")
     return kind, files
+
+
+def walk(folder: pathlib.Path, *within: str) -> Iterator[tuple[tuple[str, ...], bool]]:
+    """In order, each file's path as its parts, and whether it is named like an image."""
+    with errors.reading(place := folder.joinpath(*within), "a folder"), os.scandir(place) as listed:
+        entries = sorted((entry.name, entry.is_dir()) for entry in listed)
+    for name, is_folder in entries:
+        if is_folder and not name.startswith(_HIDDEN) and len(within) < _MAX_DEPTH:
+            yield from walk(folder, *within, name)
+        else:
+            yield (*within, name), not is_folder and bool(_IMAGE.fullmatch(name))
+
+
+def _has_classes_of_images(folder: pathlib.Path, num_tables: int) -> bool:
+    """Tables may have a folder of plots beside them, and images a table of labels."""
+    places = (parts[:-1] for parts, is_image in walk(folder) if is_image and parts[1:])
+    classes = set()
+    try:
+        for count, place in enumerate(places, 1):
+            classes.add(place[-1].lower())
+            if count > num_tables and len(classes) > 1 and classes - set(SPLITS):
+                return True
+    except errors.InputError:
+        if not num_tables:
+            raise
+    return False
 
 
 def _kind(file: pathlib.Path) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import errors
+from afl_sim.data import mapped
 from afl_sim.data.dataset import Dataset, Notes
 
 _UNEVEN = 20  # the ratio of two channels' magnitudes at which one scale cannot serve both
@@ -36,7 +37,9 @@ def reshaped(dataset: Dataset, shape: Sequence[int]) -> Dataset:
 
 def _with_x(dataset: Dataset, change: Callable[[np.ndarray], np.ndarray]) -> Dataset:
     parts = {name: getattr(dataset, name) for name in ("train", "test", "reference")}
-    changed: dict[str, Any] = {k: s and {**s, "x": change(s["x"])} for k, s in parts.items()}
+    changed: dict[str, Any] = {
+        name: own and {**own, "x": mapped.viewed(own["x"], change)} for name, own in parts.items()
+    }
     return dataclasses.replace(dataset, **changed)
 
 

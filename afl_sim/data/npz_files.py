@@ -1,4 +1,4 @@
-"""A dataset from an `.npz` archive of arrays."""
+"""A dataset from an `.npz` archive of arrays, or from a folder of `.npy` files."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import cells, errors
+from afl_sim.data import mapped
 from afl_sim.data.dataset import (
     Dataset,
     Notes,
@@ -22,9 +23,30 @@ from afl_sim.data.dataset import (
 _REQUIRED = ["x_train", "y_train", "x_test", "y_test"]
 
 
+class _Folder:
+    """Gives `.npy` files as an archive gives its arrays. Only the inputs may stay mapped."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        arrays = (file for file in sorted(path.iterdir()) if file.suffix.lower() == ".npy")
+        self._paths = {file.stem: file for file in arrays if not file.name.startswith(".")}
+        self.files = list(self._paths)
+
+    def __getitem__(self, name: str) -> Any:
+        path = self._paths[name]
+        if name.lower() in ("x_train", "x_test"):
+            return mapped.load(path)
+        with errors.reading(path, "an .npy file of a plain array"):
+            errors.check_size(path, path.stat().st_size)
+            return np.array(np.lib.format.open_memmap(path, "r"))
+
+
 @contextlib.contextmanager
 def opened(path: pathlib.Path) -> Iterator[tuple[Any, dict[str, str]]]:
     """The archive, and its arrays' names by their lower case."""
+    if path.is_dir():
+        folder = _Folder(path)
+        yield folder, {key.lower(): key for key in folder.files}
+        return
     with errors.reading(path, "an .npz archive of plain arrays"):
         with zipfile.ZipFile(path) as archive:
             errors.check_size(path, sum(member.file_size for member in archive.infolist()))

@@ -12,6 +12,7 @@ from afl_sim.base import cells, errors, tables
 Names = str | Sequence[str]  # of columns; in one string, separated by commas
 TEST_FRACTION = errors.number(0, 0.99, above=True)
 LENGTH = errors.whole(1, 100_000)
+IMAGE_SIZE = errors.whole(1, 4096)
 MISSING = errors.one_of(["mean", "drop"])
 NAME = errors.Accepts("a name", lambda v: isinstance(v, str) and v.strip() != "")
 NAME_OR_OFF = NAME | errors.Accepts("false", lambda v: v is False)
@@ -41,6 +42,8 @@ class Options:
     reference: tables.Path | None = None
     window: int | None = None
     sequence_length: int | None = None
+    image_size: int | None = None
+    default_image_size: Callable[[], int] | None = None
     numeric_labels: Any = None
     seed: int = 0
     tokenize: Callable[[Sequence[str]], Sequence[Sequence[int]]] | None = None
@@ -48,6 +51,7 @@ class Options:
     def __post_init__(self) -> None:
         TEST_FRACTION.check(test_fraction=self.test_fraction)
         (LENGTH | errors.NONE).check(window=self.window, sequence_length=self.sequence_length)
+        (IMAGE_SIZE | errors.NONE).check(image_size=self.image_size)
         (MISSING | errors.NONE).check(missing=self.missing)
         if not self.text_column and not self.label_column:
             raise errors.ArgumentError("label_column", f"must be {COLUMNS.words}.")
@@ -61,6 +65,12 @@ class Options:
             if name := getattr(self, f"{role}_column"):
                 setattr(self, f"{role}_column", cells.tidy(name).lower())
         self.floats = jax.dtypes.canonicalize_dtype(float)
+
+    def side_of_images(self) -> int | None:
+        """Only for data that are images, as the default may need a download."""
+        if self.image_size:
+            return int(self.image_size)
+        return self.default_image_size() if self.default_image_size else None
 
 
 def column_names(given: Names | None, known: Collection[str] = ()) -> list[str]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from afl_sim.data import mapped
 from afl_sim.data.dataset import Batch
 from afl_sim.data.layouts import real_steps
 
@@ -21,8 +22,9 @@ def standardize(
     images that have no channel axis. `channels` says that the last of three axes holds channels,
     as in sensor windows of the shape (n, time, channels). With `padding` as `start` or `end`, the
     zeros on that side of each sequence stay zeros, and do not count. `skip` is true for each
-    column that stays as it is.
+    column that stays as it is. Of an `x` that `read` has mapped, a sample is measured.
     """
+    x = mapped.sample(x)
     width = 1 if (x.ndim == 3 and not channels) or (x.ndim == 2 and padding) else x.shape[-1]
     rows = (x[real_steps(x, padding)] if padding else x).reshape(-1, width)
     if rows.dtype == np.uint8:

@@ -4,6 +4,7 @@ import jax
 
 from afl_sim.base.records import count_bytes, host
 from afl_sim.clients.client import count_steps
+from afl_sim.data.mapped import Mapped
 from afl_sim.drivers import tuning
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host.kernels import example_bytes
@@ -21,9 +22,11 @@ def peak_bytes(engine: Engine, versions: int, clients_seen: int) -> float:
         for tree in engine.parts.shapes
     )
     state = versions * snapshot + clients_seen * of_client + buffer
+    examples = jax.tree.leaves((data.train, data.test, data.validation))
+    held = [own.rows if isinstance(own, Mapped) else own for own in examples]
     fixed = (
         _BASE_BYTES
-        + count_bytes((data.train, data.test, data.validation, engine.parts.training.task.frozen))
+        + count_bytes((held, engine.parts.training.task.frozen))
         + _CLIENT_BYTES * data.num_clients
     )
     if engine.home != host():

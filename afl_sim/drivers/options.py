@@ -9,6 +9,7 @@ import jax
 from afl_sim.base import errors
 from afl_sim.base.records import Record, count_bytes
 from afl_sim.core.parts import Parts
+from afl_sim.data import mapped
 from afl_sim.drivers import fitting, machines, tuning
 from afl_sim.drivers.host.kernels import Kernels
 from afl_sim.drivers.sharing import KernelCache
@@ -69,11 +70,23 @@ def _has_several_hosts(wish: Execution) -> bool:
     return any(d.process_index != jax.process_index() for d in wish.devices or jax.devices())
 
 
+def _is_mapped(parts: Parts) -> bool:
+    data = parts.training.data
+    return mapped.is_among((data.train, data.test, data.validation))
+
+
 def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
     """The wish with every choice made."""
     (PARALLEL_CLIENTS | errors.NONE).check(parallel_clients=wish.parallel_clients)
     devices, device = list(wish.devices or jax.devices()), local_device(wish)
     several_hosts, batched = _has_several_hosts(wish), is_batched(wish)
+    if _is_mapped(parts):
+        if wish.batched or wish.compiled or several_hosts:
+            raise errors.ArgumentError(
+                "compiled" if wish.compiled else "batched",
+                "would put all examples on the device, but they are mapped from disk.",
+            )
+        batched = False
     if several_hosts and not batched:
         raise errors.ArgumentError("batched", "must not be false on several hosts.")
     if wish.state_on_device and not batched:
@@ -104,6 +117,8 @@ def is_worth_compiling(parts: Parts, kernels: Kernels) -> bool:
     """By shapes alone, or results would not repeat."""
     schedule, (snapshot, buffer, of_client) = parts.schedule, map(count_bytes, parts.shapes)
     if schedule.traits.may_set_steps or parts.step.is_sized(parts.shapes.buffer.aggregator):
+        return False
+    if _is_mapped(parts):
         return False
     if not kernels.is_small or kernels.operations > tuning.MAX_JOB_OPERATIONS_IN_A_SCAN:
         return False

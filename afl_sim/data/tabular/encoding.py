@@ -65,7 +65,8 @@ def fit_whole(column: pd.Series, options: Options) -> Column:
     """For the one column that is the whole input: of texts, images or lists."""
     own: Column = {"name": column.name, "kind": "array", "features": []}
     if not options.text_column:
-        return own
+        side = isinstance(column.iloc[0], bytes | dict) and options.side_of_images()
+        return own | {"side": side} if side else own
     if not (longest := max(len(cell.encode(errors="replace")) for cell in cells.text(column))):
         cells.fail(column, 0, "is empty, and so is every other text")
     if options.tokenize:
@@ -142,7 +143,8 @@ def transform(
             return text.as_tokens(texts, length, options.tokenize, notes)
         return text.as_bytes(texts, length, notes)
     if columns[0]["kind"] == "array":
-        return as_array(table[columns[0]["name"]], floats, columns[0].get("shape"))
+        own = columns[0]
+        return as_array(table[own["name"]], floats, own.get("shape"), own.get("side"))
     order = {name: place for place, name in enumerate(feature_names(columns))}
     errors.check_size(table.index[0][0], 8 * len(table) * len(order))
     x = np.empty((len(order), len(table)), floats)
@@ -202,13 +204,17 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
 
 
-def as_array(column: pd.Series, floats: Any, shape: list[int] | None = None) -> np.ndarray:
+def as_array(
+    column: pd.Series, floats: Any, shape: list[int] | None = None, side: int | None = None
+) -> np.ndarray:
     """Of lists, or of images as Hugging Face stores them. One with colours makes all RGB."""
     if not isinstance(column.iloc[0], bytes | dict):
         with errors.reading(column.index[0][0], f"lists of one shape in {column.name!r}"):
             x = np.array([np.stack(row) if np.ndim(row[0]) else row for row in column])
         return x.astype(floats) if x.dtype == np.float64 else x
-    from PIL import Image
+    from PIL import Image, ImageOps
+
+    from afl_sim.data.images import MIXED, is_grey, pixels
 
     mode, images = "RGB" if shape and shape[-1] == 3 else "L", None
     for row, ((file, number), cell) in enumerate(column.items()):
@@ -216,15 +222,15 @@ def as_array(column: pd.Series, floats: Any, shape: list[int] | None = None) -> 
             if not (content := cell.get("bytes") if isinstance(cell, dict) else cell):
                 raise ValueError("it has no bytes, and a path is not followed")
             image = Image.open(io.BytesIO(content))
-            if image.mode[0] in "IF":
-                raise ValueError(f"its mode is {image.mode}, and not of 8 bits")
-            if not shape and image.mode not in ("1", "L", "LA"):
-                return as_array(column, floats, [3])
-            pixels = np.atleast_3d(np.asarray(image.convert(mode)))
+            if not shape and not is_grey(image):
+                return as_array(column, floats, [3], side)
+            # Without a side they are taken as stored, which is what runs have digests of.
+            own = pixels(ImageOps.exif_transpose(image) if side else image, mode, side)
             if images is None:
-                errors.check_size(file, 2 * len(column) * pixels.size)
-                images = np.empty((len(column), *pixels.shape), np.uint8)
-            if pixels.shape != images.shape[1:]:
-                raise ValueError(f"its shape is {pixels.shape}, and others' {images.shape[1:]}")
-            images[row] = pixels
+                errors.check_size(file, 2 * len(column) * own.size)
+                images = np.empty((len(column), *own.shape), np.uint8)
+            if own.shape != images.shape[1:]:
+                shapes = f"its shape is {own.shape}, and others' {images.shape[1:]}"
+                raise ValueError(f"{shapes}. {MIXED}")
+            images[row] = own
     return np.asarray(images)

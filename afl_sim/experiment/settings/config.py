@@ -163,6 +163,7 @@ class DataConfig(Section):
     encoding: str = _setting("utf-8", options.NAME)
     missing: str | None = _setting(None, options.MISSING)
     channel_axis: int | None = _setting(None, errors.whole(-8, 8))
+    image_size: int | None = _setting(None, options.IMAGE_SIZE)
     example_shape: Mixed = _setting(None, _SHAPE)
     text_column: str | None = _setting(None, options.NAME)
     prompt_column: str | None = _setting(None, options.NAME)
@@ -535,7 +536,7 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "unless model.loss is mse or mae", "data.standardize_labels"
     if config.data.path is None:
         yield "without data.path", "data.text_column data.sequence_length data.reference"
-        yield "without data.path", "data.prompt_column"
+        yield "without data.path", "data.prompt_column data.image_size"
     if not files.is_table(config.data.path):
         of_tables = "ignore_columns keep_columns column_names missing group_column time_column"
         yield "unless data.path is a table", within(f"{of_tables} window encoding", "data")

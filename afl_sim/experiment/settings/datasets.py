@@ -29,7 +29,7 @@ def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
     source, model = config.data, config.model
     names = (field.name for field in dataclasses.fields(source))
     inputs = [getattr(source, name) for name in names if name not in _NOT_READ.split()]
-    drawn = files.is_table(source.path) if source.path else source.name in DRAWN
+    drawn = files.may_draw_split(source.path) if source.path else source.name in DRAWN
     inputs += [_seed(config), config.num_clients] if drawn else [None, None]
     inputs += model.loss, bool(model.task), model.ignore_label, pretrained_source(model)
     inputs += model.name, bool(model.module), is_torch(model.module)
@@ -76,6 +76,8 @@ def _arguments(config: Config) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(Options))
     own = {name: getattr(config.data, name) for name in names if hasattr(config.data, name)}
     source = pretrained_source(config.model)
+    if source and config.model.name == "transformers":
+        own["default_image_size"] = functools.partial(hub.image_size, source)
     return own | {"seed": _seed(config), "tokenize": source and hub.Tokenizer(source)}
 
 

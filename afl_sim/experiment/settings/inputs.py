@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.data import Dataset, layouts, preprocessing
+from afl_sim.data import Dataset, layouts, mapped, preprocessing
 from afl_sim.data.dataset import Batch, Notes
 from afl_sim.experiment.settings.config import Config
 from afl_sim.models import ends
@@ -52,7 +52,7 @@ def find_ids(make_task: Callable[[Any], Task], train: Batch, standardize: bool) 
     whole = _whole_columns(x[:100])
     if not whole.any():
         return whole
-    whole = _whole_columns(x)
+    whole = _whole_columns(mapped.sample(x))
     try:
         loss, arguments = _as_function(make_task(np.float32), train, np.float32)
         is_discrete = ends.converts(loss, *arguments)
@@ -148,6 +148,8 @@ def choose_scaling(
             "means and deviations would come from the clients' rows. Give public rows as "
             "data.reference, or scale the data by public figures and set it to False",
         )
+    if isinstance(x, mapped.Mapped):
+        notes.add("The inputs are mapped from disk, and standardised by a sample of them.")
     if ids.any():
         names = np.array(dataset.feature_names or [f"column {i}" for i in range(len(ids))])
         notes.add(f"The model takes {', '.join(names[ids]):.200} as ids, which are not scaled.")
@@ -173,4 +175,4 @@ def choose_scaling(
 def _is_the_data(x: np.ndarray, dataset: Dataset) -> bool:
     train, test = dataset.train["x"], dataset.test["x"]
     same_size = len(x) in (len(train), len(train) + len(test))
-    return same_size and set(map(bytes, train)) <= set(map(bytes, x))
+    return same_size and not set(map(bytes, mapped.sample(train))).difference(map(bytes, x))

@@ -15,6 +15,7 @@ from afl_sim.base.cells import TRUTH
 from afl_sim.base.tracing import traced
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import MAX_CLASSES, Notes
+from afl_sim.data.mapped import Mapped
 from afl_sim.data.text import PADDING_LABEL
 from afl_sim.experiment.settings import targets
 from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig, values
@@ -289,8 +290,12 @@ def _are_classes(model: ModelConfig, dataset: Dataset) -> bool:
 
 
 def _is_whole(dataset: Dataset, key: str) -> bool:
-    arrays = dataset.train[key], dataset.test[key]
-    return all(a.dtype.kind != "f" or not ((a[:100] % 1).any() or (a % 1).any()) for a in arrays)
+    return all(
+        a.is_whole
+        if isinstance(a, Mapped)
+        else a.dtype.kind != "f" or not ((a[:100] % 1).any() or (a % 1).any())
+        for a in (dataset.train[key], dataset.test[key])
+    )
 
 
 def _cast(dataset: Dataset, key: str, dtype: Any) -> Dataset:

@@ -15,6 +15,7 @@ import numpy as np
 import afl_sim
 from afl_sim.base import errors
 from afl_sim.data import Data
+from afl_sim.data.mapped import Mapped
 from afl_sim.drivers.machines import count_cores
 from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION
 from afl_sim.experiment.settings.build import Built
@@ -108,7 +109,7 @@ def digest_data(data: Data) -> str:
     examples = *data.train.values(), *data.test.values(), *(data.validation or {}).values()
     for array in (*examples, data.clients.astype(np.int64)):
         digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.data)
+        digest.update(array.identity() if isinstance(array, Mapped) else array.data)
     return digest.hexdigest()
 
 

@@ -12,7 +12,7 @@ from afl_sim.experiment.sweeping.choosing import Outcome
 
 _OF_EXAMPLES = (
     "data.name data.path data.label_column data.text_column "
-    "data.prompt_column data.split_column data.test_fraction "
+    "data.prompt_column data.split_column data.test_fraction data.image_size "
     "data.missing data.synthetic_alpha data.synthetic_beta data.synthetic_features "
     "data.group_column data.time_column data.window data.synthetic_examples model.ignore_label"
 )
