@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Times the standard job in afl_sim and its peers, and prints Markdown tables.
 
-Needs Linux, an idle machine, and Fashion-MNIST's IDX files. Contenders take turns, and each
-figure is the median of the repeats. pfl and FedJAX are installed once, each in an environment
-of its own.
+Needs Linux, an idle machine, the extra `torch`, and Fashion-MNIST's IDX files. Contenders take
+turns, and each figure is the median of the repeats. pfl and FedJAX are installed once, each in an
+environment of its own.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def count_operations(examples: int, layers: list[int]) -> int:
 
 
 def stock(options: argparse.Namespace) -> None:
-    torch, rows = [peer("pfl", options.environments)[0], str(HERE / "benchmarks/peer_torch.py")], []
+    torch, rows = [sys.executable, str(HERE / "benchmarks/peer_torch.py")], []
     ours = [sys.executable, str(HERE / "benchmarks/stock.py")]
     for model in options.models:
         commands = {"ours": [*ours, model], "torch": [*torch, model]}
@@ -162,7 +162,7 @@ def against_baseline(part: str, options: argparse.Namespace) -> None:
     """The two take turns, each going first in half of them, and a ratio is the median of pairs."""
     ours = [sys.executable, str(HERE / "benchmarks/stock.py")] if part == "stock" else OURS
     cases = {
-        "stock": {model: [model] for model in options.models},
+        "stock": {model: [model] for model in options.models if not model.startswith("torch_")},
         "population": {"a million clients": ["population", str(10**6)]},
         "sweep": {"45 cells": []},
     }.get(part) or {

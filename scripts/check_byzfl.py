@@ -33,7 +33,7 @@ def sent(name: str, gradients: np.ndarray) -> np.ndarray:
 
 
 def pairs(rows: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    clipping = byzfl.CenteredClipping(m=np.zeros(WIDTH), L=1, tau=5.0)
+    clipping = byzfl.CenteredClipping(L=1, tau=5.0)
     return {
         # Theirs flips the honest mean, which our attacker is given as its own gradient.
         "sign_flip": (sent("sign_flip", rows), byzfl.SignFlipping()(rows)),

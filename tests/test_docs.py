@@ -1,7 +1,7 @@
 """The manual's examples and the notebooks run."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 import runpy
@@ -36,6 +36,8 @@ def test_examples_run(page, tmp_path, monkeypatch, optimized):
     for language, file, code in blocks(page):
         if file:
             (tmp_path / file).write_text(code)
+            continue
+        if "from torch" in code and not importlib.util.find_spec("torch"):
             continue
         if language == "python":
             exec(code, namespace)
@@ -79,7 +81,8 @@ def test_the_reference_has_every_public_name_and_the_citation_this_version():
 
 
 def test_docstring_examples_run():
-    names = [module.name for module in pkgutil.walk_packages(afl.__path__, "afl_sim.")]
+    modules = pkgutil.walk_packages(afl.__path__, "afl_sim.", onerror=lambda name: None)
+    names = [module.name for module in modules if ".pytorch" not in module.name]  # an extra
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 5
     assert not any(result.failed for result in results)

@@ -26,6 +26,8 @@ STOCK = {  # the batch, the rounds that are timed, and the side and channels of 
     "mobilenet_v2": (32, 1, 32, 3),
     "lstm": (10, 2, 80, 0),
     "transformer": (16, 2, 64, 0),
+    "torch_cnn": (32, 4, 32, 3),  # these two are the same PyTorch module on both sides
+    "torch_minilm": (8, 1, 32, 0),
 }
 
 
@@ -46,6 +48,8 @@ def load(folder: str) -> tuple[np.ndarray, np.ndarray]:
 def stock_examples(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Random images, or random texts."""
     rng, (_, _, side, channels) = np.random.default_rng(0), STOCK[model]
+    if model == "torch_minilm":
+        return rng.integers(30_000, size=(count, side)), rng.integers(2, size=count)
     if not channels:
         return rng.integers(90, size=(count, side)), rng.integers(90, size=(count, side))
     x = rng.standard_normal((count, side, side, channels), np.float32)

@@ -111,9 +111,9 @@ def gains() -> None:
         "depthwise": (conv(8, 96, 96, 3, 1, 96), "conv_general_dilated"),
         "recurrence": (lstm, "scan"),
         "its blocks": (lstm, {"BLOCK_WIDTH": 10**6}),
-        "few outputs": ((Few(), (BATCH, 784)), "dot_general 0"),
-        "a gradient's products": ((nnx.Linear(128, 512, rngs=rngs), (1024, 128)), "dot_general 1"),
-        "sums as products": ((nnx.BatchNorm(32, rngs=rngs), (BATCH, 32, 32, 32)), "reduce_sum 0"),
+        "few outputs": ((Few(), (500, 784)), "dot_general 0"),
+        "a gradient's products": (lstm, "dot_general 1"),
+        "sums as products": ((nnx.Linear(128, 512, rngs=rngs), (16, 64, 128)), "reduce_sum 1"),
         "split sums": (norm, "reduce_sum 1"),
     }
     for name, (layer, off) in cases.items():

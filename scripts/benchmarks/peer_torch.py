@@ -87,7 +87,29 @@ def mobilenet_v2() -> list[nn.Module]:
     return [*layers, nn.Dropout(0.2), nn.Linear(1280, 10)]
 
 
+def torch_cnn() -> list[nn.Module]:
+    return [
+        nn.BatchNorm2d(own.num_channels) if isinstance(own, nn.GroupNorm) else own for own in cnn()
+    ]
+
+
+class MiniLM(nn.Module):
+    def __init__(self) -> None:
+        import peft
+        import transformers
+
+        super().__init__()
+        load = transformers.AutoModelForSequenceClassification.from_pretrained
+        model = load("sentence-transformers/all-MiniLM-L6-v2").train()
+        self.model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8))
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=ids).logits
+
+
 def network(name: str) -> nn.Module:
+    if name == "torch_minilm":
+        return MiniLM()
     if name == "transformer":
         return Decoder()
     if layers_of := globals().get(name.removesuffix("_16")):

@@ -1,5 +1,7 @@
 """Models as users write them, with Flax's own layers: stock.py MODEL."""
 
+import functools
+import importlib
 import itertools
 import sys
 import time
@@ -64,8 +66,11 @@ def main(name: str) -> None:
     batch_size, rounds, *_ = job.STOCK[name]
     x, y = job.stock_examples(name, 300 * 20)
     work = {"epochs": 1} if name == "2nn" else {"steps": 5}
+    model = functools.partial(network, name)
+    if name.startswith("torch_"):
+        model = importlib.import_module("peer_torch").network(name)
     sim = afl.Simulation(
-        afl.flax_task(lambda rngs: network(name, rngs)),
+        afl.flax_task(model, x.shape[1:], input_dtype=x.dtype),
         afl.Data({"x": x, "y": y}, {"x": x[:10], "y": y[:10]}, np.arange(len(x)) % 20),
         afl.timing.asynchronous(afl.timing.Clocks(20), job.BUFFER),
         afl.algorithms.fedbuff(afl.Client(**work, batch_size=batch_size, learning_rate=0.01)),
