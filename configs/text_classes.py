@@ -14,6 +14,6 @@ def get_config() -> afl.Config:
     config.model.name, config.model.lora_rank = "transformers", 8
     config.model.pretrained = "sentence-transformers/all-MiniLM-L6-v2"
     config.client.steps, config.client.batch_size = 4, 8
-    config.client.optimizer, config.client.learning_rate = "adam", 3e-3
+    config.client.optimizer, config.client.learning_rate = "adam", 2e-3
     config.algorithm.name, config.stop.rounds = "fedbuff", 20
     return config

@@ -264,8 +264,9 @@ def test_label_flip_and_speed_reach_only_the_attackers_and_metrics_leave_them_ou
     ("flags", "expected"),
     [
         ("schedule.mode=sync schedule.buffer_size=all algorithm.name=krum", "byzantine is 4,"),
-        ("schedule.buffer_size=15 attack.speed=2 algorithm.name=multi_krum", "byzantine is 5,"),
-        ("schedule.buffer_size=10 algorithm.name=trimmed_mean", "trim is 0.2,"),
+        ("schedule.buffer_size=15 attack.speed=2 algorithm.name=multi_krum", "byzantine is 7,"),
+        ("schedule.buffer_size=100 algorithm.name=multi_krum", "byzantine is 36,"),
+        ("schedule.mode=sync schedule.buffer_size=10 algorithm.name=trimmed_mean", "trim is 0.4,"),
         ("algorithm.name=basgd", "groups is 9,"),
     ],
 )

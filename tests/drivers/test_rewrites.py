@@ -1,7 +1,6 @@
 """Rewritten operations equal JAX's own, in their values and their first and second derivatives."""
 
 import functools
-
 import re
 
 import jax

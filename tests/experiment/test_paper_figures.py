@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import command
+from helpers import assert_same_run, command, small_flags
 
 import afl_sim as afl
 from afl_sim import sweep
+from afl_sim.experiment.sweeping import crew
 
 
 def test_the_picture_shows_medians_and_quartiles_and_needs_no_colour():
@@ -56,9 +57,22 @@ def test_steps_that_a_name_brings_cost_time_and_two_settings_make_a_grid(tmp_pat
     ended = command(*flags, "--config.stop.rounds=2", f"--workdir={tmp_path}", module=sweep)
     assert not ended.returncode, ended.stderr
     assert all(afl.load_run(own).config.schedule.latency_per_step for own in tmp_path.glob("alg*"))
+    assert "compare by stop.time" in pd.read_csv(tmp_path / "comparison.csv").notes[0]
     grid = pd.read_csv(tmp_path / "grid.csv", index_col="algorithm.name")
     (folder,) = tmp_path.glob("*asgd*=10,*")
     assert grid.index.tolist() == ["asgd", "fedbuff"]
     assert grid.loc["asgd", "alpha=10"] == pytest.approx(
         afl.load_run(folder).metrics.test_accuracy.iloc[-1]
     )
+
+
+@pytest.mark.slow
+def test_cells_that_another_process_ran_equal_their_lone_runs(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(crew, "size", lambda cells: 2)
+    flags = [*small_flags(tmp_path), "--config.eval_every=4"]
+    with caplog.at_level("INFO"):
+        ended = command(*flags, "--vary=seed=0,1", f"--workdir={tmp_path}/sweep", module=sweep)
+    assert not ended.returncode and "1 of the cells run in other processes" in caplog.text
+    assert "Cell 1 of 1: seed=0" in caplog.text and ": seed=1" not in caplog.text
+    command(*flags, "--config.seed=1", f"--workdir={tmp_path}/alone")
+    assert_same_run(tmp_path / "alone", tmp_path / "sweep/seed=1")

@@ -16,6 +16,7 @@ from afl_sim.core.counts import BEFORE_ANY_ROUND, Row
 from afl_sim.core.evaluation import TEST, VALIDATION
 from afl_sim.core.parts import Parts
 from afl_sim.core.state import State
+from afl_sim.data import mapped
 from afl_sim.data.dataset import Batch
 from afl_sim.drivers import sharing
 from afl_sim.drivers.scan import stretches
@@ -74,6 +75,10 @@ class Plan(Record):
 
 def make(parts: Parts, rounds: int | None, time: float | None, after: State | None) -> Plan:
     _refuse_host_metrics(parts)
+    if mapped.is_among(examples_of(parts)):
+        raise errors.InputError(
+            "A scan holds all examples in memory, and these are mapped. Use sim.run."
+        )
     try:
         start = after or _opening(parts)
         events = list(events_of(parts.schedule, start.arrivals, rounds, time))
@@ -195,6 +200,10 @@ def stack_plans(plans: Sequence[Plan]) -> Plan:
     if not origins or any(own.is_stacked or own.start.arrivals for own in origins):
         raise errors.ArgumentError("plans", "must come from sim.plan, without after.")
     first, layouts = origins[0], [own.layout for own in origins]
+    if first.parts.evaluator.settings.interval and len({own.rows for own in origins}) > 1:
+        raise errors.ArgumentError(
+            "plans", "must have rows at the same rounds: leave eval_interval out."
+        )
     if len({(own.rows, len(own.stretch.events), own.layout.may_stay_open) for own in origins}) > 1:
         raise errors.ArgumentError("plans", "must have the same rounds. Plan by rounds, not time.")
     for own in origins[1:]:
@@ -239,7 +248,11 @@ def require_alike(parts: Parts, other: Parts) -> None:
                 own.schedule.buffer_size,
             ),
             "rounds of varying size": own.schedule.traits.rounds_vary,
-            "client.steps, epochs or batch_size": (client.steps, client.epochs, client.batch_size),
+            "client.steps, epochs or batch_size. For full batches, give them one data.seed": (
+                client.steps,
+                client.epochs,
+                client.batch_size,
+            ),
             "privacy": own.accountant and own.accountant.terms,
             "attack. Give them one list of attack.clients": own.attack
             and (own.attack.name, sorted(own.attack.clients), own.attack.strength),

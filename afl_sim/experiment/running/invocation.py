@@ -64,6 +64,7 @@ class Invocation:
         self._best: Best | None = None
         self._peak: Row = {}  # the row with the highest test accuracy, to notice a collapse
         self._row: Row | None = None
+        self._rounds: dict[int, None] = {}  # those with a row, in order
         self._observers: list[Callable[[Row], object]] = []
         self.summary, self.stepped = folder.summary(), False
         self._earlier_seconds = self.summary["wall_seconds"] if self.summary else 0.0
@@ -132,7 +133,7 @@ class Invocation:
             self._state = self._state.replace(counts=self._state.counts._replace(totals=totals))
         self._rows = checkpoint.metrics
         for row in map(json.loads, self._rows.splitlines()):
-            self._row, self._peak = row, max(self._peak, row, key=summaries.accuracy)
+            self._remember(row)
         with contextlib.suppress(UnansweredError):  # which the checks below then find
             self._arrivals.extend(self._state.arrivals, self._state.answers)
         stored = checkpoint.record.get("schedule")  # format 1 has no such digest
@@ -258,15 +259,20 @@ class Invocation:
         patience, every = self._config.stop.patience, self._config.eval_every
         if not (patience and self._best and self._row):
             return False
-        if interval := self._config.eval_interval:
-            return bool(round((self._row["time"] - self._best.row["time"]) / interval) >= patience)
+        if self._config.eval_interval:  # a row that repeats a version is no new evaluation
+            *_, earliest = itertools.islice(reversed(self._rounds), patience)
+            return bool(earliest > self._best.row["round"])
         return bool(self._row["round"] - self._best.row["round"] >= patience * every)
 
     def _lacks_last_row(self) -> bool:
         return self._state.version > (self._row["round"] if self._row else 0)
 
-    def _record(self, row: Row) -> None:
+    def _remember(self, row: Row) -> None:
         self._row, self._peak = row, max(self._peak, row, key=summaries.accuracy)
+        self._rounds[row["round"]] = None
+
+    def _record(self, row: Row) -> None:
+        self._remember(row)
         score = functools.partial(summaries.score, self._deciding)
         is_better = self._best is None or score(row) > score(self._best.row)
         if self._sim.data.validation and is_better:

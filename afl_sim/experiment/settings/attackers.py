@@ -15,6 +15,7 @@ from afl_sim.core.attacked import check_clients
 from afl_sim.experiment.settings.config import Config
 
 _FRACTION = 0.2
+_CERTAINTY = 0.9999  # for one buffer, and a run has many
 
 
 def make(config: Config) -> Attack | None:
@@ -35,17 +36,23 @@ def make(config: Config) -> Attack | None:
 
 
 def defaults(config: Config, attack: Attack | None) -> dict[str, Any]:
-    """Of the algorithm's settings. f is the attackers' expected number in a buffer, rounded up."""
+    """Of the algorithm's settings. f is the most attackers that a buffer is likely to hold."""
     own, size = config.algorithm, config.schedule.buffer_size
     takes = {} if own.aggregator else declared(getattr(algorithms, str(own.name)))
     if not (attack and (count := len(attack.clients))):
         return {}
     found: dict[str, Any] = {"groups": min(2 * count + 1, config.num_clients)}
     is_sync = config.schedule.mode == "sync" and config.schedule.policy is None
-    rate = count * (1 if is_sync else config.attack.speed)
-    expected = math.ceil(size * rate / (rate + config.num_clients - count) - 1e-9)
+    likely = count
+    if not is_sync:  # then one attacker can take several places
+        from scipy.stats import binom
+
+        rate = count * config.attack.speed
+        likely = max(
+            1, int(binom.ppf(_CERTAINTY, size, rate / (rate + config.num_clients - count)))
+        )
     most = robust.withstood(size, own.premix, robust.KRUM_SPARE if own.name == "krum" else 1)
     if most > 0:
-        found["byzantine"] = min(expected, most)
+        found["byzantine"] = min(likely, most)
         found["trim"] = (found["byzantine"] if own.byzantine is None else own.byzantine) / size
     return {name: value for name, value in found.items() if name in takes}

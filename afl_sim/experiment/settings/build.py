@@ -164,6 +164,8 @@ def _warn_of_idle_settings(given: Config, config: Config) -> None:
         if found[path] is not False and not np.array_equal(found[path], defaults[path]):
             _log.warning("%s has no effect %s.", path, where)
     used = settings(resolved(given))
+    if config.client.epochs:
+        used["client.steps"] = f"{config.client.epochs} epochs"
     for path, value in brought_by_algorithm(config).items():
         if used[path] != value and (value, used[path]) != ("all", config.num_clients):
             facts = path, used[path], config.algorithm.name, value

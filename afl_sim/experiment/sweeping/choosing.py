@@ -28,8 +28,8 @@ class Outcome:
 
     @functools.cached_property
     def metrics(self) -> Any | None:
-        """Its rows, if it has finished and has any."""
-        finished = self.run and self.status == "finished" and len(self.run.metrics)
+        """Its rows, if it has finished and made a round."""
+        finished = self.run and self.status == "finished" and self.run.metrics["round"].any()
         return self.run.metrics if self.run and finished else None
 
     @property

@@ -2,10 +2,11 @@
 
 import collections
 import math
+import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from afl_sim.experiment.settings.config import settings
+from afl_sim.experiment.settings.config import brought_by_algorithm, settings
 from afl_sim.experiment.settings.datasets import DRAWN, pretrained_source
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.choosing import Outcome
@@ -32,16 +33,29 @@ def notes(groups: Sequence[Sequence[Outcome]], metric: str, last: int) -> list[s
     runs = [[o.run for o in group if o.run and o.metrics is not None] for group in groups]
     furthest = _furthest([_end(run) for own in runs for run in own])
     texts = []
-    for group, own, scored in zip(groups, runs, _scored_otherwise(runs, metric), strict=True):
+    compared = zip(_scored_otherwise(runs, metric), _shorter_in_time(runs), strict=True)
+    for group, own, (scored, shorter) in zip(groups, runs, compared, strict=True):
         faults = collections.Counter(outcome.fault(metric, last) for outcome in group)
         marks = [f"{n} of {len(group)} {fault}" for fault, n in faults.items() if fault]
         marks += _short(own, furthest, len(group))
+        marks += filter(None, [shorter])
         marks += _unsound(group, metric)
         marks += _of_earlier_releases(own)
         if scored:
             marks.append(f"scored with {', '.join(scored)}")
         texts.append("; ".join(marks))
     return texts
+
+
+def _shorter_in_time(runs: Sequence[Sequence[Run]]) -> list[str]:
+    """Where names bring their own schedules, equally many rounds are not equally long runs."""
+    configs = [own[0].config for own in runs if own]
+    if len({repr(brought_by_algorithm(config)) for config in configs}) < 2:
+        return [""] * len(runs)
+    ends = [[end.time for end in map(_end, own) if end.limit == "stop.rounds"] for own in runs]
+    times = [statistics.mean(own) if own else 0 for own in ends]
+    note = "ran until time {:.3g}, and another until {:.3g}: compare by stop.time"
+    return [note.format(time, max(times)) * (0 < time < 0.9 * max(times)) for time in times]
 
 
 def scoring(values: Mapping[str, Any], column: str) -> dict[str, Any]:

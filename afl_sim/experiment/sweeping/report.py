@@ -64,6 +64,8 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
     drawn = [curves(group, metric, view.last) for group in chosen]
     shortest = min((len(frame) for own in drawn for frame in own), default=view.last)
     caption = _caption(rows, metric, target, view, shortest)
+    if all(outcome.cell.config.schedule.latency_per_step for outcome in outcomes):
+        caption += " A job's time follows its local steps."
     if tuned_on:
         caption += _tuning_caption(outcomes, tuned_on)
     label = "tab:" + re.sub(r"[^A-Za-z0-9]+", "-", directory.absolute().name)
