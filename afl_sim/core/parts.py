@@ -194,7 +194,7 @@ def prepare_training(
     with jax.default_device(records.host()):
         model = records.as_arrays(initial_model(task, records.key(jnp.uint32(seed), Stream.INIT)))
         if task.check:
-            jax.eval_shape(task.check, *model, _batch(Training(task, data, client)))  # once a task
+            task.check(*model, _batch(Training(task, data, client)))
         task, model = with_frozen(task, model)
         task, wide = with_wide_copy(task, model)
     return _for_model(Training(task, data, client), wide), wide, model

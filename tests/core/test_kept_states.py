@@ -58,7 +58,7 @@ def test_a_large_buffer_is_written_in_place_and_kept_states_stay_valid(tmp_path,
         kept.append(sim.server_step(kept[-1], update))
     end = steps(sim, kept[-1], 1)
     for count in (7, 3, 11, 0):
-        filled, (rows, _), _ = kept[count].aggregator
+        filled, (rows, _), *_ = kept[count].aggregator
         expected = np.zeros((12, 3), np.float32)
         expected[:count] = np.reshape(deltas[:count], (count, 3))
         assert filled == count

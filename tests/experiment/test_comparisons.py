@@ -58,6 +58,8 @@ def drawn(figure):
 FRAGILE = """
 import afl_sim as afl
 
+pytestmark = pytest.mark.slow
+
 def get_config(method="steady"):
     config = afl.Config()
     if method == "fragile":
@@ -191,7 +193,7 @@ def test_tuning_holds_validation_examples_out_of_every_cell(make, tmp_path):
 def test_cells_without_validation_follow_those_with_it_and_configs_stay(make, tmp_path):
     tuned = [make(client__learning_rate=rate) for rate in (0.0, 0.05)]
     configs = {"tuned": tuned, "other": make(data__validation_fraction=0.3)}
-    cells = afl.run_sweep(configs, tmp_path / "s", metric="train_loss")
+    cells = afl.run_sweep(configs, tmp_path / "s", metric="staleness_mean")  # of no direction
     runs = [afl.load_run(tmp_path / "s" / folder) for folder in cells["folder"]]
     assert [run.config.data.validation_fraction for run in runs] == [0.3] * 3
     assert [config.data.validation_fraction for config in tuned] == [0, 0]
@@ -300,7 +302,8 @@ def test_a_huge_loss_is_short_and_leaves_the_others_their_digits(make, tmp_path,
         afl.run_sweep({"a": ending_at(large), "b": ending_at(0.35123)}, folder, metric="own_loss")
         for name, text in zip("ab", texts, strict=True):
             assert f"| {name} | {text} |" in (folder / "comparison.md").read_text()
-            assert f"{name} & {text} \\\\" in (folder / "comparison.tex").read_text()
+            shown = rf"\textbf{{{text}}}" if name == "b" else text
+            assert f"{name} & {shown} \\\\" in (folder / "comparison.tex").read_text()
         assert table(folder)["own_loss"].tolist() == pytest.approx([large, 0.35123])
         assert figures[-1].axes[0].get_yscale() == "log"
 

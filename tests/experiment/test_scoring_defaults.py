@@ -87,6 +87,8 @@ def scaled(delta):
 """
 STUDY = """
 import afl_sim as afl
+
+pytestmark = pytest.mark.slow
 import scaling_parts
 
 def transform(delta, arrival):

@@ -12,6 +12,8 @@ import afl_sim as afl
 from afl_sim import sweep
 from afl_sim.experiment.sweeping import grids
 
+pytestmark = pytest.mark.slow
+
 STUDY = """
 import optax, afl_sim as afl
 

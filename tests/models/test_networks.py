@@ -28,9 +28,7 @@ def test_parameter_counts_and_outputs(model, shape, count):
     assert jax.eval_shape(task.loss, params, stats, batch, key)[0].shape == (2,)
 
 
-@pytest.mark.parametrize(
-    "name", ["mlp", "cnn", "mcmahan_cnn", pytest.param("resnet18", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", ["mlp", "cnn", "mcmahan_cnn", "resnet18"])
 def test_learns_and_gives_the_same_bits_on_threads(name, tmp_path, optimized):
     np.savez(tmp_path / "blobs.npz", **blobs(shape=(8, 8, 3)))
     config = small_config(tmp_path, model__name=name, num_clients=2, data__partition="iid")
