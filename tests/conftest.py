@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import socket
 
@@ -16,6 +17,7 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if jax.__version__.startswith("0.10."):  # XLA ends the process at a flag that it does not know
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_disable_most_optimizations", True)
+gc.set_threshold(100_000, 20, 20)  # tracing makes many objects, and few cycles
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -26,6 +28,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no core is left waiting for one of them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_docs.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
