@@ -17,6 +17,8 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if jax.__version__.startswith("0.10."):  # XLA ends the process at a flag that it does not know
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_disable_most_optimizations", True)
+# Hugging Face's libraries read these once, and some tests import them while they are collected.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=os.path.join(os.path.dirname(__file__), "no_models"))
 gc.set_threshold(100_000, 20, 20)  # tracing makes many objects, and few cycles
 
 hypothesis.settings.register_profile(
@@ -45,8 +47,6 @@ def private_folders(tmp_path_factory):
         JAX_PLATFORMS="cpu",
         TFDS_DATA_DIR=str(cache / "tfds"),
         XDG_CACHE_HOME=str(cache),
-        HF_HOME=str(cache / "huggingface"),
-        HF_HUB_OFFLINE="1",
         NO_PROXY="127.0.0.1",
         NO_GCE_CHECK="true",
     )

@@ -55,7 +55,7 @@ def _shorter_in_time(runs: Sequence[Sequence[Run]]) -> list[str]:
     ends = [[end.time for end in map(_end, own) if end.limit == "stop.rounds"] for own in runs]
     times = [statistics.mean(own) if own else 0 for own in ends]
     note = "ran until time {:.3g}, and another until {:.3g}: compare by stop.time"
-    return [note.format(time, max(times)) * (0 < time < 0.9 * max(times)) for time in times]
+    return [note.format(own, max(times)) if 0 < own < 0.9 * max(times) else "" for own in times]
 
 
 def scoring(values: Mapping[str, Any], column: str) -> dict[str, Any]:
