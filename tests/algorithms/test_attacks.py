@@ -14,6 +14,8 @@ from scipy.optimize import minimize
 import afl_sim as afl
 from afl_sim.aggregators import reducers
 
+pytestmark = pytest.mark.slow
+
 CLIENT = afl.Client(steps=1, learning_rate=0.1)
 ORACLE = np.float32([[1, 2, 3], [4, 5, 6], [7, 8, 9]])
 
@@ -230,7 +232,6 @@ def test_basgd_with_one_group_is_asgd(tmp_path):
     ("name", "premix"),
     [*((name, None) for name in [*DEFENCES, *ASYNC_DEFENCES]), ("median", "nnm"), ("krum", "nnm")],
 )
-@pytest.mark.slow
 def test_nan_and_huge_values_do_not_end_a_robust_run(name, premix, tmp_path):
     def wild(honest, key):
         values = jnp.array([jnp.nan, 1e30, -jnp.inf])

@@ -16,6 +16,8 @@ import afl_sim as afl
 from afl_sim import timing
 from afl_sim.timing import policies
 
+pytestmark = pytest.mark.slow
+
 TEN = [1, 1, 2, 2, 4, 4, 8, 8, 16, 16]
 METHODS = {
     **dict.fromkeys(["asgd", "delay_adaptive", "rescaled", "ringmaster", "rennala"], {}),  # noqa: RUF024
@@ -75,7 +77,6 @@ def test_a_name_alone_agrees_with_a_float64_reference_on_random_latencies(name, 
 @pytest.mark.parametrize(
     ("name", "versions"), [("rescaled", 116_250), ("malenia", 1875), ("ringleader", 12_492)]
 )
-@pytest.mark.slow
 def test_the_versions_by_time_30000_are_those_of_a_replication(name, versions, tmp_path):
     config = on_quadratics(tmp_path, name, np.ones((10, 1)), np.ones((10, 1)), TEN)
     found = afl.build(config).schedule.statistics(10**6, time=30_000)
@@ -161,7 +162,6 @@ def test_what_is_given_wins_over_what_a_name_brings_and_is_said(caplog):
 
 
 @pytest.mark.parametrize("name", ["ringleader", "diloco", "async_diloco"])
-@pytest.mark.slow
 def test_a_folder_resumes_with_what_its_name_brought(name, tmp_path):
     flags = [flag for flag in small_flags(tmp_path) if "steps" not in flag and "rounds" not in flag]
     flags.append(f"--config.algorithm.name={name}")

@@ -26,6 +26,8 @@ from matplotlib.figure import Figure
 import afl_sim as afl
 from afl_sim import sweep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def make(tmp_path):
@@ -57,8 +59,6 @@ def drawn(figure):
 
 FRAGILE = """
 import afl_sim as afl
-
-pytestmark = pytest.mark.slow
 
 def get_config(method="steady"):
     config = afl.Config()

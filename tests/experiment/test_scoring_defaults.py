@@ -13,6 +13,8 @@ from helpers import assert_close, assert_same_run, small_config, succeeds
 import afl_sim as afl
 from afl_sim import sweep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def opposed(tmp_path):
@@ -87,8 +89,6 @@ def scaled(delta):
 """
 STUDY = """
 import afl_sim as afl
-
-pytestmark = pytest.mark.slow
 import scaling_parts
 
 def transform(delta, arrival):

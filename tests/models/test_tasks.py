@@ -17,6 +17,8 @@ from helpers import (
 
 import afl_sim as afl
 
+pytestmark = pytest.mark.slow
+
 
 class LinenNormed(linen.Module):
     @linen.compact

@@ -16,6 +16,8 @@ import afl_sim as afl
 from afl_sim.aggregators import mean, transformed
 from afl_sim.data import cache
 
+pytestmark = pytest.mark.slow
+
 PRIVATE = {"privacy__clip": 0.5, "privacy__noise_multiplier": 1.0, "algorithm__name": "fedbuff"}
 
 

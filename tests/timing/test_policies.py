@@ -33,6 +33,8 @@ from afl_sim.timing.server import play
 from afl_sim.timing.timeline import spans
 from afl_sim.timing.workload import Workload
 
+pytestmark = pytest.mark.slow
+
 PROBLEM = Quadratics.random(8)
 CLIENT = afl.Client(steps=5, batch_size=2, learning_rate=0.05)
 MEANS = np.array([1, 1, 1.37, 2, 2.71, 3.14, 4.67, 9.1])
