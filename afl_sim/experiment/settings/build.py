@@ -163,7 +163,7 @@ def _warn_of_idle_settings(given: Config, config: Config) -> None:
     for path, where in idle.items():
         if found[path] is not False and not np.array_equal(found[path], defaults[path]):
             _log.warning("%s has no effect %s.", path, where)
-    used = settings(resolved(given))
+    used = settings(config)
     if config.client.epochs:
         used["client.steps"] = f"{config.client.epochs} epochs"
     for path, value in brought_by_algorithm(config).items():
