@@ -49,7 +49,10 @@ def read_images(folder: pathlib.Path, options: Options) -> Dataset:
     if test.all() or not test.any():
         raise errors.InputError(f"{folder}: needs at least one train image and one test image.")
     if unseen := sorted(set(labels[test]) - set(labels[~test])):
-        notes.warn(f"No training image has the classes {', '.join(unseen):.200}.")
+        problem = f"No training image has the classes {', '.join(unseen):.200}."
+        if (splits != "train").any() and len(unseen) == len(set(labels[test])):
+            raise errors.InputError(f"{folder}: {problem} Name the test folders as those of train.")
+        notes.warn(problem)
     x = _decoded(folder, files.tolist(), options.side_of_images())
     clients = owners[~test] if all(owners[~test]) else None
     dataset = from_arrays(x[~test], y[~test], x[test], y[test], clients)
