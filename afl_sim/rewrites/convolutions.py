@@ -9,7 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from afl_sim.rewrites import banded, depthwise, fourier, limits, patches, products, winograd
+from afl_sim.rewrites import (
+    banded,
+    depthwise,
+    fourier,
+    grouped,
+    limits,
+    patches,
+    products,
+    rowwise,
+    winograd,
+)
 from afl_sim.rewrites.interpreter import Scope
 
 Form = Callable[[jax.Array, jax.Array], jax.Array]  # (x, kernel), with the channels last
@@ -52,8 +62,14 @@ def _choose(x: list[int], kernel: list[int], *, params: Any, always: bool) -> Fo
 
     if math.prod(taps) > limits.MAX_TAPS_WRITTEN_OUT:
         return None
+    if groups > 1 and channels == 1:
+        return padded(depthwise.convolve)
     if groups > 1:
-        return padded(depthwise.convolve) if channels == 1 else None
+        merged = grouped.count_merged(groups, channels)
+        inner = [*taps, merged * channels, merged * kernel[-1] // groups]
+        alone = {**params, "feature_group_count": 1}
+        form = _choose([*x[:-1], inner[-2]], inner, params=alone, always=always)
+        return form and functools.partial(grouped.convolve, form, merged)
     if channels <= limits.MAX_CHANNELS_BANDED and x[-2] <= limits.MAX_WIDTH_BANDED:
         return padded(banded.convolve, min(limits.BANDED_TILE, taps[-1] ** 2))
     dense = {*steps[0], *steps[1], *params["lhs_dilation"]} == {1}
@@ -62,11 +78,14 @@ def _choose(x: list[int], kernel: list[int], *, params: Any, always: bool) -> Fo
         return padded(banded.convolve, 1)
     if dense and margins_fit and _fourier_pays(x, kernel):
         return functools.partial(_keeping_zeros, fourier.convolve, params["padding"])
-    if dense and margins_fit and taps == [3, 3] and max(x[1:3]) <= limits.MAX_WINOGRAD_SIDE:
+    is_wide = channels >= limits.MIN_CHANNELS_WINOGRAD and max(x[1:3]) <= limits.MAX_WINOGRAD_SIDE
+    if dense and margins_fit and taps == [3, 3] and is_wide:
         if min(x[1:3]) < limits.MIN_SIDE_FOR_LARGE_TILES:  # no output of a small one reads others'
             return functools.partial(winograd.convolve, padding=params["padding"], tile=2)
         large = functools.partial(winograd.convolve, tile=4)
         return functools.partial(_keeping_zeros, large, params["padding"])
+    if len(taps) == 2 and steps[1][0] == 1 and _rows_pay(x, kernel):
+        return padded(rowwise.convolve)
     gathered = math.prod(x) * math.prod(taps) / math.prod(steps[0])
     return padded(patches.convolve) if gathered <= limits.MAX_VALUES_IN_PATCHES else None
 
@@ -84,3 +103,9 @@ def _fourier_pays(x: list[int], kernel: list[int]) -> bool:
     sides = len(x) == 4 and all(side in limits.FOURIER_SIDES for side in x[1:3])
     work = math.prod(kernel) >= limits.MIN_FOURIER_KERNEL_SIZE and min(kernel[:2]) >= 5
     return sides and work and x[0] in limits.FOURIER_BATCH_SIZES
+
+
+def _rows_pay(x: list[int], kernel: list[int]) -> bool:
+    """Otherwise patches are few, and the products for the margin's rows would cost more."""
+    is_tall = kernel[0] > 1 and x[1] >= limits.MIN_SIDE_ROWWISE
+    return is_tall and (kernel[0] > 3 or kernel[2] <= limits.MAX_CHANNELS_ROWWISE)

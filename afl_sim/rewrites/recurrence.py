@@ -90,7 +90,7 @@ def _loop(
 ) -> tuple[Tree, Tree]:
     """`offsets` are added to the products of `weights`. It also gives their left operands."""
     fixed, start, sliced, early = inputs
-    both = [None if w is None else (_in_blocks(w), _in_blocks(w.T)) for w in weights]
+    both = [None if w is None else (w, jax.lax.optimization_barrier(w.T)) for w in weights]
 
     def step(carry: list[Any], rows: Tree) -> Tree:
         names = [*fixed_names, *body.carried, *body.sliced]
@@ -117,23 +117,11 @@ def _loop(
     return (carry, outputs), lefts
 
 
-def _in_blocks(weights: jax.Array) -> jax.Array:
-    """Each step reads all weights, and a narrow block of columns stays in the cache meanwhile."""
-    width = weights.shape[1] if weights.shape[1] % limits.BLOCK_WIDTH else limits.BLOCK_WIDTH
-    return jax.lax.optimization_barrier(weights.reshape(len(weights), -1, width).swapaxes(0, 1))
-
-
-def _by_blocks(x: jax.Array, blocks: jax.Array) -> jax.Array:
-    rows = x.reshape(-1, x.shape[-1])
-    parts = jnp.broadcast_to(rows, (len(blocks), *rows.shape)) @ blocks
-    return parts.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
-
-
 # The weights' gradient is not taken here, and the state's is faster with them transposed once.
-_times: Any = jax.custom_vjp(lambda x, weights, transposed: _by_blocks(x, weights))
+_times: Any = jax.custom_vjp(lambda x, weights, transposed: x @ weights)
 _times.defvjp(
-    lambda x, weights, transposed: (_by_blocks(x, weights), transposed),
-    lambda transposed, gradient: (_by_blocks(gradient, transposed), None, None),
+    lambda x, weights, transposed: (x @ weights, transposed),
+    lambda transposed, gradient: (gradient @ transposed, None, None),
 )
 
 

@@ -61,24 +61,28 @@ def network(name: str, rngs: nnx.Rngs) -> nnx.Module:
     return nnx.Sequential(embed, *map(nnx.RNN, cells), head)
 
 
-def main(name: str) -> None:
+def simulation(name: str) -> afl.Simulation:
     cli.set_up_cache()
-    batch_size, rounds, *_ = job.STOCK[name]
+    batch_size = job.STOCK[name][0]
     x, y = job.stock_examples(name, 300 * 20)
     work = {"epochs": 1} if name == "2nn" else {"steps": 5}
     model = functools.partial(network, name)
     if name.startswith("torch_"):
         model = importlib.import_module("peer_torch").network(name)
-    sim = afl.Simulation(
+    return afl.Simulation(
         afl.flax_task(model, x.shape[1:], input_dtype=x.dtype),
         afl.Data({"x": x, "y": y}, {"x": x[:10], "y": y[:10]}, np.arange(len(x)) % 20),
         afl.timing.asynchronous(afl.timing.Clocks(20), job.BUFFER),
         afl.algorithms.fedbuff(afl.Client(**work, batch_size=batch_size, learning_rate=0.01)),
         eval_every=10**9,
     )
+
+
+def main(name: str) -> None:
+    sim, (batch_size, rounds, *_) = simulation(name), job.STOCK[name]
     state, began = advance(sim, sim.init(), 1), time.perf_counter()
     advance(sim, state, rounds)
-    steps = rounds * job.BUFFER * work.get("steps", 300 // batch_size)
+    steps = rounds * job.BUFFER * (300 // batch_size if name == "2nn" else 5)
     job.report(rate=steps / (time.perf_counter() - began))
 
 

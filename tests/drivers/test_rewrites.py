@@ -64,7 +64,7 @@ def convolutions(draw):
     axes, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 1, 3]))
     taps, gaps = each(st.integers(1, 5 - axes)), each(st.integers(1, 2))
     sides = [(t - 1) * gap + 2 + draw(st.integers(0, 5)) for t, gap in zip(taps, gaps, strict=True)]
-    channels = 1 if groups > 1 else draw(st.sampled_from([1, 3, 9]))
+    channels = draw(st.sampled_from([1, 3, 9]))
     space = "DHW"[-axes:]
     layout = draw(st.sampled_from([(f"N{space}C", f"{space}IO"), (f"NC{space}", f"OI{space}")]))
     function = functools.partial(
@@ -103,7 +103,7 @@ def test_convolutions(case, way):
         ((14, 9), (3, 3), "SAME"),
         ((12, 7), (3, 3), ((2, 0), (0, 1))),
         ((14, 14), (5, 5), "SAME"),
-        ((9, 16), (5, 7), "VALID"),
+        ((7, 32), (5, 7), "VALID"),
         ((8, 11), (6, 5), ((4, 1), (0, 3))),
     ],
 )
@@ -112,12 +112,32 @@ def test_the_fourier_and_winograd_convolutions_also_keep_zeros(sides, taps, padd
         layout = ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
 
-    x, kernel = normal(8, *sides, 16), normal(*taps, 16, 32) / 20
+    x, kernel = normal(8, *sides, 24), normal(*taps, 24, 32) / 20
     x[:, :6] = 0
     assert_equivalent(function, x, kernel, without="conv_general_dilated")
     zeros = function(x, kernel) == 0
     assert zeros.any()
     assert_same_bits(jax.jit(rewritten(function))(x, kernel) == 0, zeros)
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "taps", "strides", "padding"),
+    [
+        (9, 1, (3, 3), (1, 1), "SAME"),
+        (9, 1, (7, 4), (2, 3), ((3, 1), (0, 2))),
+        (9, 1, (2, 3), (3, 1), "VALID"),
+        (24, 6, (3, 3), (2, 2), "SAME"),
+        (48, 2, (3, 3), (1, 1), "SAME"),
+    ],
+)
+def test_rowwise_and_grouped_convolutions(channels, groups, taps, strides, padding):
+    layout = ("NHWC", "HWIO", "NHWC")
+
+    def function(x, kernel):
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, None, layout, groups)
+
+    x, kernel = normal(2, 11, 8, channels), normal(*taps, channels // groups, 12) / 10
+    assert_equivalent(function, x, kernel, without="conv_general_dilated")
 
 
 @st.composite
@@ -334,11 +354,10 @@ def test_a_convolution_keeps_its_precision_in_a_batch():
     assert "conv_general" not in text and text.count("HIGHEST") == 2 * text.count("dot_general")
 
 
-def test_a_wide_recurrent_layer_multiplies_in_blocks():
-    graph, params, rest = nnx.split(nnx.RNN(nnx.LSTMCell(3, 128, rngs=nnx.Rngs(0))), nnx.Param, ...)
+def test_a_depthwise_convolution_has_second_derivatives():
+    def function(x, kernel):
+        layout = ("NWC", "WIO", "NWC")
+        return jax.lax.conv_general_dilated(x, kernel, (1,), "SAME", None, None, layout, 3)
 
-    def function(params, x):
-        return nnx.merge(graph, params, rest, copy=True)(x)
-
-    assert "f32[8,128,64]" in str(jax.make_jaxpr(rewritten(function))(params, normal(2, 5, 3)))
-    assert_equivalent(function, params, normal(2, 5, 3))
+    values = normal(2, 5, 3), normal(3, 1, 6)
+    assert_equivalent(function, *values, without="conv_general_dilated", second=True)
