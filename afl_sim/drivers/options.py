@@ -128,7 +128,7 @@ def is_worth_compiling(parts: Parts, kernels: Kernels) -> bool:
     traced = parts.server_traces[1:]
     return (
         fits
-        and buffer <= tuning.SMALL_MODEL_BYTES_ON_CPU
+        and buffer <= tuning.MAX_BUFFER_BYTES_IN_A_SCAN
         and not any(own.jaxpr.effects for own in traced)
     )
 

@@ -90,7 +90,8 @@ class SharedJit:
             trace = jax.make_jaxpr(lambda *own: self._function(*own), return_shape=True)
             jaxpr, shapes = trace(*args)
         numbers, results = _Numbers(), jax.tree.structure(shapes)
-        key = types, results, self._donated, numbers.describe(jaxpr, self._options.lift)
+        description = numbers.describe(jaxpr, self._options.lift)
+        key = types, results, self._donated, description, bool(jax.enable_x64.value)
         kernels, places = self._options.cache._kernels, list(numbers.values)
 
         def kernel(given: list[jax.Array], *args: Any) -> Any:

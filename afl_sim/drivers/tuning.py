@@ -15,6 +15,7 @@ SHORT_JOB_OPERATIONS = 3e10
 # The smallest jobs run in one compiled loop, which uses a single core.
 MAX_JOB_OPERATIONS_IN_A_SCAN = 4e6
 MAX_BYTES_IN_A_SCAN = 32e6  # of its dense state
+MAX_BUFFER_BYTES_IN_A_SCAN = 1e6  # which may be copied at every arrival
 ARRIVALS_IN_A_SCAN = 2048
 ROWS_IN_A_CALL = 16  # that are taken out of the dense state
 MAX_PLANS_SHARED = 64  # of that length, between the cells of a sweep
@@ -24,6 +25,7 @@ MAX_BYTES_SIDE_BY_SIDE = 1e9  # of the states that the cells of a sweep hold unt
 # For a small model, a call into JAX costs as much as the arithmetic, so calls are grouped.
 SMALL_MODEL_BYTES_ON_CPU = 128e3
 SMALL_MODEL_BYTES = 8e6
+MAX_JOB_OPERATIONS_READ_LATE = 1e10
 SMALL_JOB_BATCH_BYTES = 2e6
 JOBS_IN_A_GROUP = 5
 MAX_ADDS_IN_A_GROUP = 16

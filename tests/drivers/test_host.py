@@ -177,9 +177,16 @@ def test_operations_are_counted_through_calls_and_loops():
 
 
 @pytest.mark.parametrize(
-    ("turns", "frozen", "queued"), [(1, 1, True), (10**7, 1, False), (1, 10**5, False)]
+    ("turns", "frozen", "queued", "late"),
+    [
+        (1, 1, True, True),
+        (10**7, 1, False, True),
+        (1, 10**5, False, True),
+        (2 * 10**9, 1, False, False),
+        (1, 3 * 10**6, False, False),
+    ],
 )
-def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued):
+def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued, late):
     """A queued job cannot be cancelled at a timeout, and its arguments are copied."""
 
     def loss(x, stats, batch, key):
@@ -193,6 +200,7 @@ def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued):
         afl.algorithms.plain(afl.Client()),
     )
     assert sim.engine.worker.groups == sim.engine.adder.is_grouped == queued
+    assert sim.engine.adder.may_lag == late
 
 
 def test_width_and_placement_follow_free_memory():

@@ -293,9 +293,12 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
     def model(rngs):
         return nnx.Linear(4, 3, param_dtype=jnp.dtype(dtype), rngs=rngs)
 
+    jax.clear_caches()  # a program chooses its precision before it traces anything
+    table = jax.tree.map(np.copy, TABLE)
+    names = set(afl.algorithms.__all__) - {"fedper", "fedbn"}  # which need other models
     with jax.enable_x64(x64):
-        for name in set(afl.algorithms.__all__) - {"fedper", "fedbn"}:  # which need other models
-            data = afl.Data(TABLE, TABLE, np.arange(6), server=TABLE)
+        for name in sorted(names):
+            data = afl.Data(table, table, np.arange(6), server=table)
             schedule = generated("sync", 6, 1 if name == "fedasync" else 5)
             if name in ("malenia", "ringleader"):
                 schedule = afl.timing.custom(

@@ -24,6 +24,7 @@ class Adder(NamedTuple):
     add: Callable[[Buffer, list[ClientState], list[Update], np.ndarray], Added]
     capacity: int  # the arrivals that it takes at once, among which no client's state may repeat
     is_grouped: bool
+    may_lag: bool  # large states must not pile up, nor slow jobs delay a stop
 
 
 def choose(parts: Parts, kernels: Kernels, platform: str, is_batched: bool, jit: Jit) -> Adder:
@@ -35,14 +36,16 @@ def choose(parts: Parts, kernels: Kernels, platform: str, is_batched: bool, jit:
         capacity = math.ceil(size / math.ceil(size / tuning.MAX_ADDS_IN_A_GROUP))
         # A masked loop also adds its padding, which a callback in the rule would see.
         is_masked = is_batched and not parts.server_traces[1].jaxpr.effects
-        return Adder(_grouped(parts.step, capacity, is_masked, jit), capacity, True)
+        return Adder(_grouped(parts.step, capacity, is_masked, jit), capacity, True, True)
     is_large = buffer > max(small, tuning.MAX_MODELS_COPIED * snapshot)
     capacity = (
         min(size, int(tuning.OPERATIONS_BETWEEN_COPIES / max(1, kernels.operations)))
         if is_large
         else 1
     )
-    return Adder(_one_by_one(parts.step, jit), max(1, capacity), False)
+    is_light = max(snapshot, client, buffer) <= tuning.SMALL_MODEL_BYTES
+    may_lag = is_light and kernels.operations <= tuning.MAX_JOB_OPERATIONS_READ_LATE
+    return Adder(_one_by_one(parts.step, jit), max(1, capacity), False, may_lag)
 
 
 def _one_by_one(step: Step, jit: Jit) -> Callable[..., Added]:

@@ -85,7 +85,7 @@ def _read(
         row = make_row(state, engine.combine(state, batches, scores)) if scores else None
         return state, row, events[-1]
 
-    lag = executor.read_lag if engine.adder.is_grouped else 0  # large states must not pile up
+    lag = executor.read_lag if engine.adder.may_lag else 0
     for newest in served:
         queue.append(newest)
         while queue and (behind := newest.state.arrivals - queue[0].state.arrivals) >= lag:

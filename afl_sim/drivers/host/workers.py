@@ -65,7 +65,7 @@ class Workers:
         if threads > 1:
             self._pool = concurrent.futures.ThreadPoolExecutor(threads, "afl_sim")
             self.look_ahead = tuning.LOOK_AHEAD * threads * worker.capacity
-            self.read_lag = self.look_ahead // 2 if worker.groups else 0
+            self.read_lag = self.look_ahead // 2
 
     def launch(self, ready: dict[int, Job], needed: list[int]) -> dict[int, Pending]:
         indices, capacity = sorted(ready), self._worker.capacity
