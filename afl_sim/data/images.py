@@ -50,8 +50,9 @@ def read_images(folder: pathlib.Path, options: Options) -> Dataset:
         raise errors.InputError(f"{folder}: needs at least one train image and one test image.")
     if unseen := sorted(set(labels[test]) - set(labels[~test])):
         problem = f"No training image has the classes {', '.join(unseen):.200}."
-        if (splits != "train").any() and len(unseen) == len(set(labels[test])):
-            raise errors.InputError(f"{folder}: {problem} Name the test folders as those of train.")
+        if (splits != "train").any():  # a misspelt folder would lower the accuracy
+            advice = "Name the test folders as those of train, or remove them."
+            raise errors.InputError(f"{folder}: {problem} {advice}")
         notes.warn(problem)
     x = _decoded(folder, files.tolist(), options.side_of_images())
     clients = owners[~test] if all(owners[~test]) else None

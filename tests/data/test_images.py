@@ -261,9 +261,9 @@ def test_any_change_to_a_mapped_file_is_noticed(tmp_path, all_mapped):
         digest(folder)
 
 
-def test_test_folders_that_share_no_class_with_training_are_refused(tmp_path):
-    for place in ("train/cat", "train/dog", "test/cats", "test/dogs"):
+def test_a_misspelt_test_folder_is_refused(tmp_path):
+    for place in ("train/cat", "train/dog", "test/cat", "test/dogs"):
         (tmp_path / place).mkdir(parents=True)
         Image.new("L", (4, 4)).save(tmp_path / place / "1.png")
-    with pytest.raises(afl.InputError, match="No training image has the classes cats, dogs"):
+    with pytest.raises(afl.InputError, match="No training image has the classes dogs"):
         afl.data.read(tmp_path)
