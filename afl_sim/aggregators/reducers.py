@@ -104,8 +104,9 @@ def geometric_median(updates: Tree) -> Tree:
     rows, unravel = _matrix(updates)
     # From a centre and in a unit that bad rows cannot move. The passes need only inner products.
     center = median(rows)
-    unit = jax.lax.stop_gradient(jnp.median(jnp.abs(rows - center).max(axis=1)))
-    offsets = bounded((rows - center) / jnp.where(unit > 0, unit, 1))
+    offsets = jax.lax.map(lambda row: row - center, rows)  # or XLA sorts again for each row
+    unit = jax.lax.stop_gradient(jnp.median(jnp.abs(offsets).max(axis=1)))
+    offsets = bounded(offsets / jnp.where(unit > 0, unit, 1))
     products = jnp.matmul(offsets, offsets.T, precision="highest")
     floor = jnp.finfo(rows.dtype).eps * jnp.maximum(jnp.median(products.diagonal()), 1)
 
@@ -116,7 +117,7 @@ def geometric_median(updates: Tree) -> Tree:
         return weights / weights.sum(), None
 
     shares, _ = jax.lax.scan(improve, jnp.zeros_like(products[0]), length=_WEISZFELD_PASSES)
-    return unravel(center + unit * (shares[:, None] * offsets).sum(axis=0))
+    return unravel(center + unit * jnp.matmul(shares, offsets, precision="highest"))
 
 
 def centered_clipping(updates: Tree, center: Tree, radius: Any = None) -> Tree:
@@ -151,9 +152,10 @@ def bucketing(updates: Tree, key: jax.Array, size: int = 2) -> Tree:
     """
     errors.COUNT.check(size=size)
     rows, unravel = _matrix(updates)
-    shuffled = rows[jax.random.permutation(key, len(rows))]
-    means = [shuffled[first : first + size].mean(axis=0) for first in range(0, len(rows), size)]
-    return jax.vmap(unravel)(jnp.stack(means))
+    groups = jnp.argsort(jax.random.permutation(key, len(rows))) // size
+    members = groups == jnp.arange(-(-len(rows) // size))[:, None]
+    shares = members / members.sum(axis=1, keepdims=True)
+    return jax.vmap(unravel)(jnp.matmul(shares, rows, precision="highest"))
 
 
 def _count(updates: Tree) -> int:
