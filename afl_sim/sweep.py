@@ -28,7 +28,7 @@ _FLAGS: cli.Definitions = (
     (flags.DEFINE_string, "against", "time", "the picture's axis: time, arrivals, round or bytes"),
     (flags.DEFINE_float, "target", None, "the value whose first reaching is tabled"),
     (flags.DEFINE_multi_string, "slurm", [], "NAME=VALUE: run a job array, as with time=60"),
-    (flags.DEFINE_string, "metric", None, "the column to compare; by default test_accuracy"),
+    (flags.DEFINE_string, "metric", None, "to compare; by default the model's first, or accuracy"),
     (flags.DEFINE_integer, "last", 1, "score the mean of this many last evaluations"),
     (flags.DEFINE_string, "band", "range", "the band over seeds: range, deviation or quartiles"),
     (flags.DEFINE_string, "center", "mean", "what stands for the seeds: their mean or median"),
@@ -63,21 +63,16 @@ def _command(argv: Sequence[str], started: float) -> int:
 
 def _slurm_parameters(texts: Sequence[str]) -> dict[str, Any]:
     """A parameter that takes a list, such as `setup`, may be given several times."""
-    lists: dict[str, list[str]] = {}
-    for name, _, value in (text.partition("=") for text in texts):
-        if name in slurm.LISTS:
-            lists.setdefault(name, []).append(value)
-    return {**_pairs("slurm", [t for t in texts if t.partition("=")[0] not in lists]), **lists}
-
-
-def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
-    pairs: dict[str, str] = {}
+    parameters: dict[str, Any] = {}
     for text in texts:
         name, _, value = text.partition("=")
-        if not value or name in pairs:
-            raise errors.InputError(f"--{flag} takes NAME=VALUE, once for a name, not {text!r}.")
-        pairs[name] = value
-    return pairs
+        if name in slurm.LISTS:
+            parameters.setdefault(name, []).append(value)
+        elif value and name not in parameters:
+            parameters[name] = value
+        else:
+            raise errors.InputError(f"--slurm takes NAME=VALUE, once for a name, not {text!r}.")
+    return parameters
 
 
 if __name__ == "__main__":

@@ -77,9 +77,8 @@ def basgd(
 
     def commit(table: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
         step = reducers.weighted_median(table[0], table[1] > 0)
-        return optax.tree.add_scale(params, server_learning_rate, step), optax.tree.zeros_like(
-            table
-        )
+        params = optax.tree.add_scale(params, server_learning_rate, step)
+        return params, optax.tree.zeros_like(table)
 
     return Algorithm(client, Aggregator(_table(lambda own: count), add, commit))
 

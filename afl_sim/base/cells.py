@@ -107,9 +107,8 @@ def numbers(column: Any) -> np.ndarray:
     (distinct, codes), decimal = factorize(text(column)), column.attrs.get("decimal")
     marks = _marks(distinct := without_sign(distinct)) or {decimal}
     if len(marks) > 1 or marks == {None}:
-        doubtful = np.array(["," in cell for cell in distinct]) & ~np.isnan(
-            to_numbers(distinct, ",")
-        )
+        has_comma = np.array(["," in cell for cell in distinct])
+        doubtful = has_comma & ~np.isnan(to_numbers(distinct, ","))
         problem = "that may mark decimals or thousands: use a point, or no mark"
         problem = "but others a decimal point" if len(marks) > 1 else problem
         refuse(column, doubtful[codes], f"has a comma {problem}")
@@ -186,21 +185,14 @@ def is_day_first(column: Any, otherwise: bool | None = None) -> bool | None:
     if _from_iso(column) is not None:
         return otherwise
     distinct, codes = factorize(text(column))
-    found = np.array(
-        [
-            [int(n) for n in own.groups()[:2]] if (own := _YEAR_LAST.match(cell)) else [0, 0]
-            for cell in distinct
-        ]
-    )
+    matches = map(_YEAR_LAST.match, distinct)
+    found = np.array([[int(own[1]), int(own[2])] if own else [0, 0] for own in matches])
     day, month = (found[codes, place] > 12 for place in (0, 1))
     if day.any():
         refuse(column, month, f"has its month first, and another date its day. {_ADVICE}")
     elif otherwise is None and not month.any():
-        refuse(
-            column,
-            np.ptp(found, axis=1)[codes] > 0,
-            f"may have its day or its month first. {_ADVICE}",
-        )
+        doubtful = np.ptp(found, axis=1)[codes] > 0
+        refuse(column, doubtful, f"may have its day or its month first. {_ADVICE}")
     return bool(day.any()) if day.any() or month.any() else otherwise
 
 

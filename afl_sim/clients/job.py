@@ -98,6 +98,11 @@ class Training(Record):
     def batch_size(self) -> int:
         return self.client.batch_size or 0
 
+    @property
+    def work(self) -> tuple[int, int | None, int | None]:
+        """The client's settings that decide a job's batches."""
+        return self.client.steps, self.client.epochs, self.client.batch_size
+
     def plan_many(self, ids: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """`plan` for each row of packed ids, filled up with zeros to the longest or to `steps`."""
         own, size = JobIds(*ids.T), self.batch_size
@@ -107,10 +112,8 @@ class Training(Record):
             return indices, np.full(indices.shape[:2], size, np.int32)
         plans = [self.plan(Job._make([*[None] * 6, row])) for row in ids]
         steps = max(steps, *(len(counts) for _, counts in plans))
-        indices, counts = (
-            np.zeros((len(ids), steps, size), np.int32),
-            np.zeros((len(ids), steps), np.int32),
-        )
+        indices = np.zeros((len(ids), steps, size), np.int32)
+        counts = np.zeros((len(ids), steps), np.int32)
         for row, (drawn, counted) in enumerate(plans):
             indices[row, : len(counted)], counts[row, : len(counted)] = drawn, counted
         return indices, counts
@@ -238,18 +241,14 @@ class Training(Record):
         own = self.client
         return any([own.reads_memory, own.init_state, own.keeps_stats, own.keep_optimizer_state])
 
-    def workload(self, job_bytes: tuple[int, int] = (0, 0), is_private: bool = False) -> Workload:
+    def workload(self, job_bytes: tuple[int, int], is_private: bool) -> Workload:
         sizes, steps = self.data.sizes.view(), count_steps(self.client, self.data.sizes)
         sizes.flags.writeable = steps.flags.writeable = False  # policies get them
         return Workload(sizes, steps, self.batch_size, *job_bytes, is_private)
 
     def batch_shapes(self, size: int | None = None) -> Batch:
         """Stands for a batch, by default a local step's, where a function is only traced."""
-        size = size or self.batch_size
-        return {
-            key: jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
-            for key, x in self.data.train.items()
-        }
+        return batch_like(self.data.train, size or self.batch_size)
 
     def _local(self, job: Job, state: Tree, step: Any, stream: Stream) -> LocalStep:
         ids = job.ids
@@ -278,6 +277,14 @@ class Training(Record):
     def _relative_size(self, job: Job) -> jax.Array:
         mean = len(self.data.clients) / self.data.num_clients
         return jnp.asarray(job.ids.size, int) / (mean if self.mean_size is None else self.mean_size)
+
+
+def batch_like(examples: Batch, size: int) -> Batch:
+    """The shapes of a batch of that many such examples."""
+    return {
+        key: jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
+        for key, x in examples.items()
+    }
 
 
 def _no_gradient(params: Tree) -> Tree:

@@ -16,7 +16,7 @@ from afl_sim.timing.workload import Workload
 def rearranged(
     data: Data, schedule: Schedule, algorithm: Algorithm
 ) -> tuple[Data, Schedule, Algorithm]:
-    """Everyone works in every round, and the rounds end when the federation's would."""
+    """Everyone works in every round. Those end when the federation's would without transfers."""
     if schedule.traits.is_custom:
         raise errors.InputError(f"{algorithm.baseline} has no clients for a policy to choose.")
     client, names = algorithm.client, schedule.names

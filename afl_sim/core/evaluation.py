@@ -12,7 +12,7 @@ import numpy as np
 from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree, conform
 from afl_sim.base.tracing import traced
-from afl_sim.clients.job import Kept, Training
+from afl_sim.clients.job import Kept, Training, batch_like
 from afl_sim.core import batch_sizes
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.columns import Report
@@ -107,12 +107,7 @@ class Evaluator:
         return {key: array[rows] for key, array in self._set(batch.name).items()}
 
     def trace(self, snapshot: Snapshot, batch_size: int, kept: Kept | None = None) -> Any:
-        batch = {
-            key: jax.ShapeDtypeStruct(
-                (batch_size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)
-            )
-            for key, x in self.data.test.items()
-        }
+        batch = batch_like(self.data.test, batch_size)
         return self.score.trace(snapshot.params, snapshot.stats, batch, kept, self._frozen)
 
     def require_accuracy(self, argument: str, shapes: Shapes) -> None:

@@ -79,8 +79,8 @@ class Parts(Record):
         if not isinstance(algorithm, Algorithm):
             raise errors.ArgumentError("algorithm", "must be an afl.Algorithm.")
         training = self.training.replace(client=algorithm.client)
-        for name in ("steps", "epochs", "batch_size"):
-            given, planned = (getattr(own.client, name) for own in (training, self.training))
+        names = "steps", "epochs", "batch_size"
+        for name, given, planned in zip(names, training.work, self.training.work, strict=True):
             if given != planned:
                 problem = f"must have the plan's {name}, {planned}, not {given}."
                 raise errors.ArgumentError("algorithm's client", problem)
@@ -89,10 +89,8 @@ class Parts(Record):
                 "A plan with privacy or counted bytes, or of local or centralized, holds for its "
                 "own algorithm only. Build a simulation for each."
             )
-        training = _for_model(training, self.initial_model)
-        return self.replace(step=self.step.replace(training=training)).with_rule(
-            algorithm.aggregator
-        )
+        step = self.step.replace(training=_for_model(training, self.initial_model))
+        return self.replace(step=step).with_rule(algorithm.aggregator)
 
     def with_rule(self, rule: Aggregator) -> "Parts":
         """Under the attack, if there is one."""
@@ -171,8 +169,10 @@ def make_parts(
         job_bytes = count_job_bytes(chosen, narrow[0], narrow[1], shapes.snapshot.shared)
     workload = training.workload(job_bytes or (0, 0), is_private)
     schedule = for_workload(schedule, workload)
+    if schedule.traits.has_transfers:
+        step = step.replace(population=population.replace(mean_latencies=mean_latencies(schedule)))
     parts = Parts(
-        step=step.replace(population=population.replace(mean_latencies=mean_latencies(schedule))),
+        step=step,
         evaluator=fitted_evaluator(training, evaluation, shapes),
         schedule=schedule,
         workload=workload,

@@ -7,7 +7,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.core.state import State
-from afl_sim.timing import Event
+from afl_sim.timing import Event, Schedule
 
 _MAX_MOMENTS = 1_000_000  # that are asked for at once
 
@@ -24,6 +24,11 @@ def moments(interval: float, start: float, end: float) -> list[float]:
 
 def just_after(time: float) -> float:
     return math.nextafter(time, math.inf)
+
+
+def end_of_run(schedule: Schedule, arrivals: int, now: float, limit: float) -> float:
+    """Rows reach the time `limit`, or only `now` if the schedule ends after that many arrivals."""
+    return just_after(limit if schedule.event(arrivals) else now)
 
 
 def time_of(state: State) -> float:

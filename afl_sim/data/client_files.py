@@ -69,13 +69,10 @@ def read_hdf5(path: pathlib.Path, options: Options) -> Iterator[Held]:
         if "examples" not in file:
             raise ValueError("it has no group named examples")
         total, label = 0, str(options.label_column).strip().lower()
+        usual = ["pixels", "image", "x", "snippets"]
+        wanted = [options.text_column] if options.text_column else usual
         for name, group in file["examples"].items():
             keys = {key.lower(): key for key in group}
-            wanted = (
-                [options.text_column]
-                if options.text_column
-                else ["pixels", "image", "x", "snippets"]
-            )
             others = [key for key in keys if key != label and "label" not in key]
             inputs = next((key for key in wanted if key in keys), None)
             inputs = inputs or (others[0] if len(others) == 1 and not options.text_column else None)
@@ -114,8 +111,7 @@ def _array(values: Any, options: Options | None) -> np.ndarray:
     if len(values) and isinstance(values[0], str):
         return np.array(values, object)
     array = np.asarray(values)
-    is_wide = options is not None and array.dtype == np.float64
-    return array.astype(options.floats) if options and is_wide else array
+    return array.astype(options.floats) if options and array.dtype == np.float64 else array
 
 
 def _joined(split: str, files: list[pathlib.Path], kind: str, options: Options) -> Arrays:
@@ -141,10 +137,9 @@ def _joined(split: str, files: list[pathlib.Path], kind: str, options: Options) 
         raise errors.InputError(f"{files[0].parent}: has no {split} example.")
     names, xs, ys = zip(*held, strict=True)
     # A client whose JSON happens to hold whole numbers only must not widen all others.
-    has_floats = any(x.dtype.kind == "f" for x in xs)
     floats = {x.dtype for x in xs if x.dtype.kind == "f"}
     with errors.reading(files[0].parent, "examples of one kind"):
-        arrays = {"x": np.concatenate(xs, dtype=np.result_type(*floats) if has_floats else None)}
+        arrays = {"x": np.concatenate(xs, dtype=np.result_type(*floats) if floats else None)}
         arrays |= {} if ys[0] is None else {"y": np.concatenate(ys)}
     arrays["client"] = np.repeat(np.array(names, object), list(map(len, xs)))
     return {f"{key}_{split}": array for key, array in arrays.items()}
@@ -184,11 +179,7 @@ def _of_texts(arrays: Arrays, options: Options, notes: Notes) -> Dataset:
 
     from afl_sim.data.tabular.examples import from_table
 
-    rows = {
-        "text": texts,
-        "label": y[0],
-        "client": owners,
-        "split": np.where(test, "test", "train"),
-    }
+    split = np.where(test, "test", "train")
+    rows = {"text": texts, "label": y[0], "client": owners, "split": split}
     roles: dict[str, Any] = {f"{role}_column": role for role in rows} | {"reference": None}
     return from_table(pd.DataFrame(rows), dataclasses.replace(options, **roles))

@@ -82,7 +82,6 @@ def deal_test_examples(clients: np.ndarray, labels: np.ndarray, tested: np.ndarr
         own = owners[labels.searchsorted(label) : labels.searchsorted(label, "right")]
         own = own if len(own) else np.sort(clients)
         # Evenly spaced places, so that a client's count is within 1 of its exact share.
-        dealt[rows] = own[
-            ((np.arange(len(rows)) + rng.random()) * len(own) / len(rows)).astype(int)
-        ]
+        places = (np.arange(len(rows)) + rng.random()) * len(own) / len(rows)
+        dealt[rows] = own[places.astype(int)]
     return dealt

@@ -115,9 +115,8 @@ def dirichlet_equal(
         shares = np.exp(mixes - mixes.max(axis=1, keepdims=True))
         wishes = rng.multinomial(needs, shares / shares.sum(axis=1, keepdims=True))
         for own in np.flatnonzero(wishes.any(axis=0)):
-            served = rng.permutation(np.arange(num_clients).repeat(wishes[:, own]))[
-                : len(left[own])
-            ]
+            wishing = np.arange(num_clients).repeat(wishes[:, own])
+            served = rng.permutation(wishing)[: len(left[own])]
             clients[left[own][: len(served)]], left[own] = served, left[own][len(served) :]
             needs -= np.bincount(served, minlength=num_clients)
     return clients

@@ -57,10 +57,7 @@ def synthetic(
         examples_per_client: in place of 50 + LogNormal(4, 2^2).
         seed: of the draws.
     """
-    errors.CLIENTS.check(num_clients=num_clients)
-    errors.number(0, 1e6).check(alpha=alpha, beta=beta)
-    errors.COUNT.check(features=features)
-    (errors.whole(2, 10**6) | errors.NONE).check(examples_per_client=examples_per_client)
+    _check(num_clients, alpha, beta, features, examples_per_client)
     rng = Stream.SYNTHETIC.rng(seed)
     sizes = np.full(num_clients, examples_per_client or 50)
     if examples_per_client is None:
@@ -109,10 +106,7 @@ def quadratic(
         examples_per_client: for training. By default 100.
         seed: of the draws.
     """
-    errors.CLIENTS.check(num_clients=num_clients)
-    errors.number(0, 1e6).check(alpha=alpha, beta=beta)
-    errors.COUNT.check(features=features)
-    (errors.whole(2, 10**6) | errors.NONE).check(examples_per_client=examples_per_client)
+    _check(num_clients, alpha, beta, features, examples_per_client)
     rng, count = Stream.SYNTHETIC.rng(seed), examples_per_client or 100
     errors.check_size("quadratic data for that many clients", 24 * features * count * num_clients)
     weights = rng.normal(size=features) + rng.normal(0, alpha, (num_clients, features))
@@ -127,3 +121,10 @@ def quadratic(
 
     (train, clients), (test, test_clients) = examples(count), examples(-(-count // 4))
     return Dataset(train, test, clients, test_clients=test_clients)
+
+
+def _check(num_clients: int, alpha: float, beta: float, features: int, each: int | None) -> None:
+    errors.CLIENTS.check(num_clients=num_clients)
+    errors.number(0, 1e6).check(alpha=alpha, beta=beta)
+    errors.COUNT.check(features=features)
+    (errors.whole(2, 10**6) | errors.NONE).check(examples_per_client=each)

@@ -31,5 +31,5 @@ def with_rows(
         yield from rows(state, time_grid.time_of(later))
         yield (state := later), None
     if time is not None and state.version - first != rounds:
-        goes_on = engine.parts.schedule.given(state.answers).event(state.arrivals)
-        yield from rows(state, time_grid.just_after(time if goes_on else time_grid.time_of(state)))
+        schedule, now = engine.parts.schedule.given(state.answers), time_grid.time_of(state)
+        yield from rows(state, time_grid.end_of_run(schedule, state.arrivals, now, time))

@@ -113,16 +113,12 @@ def label_split(data: Data, *, ax: Any = None) -> "Figure":
         return figure
     pairs, held = np.unique(data.clients * classes + labels.astype(np.int64), return_counts=True)
     # Ties are broken at random, or high classes would seem more common than low ones.
-    main, by_size = (
-        np.zeros(count, int),
-        np.argsort(held + np.random.default_rng(0).random(len(held))),
-    )
+    by_size = np.argsort(held + np.random.default_rng(0).random(len(held)))
+    main = np.zeros(count, int)
     main[pairs[by_size] // classes] = pairs[by_size] % classes
     places = np.argsort(np.argsort(main, kind="stable"))[data.clients]
-    bins, extent = (
-        (min(classes, 400), min(count, 400)),
-        [(-0.5, classes - 0.5), (-0.5, count - 0.5)],
-    )
+    bins = min(classes, 400), min(count, 400)
+    extent = [(-0.5, classes - 0.5), (-0.5, count - 0.5)]
     table, _, _ = np.histogram2d(labels, places, bins, extent, weights=1 / data.sizes[data.clients])
     image = axis.imshow(
         table / table.sum(axis=0),

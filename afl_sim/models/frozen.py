@@ -49,9 +49,8 @@ def _choose(trainable: Any, names: list[str]) -> set[str]:
     else:
         chosen = set()
         for part in by_substrings(trainable):
-            if not (
-                own := {name for name in names if part == "*" or part in name.replace(".", "/")}
-            ):
+            own = {name for name in names if part == "*" or part in name.replace(".", "/")}
+            if not own:
                 raise errors.InputError(
                     f"model.trainable has {part!r}, which is in no path. {known}"
                 )

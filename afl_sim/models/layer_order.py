@@ -3,12 +3,10 @@
 import dataclasses
 from typing import Any
 
-import jax
-
 from afl_sim.base import tracing
 from afl_sim.base.records import Record, Tree, names_of
 from afl_sim.data.dataset import Batch
-from afl_sim.models.task import Task, example_losses
+from afl_sim.models.task import Task, trace_loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +34,10 @@ def find_layers(task: Task, model: tuple[Tree, Tree], batch: Batch) -> list[Laye
         used.extend(name for name in inputs if name)
         return ""
 
-    def loss(model: Tree, batch: Batch) -> Any:
-        return example_losses(task, model[0], model[1], batch, jax.random.key(0))
-
-    jaxpr = jax.make_jaxpr(loss)(model, batch)
+    jaxpr = trace_loss(task, model, batch)
     tracing.propagate(jaxpr, names + [""] * (len(jaxpr.in_avals) - len(names)), follow, "")
     stats = {name.removeprefix("batch_stats/") for name in names_of(model[1])}
-    stats = {
-        name.replace(".", "/").replace("running_", "") for name in stats
-    }  # as PyTorch has them
+    stats = {name.replace(".", "/").replace("running_", "") for name in stats}  # PyTorch's names
     groups: dict[str, list[str]] = {}
     for name in dict.fromkeys([*(name for name in names if name not in used), *used]):
         groups.setdefault(name.replace(".", "/").rpartition("/")[0], []).append(name)

@@ -31,10 +31,8 @@ class MobileNetV2(nnx.Module):
                 blocks.append(_Inverted(inputs, outputs, expansion, stride, normalize, rngs))
                 inputs = outputs
         self.blocks, self.last = nnx.List(blocks), _Unit(inputs, 1280, 1, normalize, rngs)
-        self.dropout, self.head = (
-            nnx.Dropout(0.2, rngs=rngs),
-            nnx.Linear(1280, num_classes, rngs=rngs),
-        )
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+        self.head = nnx.Linear(1280, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nnx.relu6(self.stem(images(x)))

@@ -8,7 +8,8 @@ from flax import nnx
 
 from afl_sim.models.networks import Shape
 
-_BYTE_IDS, _BUCKETS, _NORM = 257, 2**13, 5.0
+BYTE_IDS = 257
+_BUCKETS, _NORM = 2**13, 5.0
 _MULTIPLIER = 2654435761  # Knuth's, for hashing
 
 
@@ -17,7 +18,7 @@ class SummaryLSTM(nnx.Module):
 
     def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
         is_text = len(input_shape) == 1
-        self.embed = nnx.Embed(_BYTE_IDS, 32, rngs=rngs) if is_text else None
+        self.embed = nnx.Embed(BYTE_IDS, 32, rngs=rngs) if is_text else None
         self.rnn = nnx.RNN(nnx.OptimizedLSTMCell(32 if is_text else input_shape[1], 128, rngs=rngs))
         self.head = nnx.Linear(128, num_classes, rngs=rngs)
 

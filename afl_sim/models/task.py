@@ -82,6 +82,13 @@ def example_losses(
     return _per_example("loss", losses, batch), records.cast_like(after, stats)
 
 
+def trace_loss(task: Task, model: tuple[Tree, Tree], batch: Batch) -> Any:
+    def losses(params: Tree, stats: Tree, batch: Batch) -> Any:
+        return example_losses(task, params, stats, batch, jax.random.key(0))
+
+    return jax.make_jaxpr(losses)(*model, batch)
+
+
 def example_metrics(
     task: Task, params: Tree, stats: Tree, batch: Batch, frozen: Tree = None
 ) -> dict[str, jax.Array]:

@@ -6,8 +6,8 @@ from flax import nnx
 
 from afl_sim.base import errors
 from afl_sim.models.networks import Shape
+from afl_sim.models.sequences import BYTE_IDS
 
-_BYTE_IDS = 257
 _SMALL = nnx.initializers.normal(0.02)
 
 
@@ -36,7 +36,7 @@ class Transformer(nnx.Module):
         heads: int = 4,
         classifies: bool = False,
     ) -> None:
-        ids, self.classifies = _BYTE_IDS if classifies else num_classes, classifies
+        ids, self.classifies = BYTE_IDS if classifies else num_classes, classifies
         self.tokens = nnx.Embed(ids, width, embedding_init=_SMALL, rngs=rngs)
         self.positions = nnx.Param(_SMALL(rngs.params(), (input_shape[0], width)))
         self.blocks = nnx.List([_Block(width, heads, rngs) for _ in range(depth)])

@@ -25,10 +25,8 @@ from afl_sim.timing.workload import Workload
 
 _MAX_ARRIVALS = 5_000_000  # that are played to find the noise for a budget
 _WEIGHTS_AT_ONCE = 4096
-_MARGIN, _DIGITS = (
-    1e-6,
-    5,
-)  # of a noise that is found, as another kernel may round weights otherwise
+_MARGIN = 1e-6  # of a noise that is found, as another kernel may round weights otherwise
+_DIGITS = 5  # to which that noise is rounded up
 
 
 class Account(NamedTuple):
@@ -149,10 +147,8 @@ class Accountant:
         return self.privacy.rounds is not None or self.privacy.time is not None
 
     def _keep_within(self, budget: float) -> None:
-        spent, noise = (
-            self.forecast(self.privacy.rounds, self.privacy.time),
-            self.privacy.noise_multiplier,
-        )
+        spent = self.forecast(self.privacy.rounds, self.privacy.time)
+        noise = self.privacy.noise_multiplier
         if noise is None:
             if not spent.worst():
                 raise errors.InputError("privacy.epsilon finds no noise for a run without a round.")
@@ -197,13 +193,7 @@ class Accountant:
         ids, times = np.zeros((_WEIGHTS_AT_ONCE, 5), np.int32), np.zeros(_WEIGHTS_AT_ONCE)
         sizes, steps = self._workload.sizes.item, self._workload.steps.item
         ids[: len(events)] = [
-            (
-                e.client,
-                e.staleness,
-                sizes(e.client),
-                e.start_version + e.staleness,
-                e.steps or steps(e.client),
-            )
+            (e.client, e.staleness, sizes(e.client), e.round - 1, e.steps or steps(e.client))
             for e in events
         ]
         times[: len(events)] = [event.time for event in events]

@@ -28,10 +28,8 @@ def gaussian_epsilon(mu: ArrayLike, delta: float) -> Any:
     epsilon = mu * (mu / 2 - ndtri(delta))
     with np.errstate(all="ignore"):
         for _ in range(_NEWTON_STEPS):
-            first, second = (
-                log_ndtr(mu / 2 - epsilon / mu),
-                epsilon + log_ndtr(-mu / 2 - epsilon / mu),
-            )
+            first = log_ndtr(mu / 2 - epsilon / mu)
+            second = epsilon + log_ndtr(-mu / 2 - epsilon / mu)
             log_delta = first + np.log1p(-np.exp(second - first))
             step = (math.log(delta) - log_delta) * np.exp(log_delta - second)
             epsilon = np.where(np.isfinite(step), epsilon - step, epsilon)

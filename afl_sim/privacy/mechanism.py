@@ -67,10 +67,8 @@ def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
     def add(state: PrivateState, memory: Tree, update: Update, arrival: Arrival) -> Tree:
         norm, own = optax.tree.norm(update.delta), state.round
         delta = optax.tree.scale(privacy.clip / jnp.maximum(norm, privacy.clip), update.delta)
-        count, weight = (
-            own.arrivals * state.is_open,
-            weight_of(rule, found, state.inner, update, arrival),
-        )
+        count = own.arrivals * state.is_open
+        weight = weight_of(rule, found, state.inner, update, arrival)
         own = Round(
             count + 1,
             own.clipped * state.is_open + (norm > privacy.clip),

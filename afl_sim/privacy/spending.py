@@ -75,11 +75,8 @@ class Spent(NamedTuple):
     def _may_lead(self) -> np.ndarray:
         """Which contenders may pass the worst before they arrive again. Its arrivals only add."""
         records, (decays, _) = self._now(self.contenders), CORRELATIONS[self.noise]
-        squares, terms, ratios = (
-            records[:, _SQUARE],
-            self._terms(records),
-            np.outer(decays, decays).ravel(),
-        )
+        squares, terms = records[:, _SQUARE], self._terms(records)
+        ratios = np.outer(decays, decays).ravel()
         leader = squares.argmax()
         gains = np.maximum(terms - terms[leader], 0) / np.maximum(1 - ratios, 2.0**-31)
         return (squares + gains.sum(axis=1) > squares[leader]) | (np.arange(len(records)) == leader)

@@ -19,6 +19,7 @@ from afl_sim.pytorch import layers, operators
 from afl_sim.pytorch.layers import Context
 
 _KNOWN = {*operators.ELEMENTWISE, *operators.OTHERS, *layers.CHANNELS_LAST, *layers.OTHERS}
+_NOT_DECOMPOSED = {*layers.RECURRENT, "bilinear", "detach_copy", "elu", "linalg_vector_norm"}
 _STOP_GRADIENT = torch.ops.aten.detach_copy.default  # which, unlike `detach`, is not optimised away
 
 
@@ -41,13 +42,7 @@ def export(module: torch.nn.Module, x: torch.Tensor) -> Any:
             _mark_stopped_gradients(program.graph_module)
             table = torch.export.default_decompositions()
             for own in list(table):
-                if _name(own) in (
-                    *layers.RECURRENT,
-                    "bilinear",
-                    "detach_copy",
-                    "elu",
-                    "linalg_vector_norm",
-                ):
+                if _name(own) in _NOT_DECOMPOSED:
                     table.pop(own)
             program = program.run_decompositions(table)
             if more := torch._decomp.get_decompositions([n.target for n in _unknown(program)]):
@@ -80,14 +75,10 @@ def takes(program: Any, count: int) -> bool:
     """Whether it holds for a batch of that size."""
     (name,) = program.graph_signature.user_inputs
     (size,) = (node.meta["val"].shape[0] for node in program.graph.nodes if node.name == name)
-    bounds = (
-        program.range_constraints.get(size.node.expr) if isinstance(size, torch.SymInt) else None
-    )
-    return (
-        bool(max(count, 2) in bounds)
-        if bounds and not size.node.expr.is_number
-        else int(size) == count
-    )
+    is_free = isinstance(size, torch.SymInt) and not size.node.expr.is_number
+    if is_free and (bounds := program.range_constraints.get(size.node.expr)):
+        return bool(max(count, 2) in bounds)
+    return int(size) == count
 
 
 def evaluate(
@@ -200,9 +191,5 @@ def _mark_stopped_gradients(graph_module: Any) -> None:
 
 def _refusal(node: Any, problem: str) -> errors.InputError:
     path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-    layer = (
-        f"model.module's layer {path!r} ({str(kind).rpartition('.')[2]})"
-        if path
-        else "model.module's own forward"
-    )
-    return errors.InputError(f"{layer} {problem}.")
+    layer = f"layer {path!r} ({str(kind).rpartition('.')[2]})" if path else "own forward"
+    return errors.InputError(f"model.module's {layer} {problem}.")

@@ -119,10 +119,8 @@ def _adaptive_max_pool(x: Any, sizes: list[int]) -> Any:
 def _upsample(mode: str, x: Any, sizes: Any, *rest: Any) -> jax.Array:
     *corners, scales = rest
     options: dict[str, Any] = {"mode": mode, "align_corners": corners[0] if corners else None}
-    resize, name = (
-        functools.partial(functional.interpolate, **options),
-        "size" if sizes else "scale_factor",
-    )
+    resize = functools.partial(functional.interpolate, **options)
+    name = "size" if sizes else "scale_factor"
     return _by_axis(x, [functools.partial(resize, **{name: own}) for own in sizes or scales])
 
 

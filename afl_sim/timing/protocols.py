@@ -97,6 +97,7 @@ def asynchronous(
     (errors.EVERY | errors.NONE).check(max_jobs=max_jobs, min_separation=min_separation)
     REPLY.check(reply=reply)
     places = concurrency or clocks.num_clients
+    stalest = math.inf if max_staleness is None else max_staleness
 
     def policy(server: Server) -> Generator[Any, Any, None]:
         closes, late = deadline or math.inf, False
@@ -117,11 +118,7 @@ def asynchronous(
             late = job is None and server.time >= until
             if deadline and server.time > closes:  # rounds without an arrival have passed
                 closes += math.ceil((server.time - closes) / deadline) * deadline
-            if (
-                job
-                and max_staleness is not None
-                and server.version - job.start_version > max_staleness
-            ):
+            if job and server.version - job.start_version > stalest:
                 server.cancel(job)
             elif job and server.take(job):
                 limit(job.client)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import Quadratics, assert_close, generated, small_config
+from helpers import Quadratics, assert_close, generated, small_config, write_arrivals
 
 import afl_sim as afl
 
@@ -26,6 +26,14 @@ def test_each_row_is_of_the_model_of_its_moment(compiled, settings, tmp_path):
     for limit in ({"time": 3.3}, {"rounds": 4}) if compiled else ():
         found, metrics = sim.run(sim.init(), **limit)[1], sim.scan(sim.plan(**limit))[1]
         assert_close(metrics, {name: np.array([row[name] for row in found]) for name in found[0]})
+
+
+def test_a_scan_has_the_row_at_a_last_arrival_that_leaves_its_round_open(tmp_path):
+    schedule = afl.timing.replay(write_arrivals(tmp_path / "a.csv", [0, 1, 0]), 2, 2)
+    algorithm = afl.algorithms.fedavg(afl.Client(steps=1))
+    sim = Quadratics.random(2).simulation(schedule, algorithm, eval_interval=1)
+    times = [row["time"] for row in sim.run(sim.init(), time=10)[1]]
+    assert sim.scan(sim.plan(time=10))[1]["time"].tolist() == times == [0, 1, 2, 3]
 
 
 @pytest.mark.slow

@@ -39,12 +39,8 @@ def from_table(source: Any, options: Options) -> Dataset:
         dataset, rows = _of_texts(table, names, reference, test, owners, options, notes)
     else:
         y, classes = labels.convert(table[names], options.numeric_labels, published)
-        if (
-            classes
-            and np.ptp(y[test])
-            and given is not None
-            and not np.isin(y[test], y[~test]).any()
-        ):
+        has_given_classes = classes and given is not None
+        if has_given_classes and np.ptp(y[test]) and not np.isin(y[test], y[~test]).any():
             problem = "is in no training row, nor is any other test label"
             cells.fail(table[names[0]], int(test.argmax()), problem)
         known = table[~test] if reference is None else reference
@@ -52,19 +48,15 @@ def from_table(source: Any, options: Options) -> Dataset:
         stored["decimal"] = table.attrs.get("decimal")
         x, rows = _encode(stored, table, options, notes)
         dataset = _of_arrays(x, y[rows], test[rows], owners, rows, options, notes)
-        dataset, rows = (
-            dataclasses.replace(
-                dataset,
-                class_names=classes or dataset.class_names,
-                feature_names=encoding.feature_names(stored["columns"]) or None,
-                encoding=stored,
-                reference=None
-                if reference is None
-                else _public(stored, reference, classes, options),
-                fitted=None if options.reference else _fitted(stored, identifiers, options),
-            ),
-            rows[~test[rows]],
+        dataset = dataclasses.replace(
+            dataset,
+            class_names=classes or dataset.class_names,
+            feature_names=encoding.feature_names(stored["columns"]) or None,
+            encoding=stored,
+            reference=None if reference is None else _public(stored, reference, classes, options),
+            fitted=None if options.reference else _fitted(stored, identifiers, options),
         )
+        rows = rows[~test[rows]]
     return dataclasses.replace(
         dataset,
         notes=notes.lines,

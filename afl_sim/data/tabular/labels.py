@@ -16,9 +16,8 @@ from afl_sim.data.tabular.encoding import GAP
 def gaps(column: pd.Series) -> np.ndarray:
     if not _is_numeric(column):
         return cells.is_among(cells.text(column), cells.MISSING)
-    return cells.is_among(cells.text(column), cells.MISSING_NUMBER) | np.isinf(
-        cells.numbers(column)
-    )
+    is_blank = cells.is_among(cells.text(column), cells.MISSING_NUMBER)
+    return is_blank | np.isinf(cells.numbers(column))
 
 
 def convert(table: pd.DataFrame, numeric: bool, published: Any) -> tuple[np.ndarray, Any]:

@@ -22,18 +22,11 @@ _SAVED_INDEX = re.compile(r"unnamed: \d+(\.\d+| \(\d+\))?")
 def read(source: Any, options: Options, required: list[str], labels: list[str]) -> pd.DataFrame:
     """`source` is a file, a folder or a DataFrame. A folder may give the split and the clients."""
     files: dict[pathlib.Path, str | None] = {}
-    if (
-        not isinstance(source, pd.DataFrame)
-        and (source := pathlib.Path(source).expanduser()).is_dir()
-    ):
-        files = folders.survey(source)[1]
-    roles = [
-        options.client_column,
-        options.split_column,
-        options.text_column,
-        options.prompt_column,
-        *labels,
-    ]
+    if not isinstance(source, pd.DataFrame):
+        source = pathlib.Path(source).expanduser()
+        files = folders.survey(source)[1] if source.is_dir() else {}
+    roles = [options.client_column, options.split_column, *labels]
+    roles += filter(None, [options.text_column, options.prompt_column])
     names, is_text = column_names(options.column_names), bool(options.text_column)
     request = tables.Request(
         {*required, *labels}, {*filter(None, roles)}, is_text, names, options.encoding
@@ -43,11 +36,8 @@ def read(source: Any, options: Options, required: list[str], labels: list[str]) 
     if any(files.values()):
         _add(table, options.split_column, file.map({str(k): own for k, own in files.items()}))
     owners = {str(path): folders.client_in_name(path, bool(split)) for path, split in files.items()}
-    if (
-        len(set(owners.values())) > 1
-        and all(owners.values())
-        and options.client_column not in table
-    ):
+    are_named = len(set(owners.values())) > 1 and all(owners.values())
+    if are_named and options.client_column not in table:
         _add(table, options.client_column, file.map(owners))
         notes = table.attrs.get("notes", [])
         table.attrs["notes"] = [*notes, "Each file holds the client that it is named for."]

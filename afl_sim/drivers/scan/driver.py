@@ -60,23 +60,16 @@ class Driver:
 
     def plans(self, state: State, rounds: int | None, time: float | None) -> Iterator[Planned]:
         parts, cache = self._parts, self._engine.cache
-        work = parts.training.client.steps, parts.training.client.epochs, parts.workload.batch_size
-        key = (
-            parts.schedule,
-            parts.training.data,
-            parts.step.seed,
-            work,
-            state.arrivals,
-            rounds,
-            time,
-        )
+        span = state.arrivals, rounds, time
+        key = parts.schedule, parts.training.data, parts.step.seed, parts.training.work, *span
         shared = cache.plans if isinstance(cache, SweepCache) else None
         if shared and key in shared:
             yield from shared[key]
             return
         made: list[Planned] = []
         for planned in self._make_plans(state, rounds, time):
-            made += [planned] if shared is not None and len(made) <= tuning.MAX_PLANS_SHARED else []
+            if shared is not None and len(made) <= tuning.MAX_PLANS_SHARED:
+                made.append(planned)
             yield planned
         if shared is not None and len(made) <= tuning.MAX_PLANS_SHARED:
             shared.clear()

@@ -23,7 +23,7 @@ from afl_sim.drivers.scan import stretches
 from afl_sim.drivers.scan.rounds import Layout
 from afl_sim.drivers.scan.scores import Owners
 from afl_sim.drivers.scan.stretches import Rounds, Stretch
-from afl_sim.models.task import example_losses
+from afl_sim.models.task import trace_loss
 from afl_sim.timing.events import Event, UnansweredError
 from afl_sim.timing.schedule import stretch as events_of
 
@@ -150,8 +150,8 @@ def _marks(
     if settings.interval:
         limit = 0.0
         if time is not None and len(ends) != rounds:
-            goes_on = parts.schedule.event(start.arrivals + len(events))
-            limit = time_grid.just_after(time if goes_on else events[-1].commit_time or 0)
+            now = events[-1].commit_time or events[-1].time
+            limit = time_grid.end_of_run(parts.schedule, start.arrivals + len(events), now, time)
         cuts = time_grid.cuts(settings.interval, time_grid.time_of(start), events, limit)
         marks = [(end, {"time": moment}) for moment, end in cuts.items()]
     if ends and (not marks or marks[-1][0] < ends[-1]):
@@ -165,17 +165,12 @@ def _known_columns(
     """Also gives the account of privacy at the end. It depends on the schedule alone."""
     found: list[dict[str, Any]] = []
     accounts: Any = itertools.repeat(None)
+    planned, buffered = list(itertools.chain(*stretch.events)), state.counts.open_round.arrivals
     if parts.accountant and state.account:
-        before = events_of(
-            parts.schedule, state.arrivals - state.counts.open_round.arrivals, 1, None
-        )
-        events = [
-            *itertools.islice(before, state.counts.open_round.arrivals),
-            *itertools.chain(*stretch.events),
-        ]
+        before = events_of(parts.schedule, state.arrivals - buffered, 1, None)
+        events = [*itertools.islice(before, buffered), *planned]
         accounts = parts.accountant.accounts(state.account, iter(events))
     account, version, done = state.account, state.version, 0
-    planned = list(itertools.chain(*stretch.events))
     for (first, _), (last, moment) in itertools.pairwise([(0, Row()), *marks]):
         events = planned[first:last]
         made = sum(event.committed for event in events)
@@ -241,18 +236,11 @@ def require_alike(parts: Parts, other: Parts) -> None:
     """Of two simulations whose plans one of them is to scan."""
 
     def facts(own: Parts) -> dict[str, Any]:
-        client = own.training.client
+        schedule, work = own.schedule, own.training.work
         return {
-            "number of clients or buffer size": (
-                own.schedule.num_clients,
-                own.schedule.buffer_size,
-            ),
-            "rounds of varying size": own.schedule.traits.rounds_vary,
-            "client.steps, epochs or batch_size. For full batches, give them one data.seed": (
-                client.steps,
-                client.epochs,
-                client.batch_size,
-            ),
+            "number of clients or buffer size": (schedule.num_clients, schedule.buffer_size),
+            "rounds of varying size": schedule.traits.rounds_vary,
+            "client.steps, epochs or batch_size. For full batches, give them one data.seed": work,
             "privacy": own.accountant and own.accountant.terms,
             "attack. Give them one list of attack.clients": own.attack
             and (own.attack.name, sorted(own.attack.clients), own.attack.strength),
@@ -272,11 +260,7 @@ def require_alike(parts: Parts, other: Parts) -> None:
 def _task_key(parts: Parts) -> Any:
     training = parts.training
     batch = jax.eval_shape(training.data.preprocess, training.batch_shapes(2))
-
-    def losses(model: Tree, batch: Batch) -> Any:
-        return example_losses(training.task, model[0], model[1], batch, jax.random.key(0))
-
-    return sharing.identity(jax.make_jaxpr(losses)(parts.initial_model, batch))
+    return sharing.identity(trace_loss(training.task, parts.initial_model, batch))
 
 
 def _algorithm_key(parts: Parts, first: Parts) -> Any:

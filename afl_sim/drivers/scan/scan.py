@@ -156,8 +156,5 @@ def _run(
         found = {name: jnp.append(own, before[name][None], axis=0) for name, own in found.items()}
     is_finite = jnp.isfinite(info.losses).all(axis=1) & info.is_finite
     is_sound = (jnp.cumsum(~is_finite)[rows] == 0) | (rows < 0) | step.skip_nonfinite
-    return (
-        dense,
-        info.losses,
-        {k: jnp.where(is_sound, own[rows].T, jnp.nan).T for k, own in found.items()},
-    )
+    metrics = {k: jnp.where(is_sound, own[rows].T, jnp.nan).T for k, own in found.items()}
+    return dense, info.losses, metrics

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from afl_sim.base.records import Tree
+from afl_sim.drivers import loops
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -28,16 +29,13 @@ def take_to_replace(store: Tree, slot: jax.Array) -> tuple[Tree, jax.Array]:
 
 def put(store: Tree, slot: jax.Array, row: Tree) -> Tree:
     def leaf(rows: jax.Array, x: jax.Array) -> jax.Array:
-        return (_put_floats if jnp.issubdtype(rows.dtype, jnp.floating) else _put)(rows, x, slot)
+        write = _put_floats if jnp.issubdtype(rows.dtype, jnp.floating) else loops.put
+        return write(rows, x, slot)
 
     return jax.tree.map(leaf, store, row)
 
 
-def _put(rows: jax.Array, x: jax.Array, slot: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(rows, x, slot, 0, allow_negative_indices=False)
-
-
-_put_floats = jax.custom_jvp(_put)
+_put_floats = jax.custom_jvp(loops.put)
 
 
 @_put_floats.defjvp

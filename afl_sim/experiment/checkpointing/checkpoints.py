@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION, check_format
-from afl_sim.experiment.checkpointing.packing import Arrays
 
 _log = logging.getLogger(__name__)
+FORMAT_VERSION = 3  # of the whole run folder
 _KEPT = 2
+Arrays = dict[str, np.ndarray]
 
 
 class Checkpoint(NamedTuple):
@@ -89,6 +90,14 @@ def load(step: pathlib.Path) -> Checkpoint:
     ):
         arrays = checkpointer.restore(alias)
     return Checkpoint(arrays, record, (step / "metrics.jsonl").read_bytes())
+
+
+def check_format(record: dict[str, Any], path: pathlib.Path) -> None:
+    if record["format_version"] > FORMAT_VERSION:
+        raise errors.InputError(
+            f"{path} has the format version {record['format_version']}, and this afl_sim reads up "
+            f"to {FORMAT_VERSION}. Upgrade afl_sim to open it."
+        )
 
 
 def sync(path: pathlib.Path) -> None:

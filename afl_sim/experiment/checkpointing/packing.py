@@ -18,14 +18,12 @@ from afl_sim.core import asm
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.counts import Counts, RoundStats, Row
 from afl_sim.core.state import ClientState, State, Tally, current
-from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION
+from afl_sim.experiment.checkpointing.checkpoints import FORMAT_VERSION, Arrays
 from afl_sim.timing.events import Totals
 
 _Path = list[list[Any]]  # of a leaf: ["key", name] or ["index", number] for each level
 _SUMS = ("size_sum", "accepted", "loss_sum")
 _SAME_PATHS = {"tally": "stats", "best_params": "params", "best_stats": "stats"}
-
-Arrays = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -182,11 +182,7 @@ class Invocation:
         stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
         rounds = None if stop.rounds is None else stop.rounds - self._state.version
         steps = self._sim.stream(
-            self._state,
-            rounds,
-            time=stop.time,
-            every_arrival=False,
-            every_round=False,
+            self._state, rounds, time=stop.time, every_arrival=False, every_round=False
         )
         progress = observers.Progress(self._state, stop.rounds, self._writes)
         version_bytes, rule_bytes, client_bytes = map(count_bytes, self._sim.parts.shapes)

@@ -35,11 +35,7 @@ def _most_rounds(schedule: Schedule) -> int:
 def check(built: Built) -> None:
     """Finds before any work what would otherwise end the run in its first round, or for memory."""
     _ = built.simulation.parts.server_traces
-    _check_memory(built)
-
-
-def _check_memory(built: Built) -> None:
-    """Refuses a run that cannot fit. The schedule is played only if a simple bound is too high."""
+    # The schedule is played only if a simple bound on the memory is too high.
     schedule, engine = built.simulation.schedule, built.simulation.engine
     rounds, limit = built.config.stop.rounds, host_memory_limit()
     rounds, clients = 2**31 if rounds is None else rounds, schedule.num_clients
@@ -81,7 +77,7 @@ def outline(built: Built) -> list[str]:
     kind = kind if config.schedule.delays is None else "drawn delays"
     rounds = f"{'up to ' * traits.rounds_vary}{size:,} arrivals in a round"
     rounds = "rounds that wait for all" if size == UNBOUNDED else rounds
-    return [
+    lines = [
         f"data       {config.data.path or config.data.name}: {len(data.clients):,} training "
         f"examples, {config.data.partition} over {data.num_clients:,} clients of "
         f"{data.sizes.min():,} to {data.sizes.max():,}",
@@ -91,15 +87,10 @@ def outline(built: Built) -> list[str]:
         + f", and {frozen:,} more that are frozen" * bool(frozen),
         f"algorithm  {rule}, {work} in a job",
         f"schedule   {kind}, {rounds}",
-        *(
-            [f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job"]
-            if job_bytes
-            else []
-        ),
-        *_attack(built),
-        *_privacy(built),
-        f"execution  {sim.engine}",
     ]
+    if job_bytes:
+        lines.append(f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job")
+    return [*lines, *_attack(built), *_privacy(built), f"execution  {sim.engine}"]
 
 
 def _attack(built: Built) -> list[str]:

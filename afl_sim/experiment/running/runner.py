@@ -94,13 +94,13 @@ def prepare(
     config: Config, folder: Folder, stored: Description | None, reuse: Reuse | None = None
 ) -> Prepared:
     """Builds the experiment, and refuses it if `stored` describes another. Writes nothing."""
-    if not stored:
-        return build_like(config, None, reuse)
     validate(config)
+    if not stored:
+        return _build_like(config, None, reuse)
     try:
         if reason := stored.get("cannot_resume"):
             raise errors.InputError(f"{folder.path} cannot be resumed: {reason}.")
-        built, description = build_like(config, stored, reuse)
+        built, description = _build_like(config, stored, reuse)
         return Prepared(built, changes.continued(stored, description, built.simulation, folder))
     except errors.InputError as error:
         if (release := stored["versions"]["afl_sim"]) == afl_sim.__version__:
@@ -111,9 +111,8 @@ def prepare(
         ) from error
 
 
-def build_like(config: Config, stored: Description | None, reuse: Reuse | None = None) -> Prepared:
+def _build_like(config: Config, stored: Description | None, reuse: Reuse | None) -> Prepared:
     """A stored run goes on with the defaults and the noise that it began with."""
-    validate(config)
     before_use = as_json(with_brought(config))
     if stored:
         config = with_earlier_defaults(config, stored)

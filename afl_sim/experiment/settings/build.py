@@ -20,6 +20,7 @@ from afl_sim.clients.client import HOOKS
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.drivers.options import Execution
+from afl_sim.drivers.sharing import KernelCache
 from afl_sim.experiment.settings import attackers, datasets, initial, schedules, targets, tasks
 from afl_sim.experiment.settings.config import (
     OPTIMIZERS,
@@ -58,9 +59,12 @@ class Built:
     signature: tasks.Signature
 
 
-def build(config: Config) -> Simulation:
-    """The simulation that `config` describes. Later changes to the config do not reach it."""
-    return assemble(config).simulation
+def build(config: Config, cache: KernelCache | None = None) -> Simulation:
+    """The simulation that `config` describes. Later changes to the config do not reach it.
+
+    Simulations that are built with the same `cache` share what they compile.
+    """
+    return assemble(config, Reuse(cache)).simulation
 
 
 def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = None) -> Built:

@@ -1,4 +1,4 @@
-"""Every setting, with its default and the values that it accepts. docs/config.md explains them."""
+"""Every setting, with its meaning, default and range. docs/config.md is written from these."""
 
 import copy
 import dataclasses
@@ -134,6 +134,66 @@ class UnknownFieldError(errors.InputError, AttributeError):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class DataConfig(Section):
+    """The examples, and how they are dealt out to the clients.
+
+    Attributes:
+        name: `digits`, `synthetic`, `quadratic`, or a TFDS name.
+        path: [Your own file or folder](data.md#your-own-files), in place of `data.name`.
+        directory: Where TFDS keeps data; by default `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+        seed: Of the partition, the test split of a table or of images, and `synthetic`, in place of
+            `seed`.
+        partition: `dirichlet`, `dirichlet_equal`, `iid`, `shards`, `skewed` or `natural`. By
+            default `natural` if the data names clients, otherwise `dirichlet` for classes and `iid`
+            for other labels.
+        alpha: Of `dirichlet`, `dirichlet_equal` and `skewed`; smaller is more uneven.
+        min_examples: Of `dirichlet` and `skewed`, which are drawn again until every client has this
+            many examples, before any are held out. The run is refused after 5,000 draws.
+        shards_per_client: Of `shards`.
+        standardize: Remove the training set's mean and deviation. If false, uint8 is scaled to [0,
+            1] and the rest is used as given.
+        augment: Crop and flip images in training. By default, for `cifar10` and `cifar100`.
+        standardize_labels: The model learns [standardised labels](tables.md#labels). By default,
+            for `mse` and `mae`.
+        reference: Public data like `data.path`, on which the encoding, the scaling and the class
+            weights are fitted, as [privacy](privacy.md) needs.
+        label_column: A table's column of labels, or several in a list or separated by commas. None,
+            to predict a text's next tokens although it has labels.
+        client_column: A table's column of client names.
+        split_column: A table's column of `train`, `test` or `validation`.
+        group_column: Rows that share its value stay on one side of [every
+            split](tables.md#the-split). By default, an identifier that repeats. False for none.
+        time_column: Each client's latest rows are held out. By default, a column of dates that are
+            in order. False for none.
+        window: [A forecast](tables.md#forecasts) from this many earlier rows.
+        test_fraction: Held out of a table or a folder of images that gives no split.
+        validation_fraction: Held out of each client's training examples, for
+            [validation](measuring.md#validation).
+        server_examples: This many training examples are held out for the server, as `zeno` needs.
+        ignore_columns: A table's columns to leave out, in a list or separated by commas.
+        keep_columns: [Columns that are features as they stand](tables.md#columns), although they
+            look like identifiers. `*` for all.
+        column_names: For a file without a header.
+        encoding: Of a table's text, such as `cp1252` or `utf-16`.
+        missing: For a table's [missing values](tables.md#columns): `mean` fills them in, and `drop`
+            leaves their rows out. None refuses them.
+        channel_axis: The axis of `x` that holds channels, where axis 0 counts the examples. It is
+            moved last, and each channel is standardised on its own.
+        image_size: [Images](data.md#images) in a folder or in Parquet are scaled and cropped to
+            squares of this side. With `model.name=transformers`, by default the model's own.
+        example_shape: Reshapes each example, as with `(28, 28, 1)` for rows of 784 pixels.
+        text_column: That column is the input: for [its label](tables.md#labels) or, without one,
+            for [its next tokens](pretrained.md#text).
+        prompt_column: Goes before the text, and [does not count in the
+            loss](pretrained.md#prompts-and-responses).
+        sequence_length: The predictions in each piece of a text, by default 80. With labels, the
+            bytes or tokens that are kept of a text.
+        synthetic_alpha: FedProx's alpha. For `quadratic`, how far the clients' optima lie apart.
+        synthetic_beta: FedProx's beta: how far clients' features lie apart.
+        synthetic_features: Their number.
+        synthetic_examples: For each client. By default 50 + LogNormal(4, 2²), or 100 for
+            `quadratic`.
+    """
+
     name: str = _setting("digits", options.NAME)
     path: str | None = _setting(None, PATH)
     directory: str | None = _setting(None, PATH)
@@ -176,6 +236,34 @@ class DataConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class ModelConfig(Section):
+    """What is trained, and by which loss.
+
+    Attributes:
+        name: One of [the bundled models](models.md#the-bundled-models).
+        module: An NNX, Linen or [PyTorch](pytorch.md) module, or a function `(input_shape, outputs,
+            rngs) -> nnx.Module`. Wins over the name.
+        outputs: By default the number of classes or, if labels are not classes, their width. Needed
+            with a function as `loss` if labels are whole numbers.
+        loss: `cross_entropy` (the default), `binary_cross_entropy`, `mse`, `mae`, or `(outputs, y)
+            -> a loss for each example`.
+        metrics: A dict of more such functions, or a list of [metrics of the whole
+            set](measuring.md#metrics-of-the-whole-set) such as `auc`.
+        class_weight: Factors on the training loss: `balanced` as in scikit-learn, or a dict by
+            class name, in which an absent class has 1.
+        ignore_label: Positions with this label count in neither the loss nor the metrics.
+        task: An `afl.Task`, in place of all the above.
+        normalize: If false, a bundled network has no normalisation layers.
+        trainable: An NNX filter, or substrings of parameters' paths. All others are
+            [frozen](pretrained.md#frozen-parameters). By default any LoRA adapters, or else
+            everything, which is `*`.
+        initial: Version 0 from a run folder or a `.safetensors` file.
+        transfer: Start from `model.initial` although it has learnt other classes or features.
+        pretrained: For `gpt2` and `transformers`: a name on Hugging Face, or a folder. For `gpt2`,
+            by default `distilbert/distilgpt2`.
+        lora_rank: For those two: the rank of the adapters, which are then all that is trained
+            beside a new head.
+    """
+
     name: str = _setting("logreg", one_of([*MODELS, "transformers"]))
     module: Mixed = _setting(
         None, Accepts("a Flax or PyTorch module, or a function that makes a Flax one", callable)
@@ -196,6 +284,32 @@ class ModelConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class ClientConfig(Section):
+    """How a job trains.
+
+    Attributes:
+        steps: Local steps in a job, on batches drawn with replacement.
+        epochs: Shuffled passes in a job. Wins over `steps`.
+        batch_size: Examples in a step, or None for all of the client's.
+        learning_rate: A number, or an optax schedule over the job's start version.
+        learning_rate_decay: The rate is multiplied by this for each round.
+        weight_decay: Added to the gradient, on every parameter.
+        optimizer: `sgd`, `adam`, `adagrad`, `amsgrad`, `nadam`, `rmsprop`, `yogi`, `diloco_adamw`,
+            or any function from a learning rate to an optax optimizer.
+        momentum: Of `sgd` and `rmsprop`.
+        keep_optimizer_state: The optimizer's state lasts from a client's job to its next, so
+            momentum goes on and its schedules count local steps. Otherwise each job starts it
+            afresh.
+        rule: `(gradient, params, local) -> gradient`.
+        reads_memory: Gives that rule the client's memory.
+        init_state: `params -> state`, for [clients with state](extending.md#clients-with-state).
+        begin: `(params, state, local) -> params`: what a job trains from.
+        update_state: `(params, state, local) -> state`, at each local step.
+        finish: `(params, state, local) -> (delta, state)`: what a job sends, and what its client
+            keeps.
+        personal: `(params, state) -> params`: the model that a client is evaluated with.
+        keeps_stats: Each client has its own BatchNorm statistics, and sends none.
+    """
+
     steps: int = _setting(10, COUNT, optional=True)
     epochs: int | None = _setting(None, COUNT)
     batch_size: int = _setting(32, COUNT, optional=True)
@@ -218,6 +332,46 @@ class ClientConfig(Section):
 @dataclasses.dataclass(slots=True, kw_only=True)
 @_with_settings_of(policies)
 class ScheduleConfig(Section):
+    """Who arrives when.
+
+    Attributes:
+        mode: `async` or `sync`.
+        buffer_size: B, or `all` for N. By default `sample_size`, or else 5.
+        sample_size: Another name for B. If both are set, this one holds in sync mode.
+        seed: Of all timing, in place of `seed`.
+        arrivals: A CSV to replay, in place of everything below but `reply`.
+        delays: In place of all clocks, [draws each
+            staleness](optimisation.md#staleness-without-clocks): uniformly from 0 to this number,
+            or by a function of `rng`.
+        rate_sigma: Rates are drawn from LogNormal(0, sigma²).
+        mean_latencies: A list, or a CSV with `client` and `latency`. Wins over `rate_sigma`.
+        latency: `exponential`, `constant`, `uniform`, `half_normal`, `lognormal`, `pareto`, or a
+            function.
+        latency_shape: Of `uniform` (1), `lognormal` (1) and `pareto` (2.5).
+        latency_per_step: Multiply a client's mean latency by its local steps. None is false, but a
+            sweep that compares amounts of local work against time needs it set.
+        latency_by_label: Clients with a higher mean label are slower.
+        dropout: The probability that a job is lost, up to 0.99.
+        availability: `on_off`, `day_night`, or a function.
+        period: The time of one spell online and one offline.
+        online_fraction: The part of it that is online.
+        windows: Availability as a CSV with `client`, `start` and `end`.
+        concurrency: Async: the most clients that train at once.
+        reply: Async: `before` or `after` the global update.
+        max_staleness: Async: staler updates are discarded.
+        sampling: Sync: `uniform`, or by `size`.
+        weights: Sync: sampling weights as a list, or a CSV with `client` and `weight`.
+        over_selection: Sync: draw this many more clients, and discard the slowest.
+        deadline: A round also [closes this long after it opened](protocol.md#deadlines).
+        max_jobs: The most arrivals of one client.
+        min_separation: The least difference between the rounds of two arrivals of one client.
+        upload: Bytes per unit of time: a number, a list, or a CSV with `client` and `upload`.
+        download: The same, with `client` and `download`.
+        devices: A CSV of [devices' speeds and bandwidths](protocol.md#devices).
+        policy: In place of the mode: one of [the bundled policies](policies.md#bundled-policies),
+            or a generator function.
+    """
+
     mode: str = _setting("async", traces.MODE)
     buffer_size: Mixed = _setting(None, _ROUND_SIZE)
     sample_size: Mixed = _setting(None, _ROUND_SIZE)
@@ -253,6 +407,19 @@ class ScheduleConfig(Section):
 @dataclasses.dataclass(slots=True, kw_only=True)
 @_with_settings_of(algorithms)
 class AlgorithmConfig(Section):
+    """The server's rule.
+
+    Attributes:
+        name: See [algorithms](algorithms.md). By default `plain`, or `fedavg` with an aggregator of
+            your own.
+        aggregator: Replaces the named algorithm's aggregator, and keeps its client.
+        transform: `(delta, arrival) -> delta`, applied to each update first.
+        error_feedback: The client applies that transform, and adds what it left out to its next
+            update.
+        upload_bytes: The size of one update, or `dense`. Counting bytes needs it with a transform
+            or `finish` of your own.
+    """
+
     name: str | None = _setting(None, one_of(algorithms.__all__))
     aggregator: Mixed = _setting(None, _AGGREGATOR)
     transform: Mixed = _setting(None, FUNCTION)
@@ -262,6 +429,20 @@ class AlgorithmConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class PrivacyConfig(Section):
+    """Clipping and noise.
+
+    Attributes:
+        clip: Turns [privacy](privacy.md) on: the bound on each update's L2 norm.
+        noise_multiplier: z: noise of the deviation z * clip is added to each round's weighted sum.
+        epsilon: In place of z: the least noise that stays within this until the run's stop.
+        delta: Of the reported epsilon.
+        noise: Or `blt`, which is correlated across rounds.
+        seed: None draws a secret key for the noise. A number makes it repeatable, for experiments
+            on public data.
+        amplify: Sync: report the lower epsilon that holds [if the draws stay
+            secret](privacy.md#the-accounting).
+    """
+
     clip: float | None = _setting(None, POSITIVE)
     noise_multiplier: float | None = _setting(None, NON_NEGATIVE)
     epsilon: float | None = _setting(None, EPSILON)
@@ -273,6 +454,18 @@ class PrivacyConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class AttackConfig(Section):
+    """Clients that send what they like.
+
+    Attributes:
+        name: `label_flip`, `sign_flip`, `ipm`, `alie`, `mimic`, or a function. See
+            [attacks](attacks.md).
+        fraction: The share of the clients that attack, rounded and drawn with the seed. By default
+            0.2.
+        clients: Their indices, in place of that.
+        strength: The factor of `sign_flip`, `ipm` or `alie`.
+        speed: Attackers compute this many times as fast as they otherwise would.
+    """
+
     name: Mixed = _setting(None, attacks.NAME)
     fraction: float | None = _setting(None, DECAY)
     clients: Mixed = _setting(None, attacks.CLIENTS)
@@ -282,6 +475,17 @@ class AttackConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class StopConfig(Section):
+    """When a run is finished.
+
+    Attributes:
+        rounds: The run finishes at the first of these four. None turns one off.
+        time: No arrival is taken, and no round made, after this simulated time.
+        accuracy: A test accuracy from 0 to 1, for measuring the time to it. The last accuracy is
+            then chosen by the test set, so do not report it.
+        patience: Evaluations in a row without a better [validation score](measuring.md#validation).
+            Without `data.validation_fraction`, 0.2 is held out.
+    """
+
     rounds: int | None = _setting(100, errors.ROUNDS, optional=True)
     time: float | None = _setting(None, NON_NEGATIVE)
     accuracy: float | None = _setting(None, FRACTION)
@@ -290,6 +494,15 @@ class StopConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class CheckpointConfig(Section):
+    """What a run folder saves.
+
+    Attributes:
+        interval_seconds: Between checkpoints. None saves only at the end.
+        keep_best: Keep the model that is best on the validation examples, if there are any.
+        allow_changed_code: Resume although your own code [computes something
+            else](runs.md#changes-to-your-code). It holds for one invocation.
+    """
+
     interval_seconds: float | None = _setting(300.0, NON_NEGATIVE, optional=True)
     keep_best: bool = _setting(True, BOOLEAN)
     allow_changed_code: bool = _setting(False, BOOLEAN)
@@ -297,6 +510,22 @@ class CheckpointConfig(Section):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class ExecutionConfig(Section):
+    """How jobs use the hardware.
+
+    Attributes:
+        parallel_clients: Jobs in training at once. None chooses from the hardware; 1 is one client
+            at a time.
+        batched: Train them in one `vmap`. By default on accelerators and on several hosts.
+        state_on_device: Batched: keep history and memories on the device. By default, if they take
+            under 40% of its free memory.
+        compiled: Take many rounds in [one compiled loop](scan.md#the-compiled-loop), which differs
+            by rounding. By default, for small jobs on a CPU.
+        precision: Of matrix products on an accelerator: `full`, or `fast` with about three digits.
+            By default `full`, unless JAX was told another.
+        rewrite: Replace a model's operations with [faster forms](performance.md#your-own-models),
+            which differ by rounding.
+    """
+
     parallel_clients: int | None = _setting(None, PARALLEL_CLIENTS)
     batched: bool | None = _setting(None, BOOLEAN)
     state_on_device: bool | None = _setting(None, BOOLEAN)
@@ -309,7 +538,31 @@ class ExecutionConfig(Section):
 class Config(Section):
     """An experiment. `Config()` is a complete one, which trains on `digits` in a few seconds.
 
-    The manual's page of settings has each field and its default.
+    Attributes:
+        seed: Of the initial model, batches and dropout, and by default of the data and schedule
+            too.
+        num_clients: N. With the `natural` partition, the data decides.
+        skip_nonfinite: Skip and count updates and rounds that are not finite, in place of ending as
+            `diverged`.
+        timeout: Wall-clock seconds for this invocation, saving included.
+        eval_every: Rounds between rows of metrics. The last round is always evaluated.
+        eval_interval: In place of `eval_every`: rows at 0 and at each multiple of this [simulated
+            time](measuring.md#on-a-grid-of-time).
+        eval_train: Adds [`full_loss` and `grad_norm_sq`](measuring.md#the-training-objective).
+        eval_batch_size: The most test examples in one call. It is lowered until no array of the
+            call takes over 150 MB.
+        eval_per_class: Also report `test_accuracy_per_class`.
+        eval_per_client: Also report each metric's [spread over the
+            clients](measuring.md#each-client).
+        eval_totals: Also report the staleness of all arrivals, and the discarded and lost jobs.
+        test_shared_model: The `test_` columns score the server's model, although clients have
+            [their own](measuring.md#each-client).
+        count_bytes: Also report [`bytes_up` and `bytes_down`](protocol.md#bytes-and-bandwidth). A
+            bandwidth turns it on.
+        report: `state -> {name: number}`, for [columns of your own](measuring.md#your-own-columns).
+        plots: Draw the run's pictures when it finishes. By default a lone run does, and a sweep's
+            cell does not.
+        tensorboard: Write scalars to `tensorboard/`. Needs the `tensorboard` extra.
 
     Examples:
         >>> config = Config(num_clients=50)
@@ -385,10 +638,6 @@ def is_given(config: Config, path: str) -> bool:
     is_assigned = name in getattr(section, "_given", ())
     value, default = getattr(section, name), getattr(type(section)(), name)
     return value is not None and (is_assigned or not np.array_equal(value, default))
-
-
-def config_file(config: Config) -> str | None:
-    return config._file
 
 
 def accepted() -> dict[str, Accepts]:
@@ -489,9 +738,8 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         of_clocks += " availability windows upload download devices max_jobs min_separation"
         yield "with schedule.delays", within(f"mode policy arrivals {of_modes} {of_clocks}")
     if schedule.arrivals is not None:
-        yield "with schedule.arrivals", "schedule.policy"
-        yield "with schedule.arrivals", within("deadline max_jobs min_separation upload download")
-        yield "with schedule.arrivals", within("devices")
+        of_timing = "policy deadline max_jobs min_separation upload download devices"
+        yield "with schedule.arrivals", within(of_timing)
     if schedule.arrivals is not None or schedule.delays is not None:
         yield "with schedule.arrivals or schedule.delays", "attack.speed"
     if config.attack.clients is not None:

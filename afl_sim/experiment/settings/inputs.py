@@ -121,11 +121,15 @@ def _discrete_columns(loss: Callable[..., Any], arguments: tuple[Any, ...]) -> n
     return (slopes != 0).reshape(-1, slopes.shape[-1]).any(axis=0)
 
 
+def holds_private_rows(config: Config) -> bool:
+    return config.privacy.clip is not None and config.data.path is not None
+
+
 def choose_scaling(
     config: Config, dataset: Dataset, x: np.ndarray, ids: np.ndarray, notes: Notes
 ) -> Scaling:
     """`x` holds the training inputs, and `ids` is from `find_ids`."""
-    is_private = config.privacy.clip is not None and config.data.path is not None
+    is_private = holds_private_rows(config)
     if is_private and dataset.fitted:
         advice = "" if dataset.reference else ". Public rows may serve, as data.reference"
         reason = f"{dataset.fitted} would come from the clients' rows{advice}"
@@ -154,10 +158,8 @@ def choose_scaling(
         names = np.array(dataset.feature_names or [f"column {i}" for i in range(len(ids))])
         notes.add(f"The model takes {', '.join(names[ids]):.200} as ids, which are not scaled.")
         return Scaling("all but ids", preprocessing.standardize(x, channels=True, skip=ids))
-    kinds, channels = (
-        ["standardized"],
-        config.data.channel_axis is not None or bool(config.data.window),
-    )
+    kinds = ["standardized"]
+    channels = config.data.channel_axis is not None or bool(config.data.window)
     if not channels and layouts.has_uneven_channels(x):
         kinds.append("by channel")
         notes.add("Each channel on the last axis is standardised on its own.")

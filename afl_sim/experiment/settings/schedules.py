@@ -15,7 +15,7 @@ from afl_sim.clients import Client
 from afl_sim.clients.client import count_steps
 from afl_sim.data import Data, Dataset
 from afl_sim.experiment.settings import datasets
-from afl_sim.experiment.settings.config import Config, ScheduleConfig
+from afl_sim.experiment.settings.config import Config
 from afl_sim.timing import devices, policies, traces
 
 UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
@@ -39,17 +39,11 @@ def make(
         work = np.ones(count) if clocks.work is None else np.array(clocks.work, float)
         work[fast] /= config.attack.speed
         clocks = dataclasses.replace(clocks, work=work)
-    if (
-        (name := config.algorithm.name) in _WAITING
-        and own.policy != name
-        and isinstance(own.policy, str)
-    ):
-        raise errors.InputError(f"The algorithm {name} needs the policy of the same name.")
+    if callable(own.policy):
+        return timing.custom(clocks, own.policy, size)
     if own.policy is not None:
-        return _of_policy(own, clocks, size, config.algorithm.groups)
-    limits: dict[str, Any] = {
-        k: getattr(own, k) for k in ("deadline", "max_jobs", "min_separation")
-    }
+        return _of_bundled_policy(config, clocks)
+    limits = {name: getattr(own, name) for name in ("deadline", "max_jobs", "min_separation")}
     if own.mode == "async":
         return timing.asynchronous(
             clocks,
@@ -66,21 +60,19 @@ def make(
     )
 
 
-def _of_policy(
-    own: ScheduleConfig, clocks: timing.Clocks, cap: int, groups: int | None
-) -> timing.Schedule:
-    policy = own.policy
-    if isinstance(policy, str):
-        policy = getattr(policies, policy)
-        given = {k: v for k in declared(policy) if (v := getattr(own, k)) is not None}
-        given |= {"groups": groups or cap} if own.policy == "basgd" else {}
-        policy = functools.partial(policy, **given)
-    # A group may be everyone. A buffer of 1 stays, as for FedAsync.
-    if own.policy == "fedcompass" and cap > 1:
-        cap = max(cap, clocks.num_clients)
+def _of_bundled_policy(config: Config, clocks: timing.Clocks) -> timing.Schedule:
+    own, rule = config.schedule, config.algorithm.name
+    if rule in _WAITING and own.policy != rule:
+        raise errors.InputError(f"The algorithm {rule} needs the policy of the same name.")
+    policy, cap = getattr(policies, own.policy), own.buffer_size
+    given = {k: v for k in declared(policy) if (v := getattr(own, k)) is not None}
+    if own.policy == "basgd":
+        given["groups"] = config.algorithm.groups or cap
     if own.policy in _WAITING:
         cap = UNBOUNDED
-    return timing.custom(clocks, policy, cap)
+    elif own.policy == "fedcompass" and cap > 1:  # a buffer of 1 stays, as for FedAsync
+        cap = max(cap, clocks.num_clients)  # a group may be everyone
+    return timing.custom(clocks, functools.partial(policy, **given), cap)
 
 
 def _clocks(

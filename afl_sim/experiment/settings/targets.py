@@ -10,6 +10,7 @@ from afl_sim.data.dataset import Notes
 from afl_sim.experiment.settings import initial
 from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.datasets import require_classes
+from afl_sim.experiment.settings.inputs import holds_private_rows
 from afl_sim.privacy.settings import NotPrivateError
 
 
@@ -49,12 +50,7 @@ def class_weight(config: Config, dataset: Dataset, notes: Notes) -> list[float] 
 def require_public_classes(config: Config, dataset: Dataset, data: Data) -> None:
     """The model's shape shows its classes, so none may be there because of a single client."""
     y, names = data.train["y"], dataset.class_names
-    if (
-        config.privacy.clip is None
-        or config.data.path is None
-        or y.dtype.kind == "f"
-        or dataset.is_text
-    ):
+    if not holds_private_rows(config) or y.dtype.kind == "f" or dataset.is_text:
         return
     telling = np.unique(np.concatenate([dataset.train["y"], dataset.test["y"]]))
     if not names or list(names) == list(map(str, range(len(names)))):  # only their number shows
@@ -70,7 +66,7 @@ def require_public_classes(config: Config, dataset: Dataset, data: Data) -> None
 def _public_labels(config: Config, dataset: Dataset, setting: str) -> np.ndarray:
     if dataset.reference:
         return dataset.reference["y"]
-    if config.privacy.clip is not None and config.data.path is not None:
+    if holds_private_rows(config):
         reason = "it would be fitted to the clients' labels. Give public rows as data.reference"
         raise NotPrivateError(setting, reason)
     return dataset.train["y"]

@@ -34,7 +34,7 @@ def continued(
     stored: Description, wanted: Description, sim: Simulation, folder: Folder
 ) -> Description:
     """The description to go on with. Refuses a resume that would mix two experiments."""
-    if versions := changed_versions(stored, wanted):
+    if versions := _changed_versions(stored, wanted):
         _log.warning("Versions differ (%s): results may differ by rounding.", ", ".join(versions))
     if differences := _changed_settings(stored, wanted) or _changed_contents(stored, wanted):
         raise errors.InputError(
@@ -70,13 +70,7 @@ def is_unchanged(stored: Description, wanted: Description) -> bool:
     return bool(facts(stored) == facts(wanted))
 
 
-def is_surely_same(stored: Description, wanted: Description) -> bool:
-    """Whether the two are one experiment, with no check left out."""
-    differences = _changed_settings(stored, wanted) or _changed_contents(stored, wanted)
-    return not differences and not _changed_computations(stored, wanted)
-
-
-def changed_versions(stored: Description, wanted: Description) -> list[str]:
+def _changed_versions(stored: Description, wanted: Description) -> list[str]:
     was, now = stored["versions"], wanted["versions"]
     return [f"{name} {was.get(name)} -> {now[name]}" for name in now if was.get(name) != now[name]]
 
@@ -110,6 +104,8 @@ def _may_change(path: str, before: Any, after: Any) -> bool:
 def _changed_contents(stored: Description, wanted: Description) -> list[str]:
     new = stored_settings(wanted)
     for path, digest in wanted["contents"].items():
+        if path == "data.reference" and path not in stored["contents"]:
+            continue  # a folder had no digest at first
         if stored["contents"].get(path) != digest:
             source = new.get(path) or new["data.path"] or new["data.name"]
             hint = numpy_hint(stored, wanted) if path == "data" else ""
@@ -142,7 +138,7 @@ def _changed_code(
     if not suspects:
         return None
     same_tools = stored.get("toolchain") == wanted["toolchain"]
-    if same_tools and not changed_versions(stored, wanted):
+    if same_tools and not _changed_versions(stored, wanted):
         return suspects, f"the {changed[0]} computes something else"
     if "schedule" in changed and "schedule" in stored.get("computations", {}):
         evidence = f"the schedule has other arrivals{numpy_hint(stored, wanted)}"

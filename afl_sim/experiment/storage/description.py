@@ -15,11 +15,11 @@ import numpy as np
 import afl_sim
 from afl_sim.base import errors
 from afl_sim.data import Data
-from afl_sim.data.mapped import Mapped
+from afl_sim.data.mapped import Mapped, contiguous
 from afl_sim.drivers.machines import count_cores
-from afl_sim.experiment.checkpointing.formats import FORMAT_VERSION
+from afl_sim.experiment.checkpointing.checkpoints import FORMAT_VERSION
 from afl_sim.experiment.settings.build import Built
-from afl_sim.experiment.settings.config import Config, assign, clone, config_file, settings
+from afl_sim.experiment.settings.config import Config, assign, clone, settings
 from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
 from afl_sim.experiment.storage.migrations import stored_settings
@@ -37,9 +37,7 @@ def as_json(config: Config) -> dict[str, Any]:
     """Every setting by its dotted name. A Python object is a dict with its name."""
 
     def convert(path: str, value: Any) -> Any:
-        if path in PATHS and errors.PATH.test(value):
-            return os.path.abspath(os.path.expanduser(value))
-        if isinstance(value, os.PathLike):
+        if isinstance(value, os.PathLike) or (path in PATHS and errors.PATH.test(value)):
             return os.path.abspath(os.path.expanduser(value))
         if path == "model.class_weight" and not isinstance(value, str | None):
             return [[str(name), float(weight)] for name, weight in dict(value).items()]
@@ -67,12 +65,14 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
         if isinstance(table := values[path], str) and os.path.isfile(table):
             with open(table, "rb") as file:
                 contents[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    if built.dataset.reference and "data.reference" not in contents:  # a folder
+        contents["data.reference"] = _digest(*map(contiguous, built.dataset.reference.values()))
     versions = {"afl_sim": afl_sim.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _PACKAGES}
     objects = [path for path, value in values.items() if isinstance(value, dict)]
     earlier = (stored or {}).get("computations", {})
     return description | {
-        "config_file": config_file(built.config),
+        "config_file": built.config._file,
         "before_resolving": {k: v for k, v in before_use.items() if v != values[k]},
         "class_names": built.simulation.data.class_names,
         "feature_names": built.dataset.feature_names,
@@ -105,9 +105,13 @@ def with_earlier_defaults(config: Config, stored: Description) -> Config:
 
 
 def digest_data(data: Data) -> str:
-    digest = hashlib.sha256()
     examples = *data.train.values(), *data.test.values(), *(data.validation or {}).values()
-    for array in (*examples, data.clients.astype(np.int64)):
+    return _digest(*examples, data.clients.astype(np.int64))
+
+
+def _digest(*arrays: Any) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(array.identity() if isinstance(array, Mapped) else array.data)
     return digest.hexdigest()

@@ -11,7 +11,6 @@ from typing import Any
 
 from afl_sim.base import errors, locks, tables
 from afl_sim.experiment.checkpointing import checkpoints
-from afl_sim.experiment.checkpointing.formats import check_format
 from afl_sim.experiment.storage.description import Description
 from afl_sim.experiment.storage.migrations import migrated
 
@@ -36,7 +35,7 @@ class Folder:
                 raise errors.InputError(
                     f"{self.path} is not empty and holds no run of afl_sim. Use another --workdir."
                 )
-            check_format(description, file)
+            checkpoints.check_format(description, file)
             for key in ("config_file", "before_resolving", "contents", "versions"):
                 description[key]
             return migrated(description, self.path)

@@ -41,7 +41,8 @@ def migrated(description: dict[str, Any], folder: pathlib.Path) -> dict[str, Any
     new["scaling"] = "standardized" if old["data.standardize"] else "bytes"
     if "looks its inputs up" in notes:
         new["scaling"] = "none"
-    if reason := _fault(old):
+    if (policy := old["schedule.policy"]) in ("oort", "fedcompass"):
+        reason = f"its {policy} chose otherwise than the authors' code, which we now follow"
         new["cannot_resume"] = reason
     return new
 
@@ -106,9 +107,3 @@ def _earlier_reading(old: dict[str, Any], description: dict[str, Any]) -> dict[s
     if old["model.loss"] in ("mse", "mae"):
         kept["data.standardize_labels"] = False
     return kept
-
-
-def _fault(old: dict[str, Any]) -> str | None:
-    if (policy := old["schedule.policy"]) in ("oort", "fedcompass"):
-        return f"its {policy} chose otherwise than the authors' code, which we now follow"
-    return None

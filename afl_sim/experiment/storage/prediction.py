@@ -68,9 +68,8 @@ class Trained:
             class_names=run.class_names,
             feature_names=run.feature_names,
         )
-        task = tasks.from_signature(config.model, inputs["model"]).replace(
-            check=None
-        )  # it has passed
+        # Its check has passed in training.
+        task = tasks.from_signature(config.model, inputs["model"]).replace(check=None)
         if run.frozen and config.model.initial is not None:
             task = initial.starting_from(task, config.model, Dataset(example, example), Notes())
         self._client = make_algorithm(self._config).client

@@ -44,9 +44,8 @@ class Run:
             raise errors.InputError(f"{path} holds no run.")
         self.path, self._description = self._folder.path, description
         self.config = stored_config(description, to_resume=False)
-        self.class_names, self.feature_names = map(
-            description.get, ("class_names", "feature_names")
-        )
+        self.class_names = description.get("class_names")
+        self.feature_names = description.get("feature_names")
         self.frozen: dict[str, str] = description.get("frozen", {})
         self.earlier_defaults: dict[str, Any] = description["earlier_defaults"]
         self.noise_multiplier: float | None = description.get("noise_multiplier")
@@ -235,9 +234,8 @@ def by_client(built: Built, state: State) -> dict[str, Any]:
     is_named = built.config.data.partition == "natural" and built.dataset.client_names
     columns = {"client": list(is_named or range(count))}
     for name, values in sorted(found.items(), key=lambda item: item[0] != "examples"):
-        columns[name] = values.tolist() + [0 if name == "examples" else None] * (
-            count - len(values)
-        )
+        blank = 0 if name == "examples" else None
+        columns[name] = values.tolist() + [blank] * (count - len(values))
     return {"arrivals": state.arrivals, "columns": columns}
 
 

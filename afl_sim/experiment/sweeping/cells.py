@@ -48,10 +48,8 @@ def label_of(name: str, *, keep_names: bool = False) -> str:
     """`algorithm.name=plain, client.steps=5` becomes `plain, steps=5`."""
 
     def shorten(match: re.Match[str]) -> str:
-        setting, value = (
-            match[1].removesuffix(".name").rpartition(".")[2].replace("_", " "),
-            match[2],
-        )
+        setting = match[1].removesuffix(".name").rpartition(".")[2].replace("_", " ")
+        value = match[2]
         is_word = value[:1].isalpha() and value.lower() not in ("true", "false", "none", "inf")
         return value if is_word and not keep_names else f"{setting}={value}"
 

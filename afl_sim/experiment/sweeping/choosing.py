@@ -47,9 +47,8 @@ class Outcome:
     def fault(self, column: str, last: int) -> str | None:
         """Why it has no result, in words that follow "3 of 4"."""
         if self.status != "finished":
-            return {"timeout": "timed out", "interrupted": "got interrupted"}.get(
-                self.status, self.status
-            )
+            words = {"timeout": "timed out", "interrupted": "got interrupted"}
+            return words.get(self.status, self.status)
         if self.metrics is None:
             return "ended before round 1"
         if column not in self.metrics:

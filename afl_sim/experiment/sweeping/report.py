@@ -34,9 +34,8 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
     column, sign = view.tuning(frames)
     by_name: dict[str, dict[str, list[Outcome]]] = {}
     for outcome in outcomes:
-        by_name.setdefault(outcome.cell.title, {}).setdefault(outcome.cell.tuned, []).append(
-            outcome
-        )
+        cell = outcome.cell
+        by_name.setdefault(cell.title, {}).setdefault(cell.tuned, []).append(outcome)
     candidates = [list(groups.values()) for groups in by_name.values()]
     chosen = [choosing.best(own, column, sign, view) for own in candidates]
     edges = []
