@@ -113,7 +113,8 @@ def time_sweep() -> bool:
 def time_model(model: str, ways: int) -> bool:
     rng, folder = np.random.default_rng(0), tempfile.TemporaryDirectory()
     path = pathlib.Path(folder.name, "images.npz")
-    np.savez(path, x=rng.integers(256, size=(8000, 28, 28, 1), dtype="u1"), y=np.arange(8000) % 10)
+    x, y = rng.integers(256, size=(10_000, 28, 28, 1), dtype="u1"), np.arange(10_000) % 10
+    np.savez(path, x_train=x, y_train=y, x_test=x, y_test=y)
     job = {"data.path": str(path), "data.partition": "iid", "model.name": model}
     job |= {"num_clients": "100", "client.steps": "10", "client.batch_size": "32"}
     job |= {"client.learning_rate": "0.01", "eval_every": str(10**9)}

@@ -9,8 +9,10 @@ import pytest
 
 from afl_sim.drivers import sharing, tuning
 
-# The second device stands for an accelerator.
-jax.config.update("jax_platforms", "cpu")
+# TEST_PLATFORMS=cuda,cpu runs the tests on a GPU. Otherwise a second CPU device stands for one.
+PLATFORMS = os.environ.get("TEST_PLATFORMS", "cpu")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or the first process takes most of a GPU
+jax.config.update("jax_platforms", PLATFORMS)
 jax.config.update("jax_num_cpu_devices", 2)
 # Compiling is most of the tests' time. The first notebook compiles as users do.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
@@ -44,7 +46,7 @@ def private_folders(tmp_path_factory):
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ.update(
         JAX_COMPILATION_CACHE_DIR=str(cache / "jax"),
-        JAX_PLATFORMS="cpu",
+        JAX_PLATFORMS=PLATFORMS,
         TFDS_DATA_DIR=str(cache / "tfds"),
         XDG_CACHE_HOME=str(cache),
         NO_PROXY="127.0.0.1",
