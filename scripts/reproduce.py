@@ -17,7 +17,8 @@ from reproductions import Figure
 
 import afl_sim as afl
 
-NAMES = ["niid_bench", "mcmahan_2nn", "heart", "mushrooms", "pfllib"]
+NAMES = ["bucketing", "heart", "mcmahan_2nn", "mushrooms", "niid_bench", "pfllib"]
+NAMES += ["rennala_quadratic", "rescaled_mnist"]
 
 
 def report(figures: Iterable[Figure], is_whole: bool) -> bool:
@@ -25,7 +26,7 @@ def report(figures: Iterable[Figure], is_whole: bool) -> bool:
     print("| Figure | Ours | Published | Accepted | Agrees |\n|---|---|---|---|---|")
     agrees = True
     for own in figures:
-        mean, (low, high) = np.mean(own.values), own.accepted
+        mean, (low, high) = own.center(own.values), own.accepted
         ours = f"{mean:.3g} (one seed)"
         if not np.isfinite(mean):
             ours = "not reached"
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument("name", choices=NAMES)
     parser.add_argument("--data", type=pathlib.Path, help="the folder with the experiment's files")
     parser.add_argument("--workdir", type=pathlib.Path, default="runs/reproduce")
-    parser.add_argument("--rounds", type=int, help="fewer than the publication has")
+    parser.add_argument("--rounds", type=int, help="fewer than published, or less time")
     parser.add_argument("--seeds", type=int, help="in place of the experiment's own number")
     options = parser.parse_args()
     experiment = importlib.import_module(f"reproductions.{options.name}")

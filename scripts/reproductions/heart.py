@@ -3,14 +3,13 @@
 import pathlib
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 import pandas as pd
 from flax import nnx
 from sklearn.model_selection import train_test_split
 
 import afl_sim as afl
-from reproductions import Figure, train
+from reproductions import Figure, as_pytorch, train
 
 HOSPITALS = ["cleveland", "hungarian", "switzerland", "va"]
 FILES, ROUNDS, SEEDS = [f"processed.{hospital}.data" for hospital in HOSPITALS], 15, 5
@@ -44,10 +43,7 @@ def prepare(data: pathlib.Path, file: pathlib.Path) -> None:
 
 
 def regression(shape: tuple[int, ...], outputs: int, rngs: nnx.Rngs) -> nnx.Module:
-    def as_pytorch(key: jax.Array, size: tuple[int, ...], dtype: object) -> jax.Array:
-        return jax.random.uniform(key, size, minval=-1) / shape[0] ** 0.5
-
-    return nnx.Linear(shape[0], 1, kernel_init=as_pytorch, bias_init=as_pytorch, rngs=rngs)
+    return nnx.Linear(shape[0], 1, **as_pytorch(shape[0]), rngs=rngs)
 
 
 def run(data: pathlib.Path, folder: pathlib.Path, rounds: int, seeds: int) -> Iterator[Figure]:

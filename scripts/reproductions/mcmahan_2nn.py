@@ -5,10 +5,9 @@ import pathlib
 from collections.abc import Iterator
 
 import afl_sim as afl
-from reproductions import IDX_FILES, Figure, require, train
+from reproductions import IDX_FILES, MNIST, Figure, require, train
 
-FILES, ROUNDS, SEEDS = IDX_FILES, 1500, 3
-SOURCE = "Get MNIST's four IDX files from github.com/cvdfoundation/mnist."
+FILES, SOURCE, ROUNDS, SEEDS = IDX_FILES, MNIST, 1500, 3
 PUBLISHED, FACTOR = {"iid": 87, "shards": 664}, 1.5
 RATES = [0.1, 0.215, 0.0464, 0.464]  # a factor of 10^(1/3) apart, the likeliest first
 
