@@ -66,12 +66,9 @@ def test_every_setting_is_listed_with_its_default():
     assert dict(listed) == {path: str(value) for path, value in settings(afl.Config()).items()}
 
 
-def test_the_tables_of_declared_settings_are_current():
-    updated, text = (
-        runpy.run_path(ROOT / "scripts/settings_tables.py")["updated"],
-        (ROOT / "docs/config.md").read_text(),
-    )
-    assert updated(text.replace("`fedadam`", "`outdated`")) == text
+def test_the_tables_that_are_written_from_the_code_are_current():
+    for page, text in runpy.run_path(ROOT / "scripts/maintenance/write_docs.py")["pages"]().items():
+        assert page.read_text() == text
 
 
 def test_the_reference_has_every_public_name_and_the_citation_this_version():

@@ -1,4 +1,4 @@
-"""What clusters and other platforms ask of us. scripts/try_slurm tries a real Slurm."""
+"""What clusters and other platforms ask of us. scripts/maintenance/try_slurm tries a real Slurm."""
 
 import errno
 import fcntl

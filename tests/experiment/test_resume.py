@@ -118,7 +118,7 @@ def test_a_signal_saves_and_a_second_process_is_refused(number, tmp_path):
 
 
 def test_kills_at_random_moments():
-    script = [sys.executable, ROOT / "scripts/kill_test.py", "--kills=3", "--runs=1"]
+    script = [sys.executable, ROOT / "scripts/maintenance/kill_test.py", "--kills=3", "--runs=1"]
     ended = subprocess.run(script, capture_output=True, text=True, timeout=500)
     assert ended.returncode == 0, ended.stdout + ended.stderr
 
@@ -229,6 +229,26 @@ def test_files_may_move_but_not_change(tmp_path, monkeypatch):
     write_arrivals(trace, [0, 1, 2] * 9)
     np.savez(data, **blobs() | {"y_test": np.zeros(30, int)})
     assert "content of data" in refused("--workdir=.")
+
+
+def test_a_folder_of_reference_rows_may_not_change(tmp_path):
+    def write(path, scale):
+        lines = [f"{scale * np.sin(i)},{scale * np.cos(i)},{i % 2}" for i in range(60)]
+        path.write_text("\n".join(["a,b,label", *lines]))
+
+    (public := tmp_path / "public").mkdir()
+    write(tmp_path / "rows.csv", 1)
+    write(public / "rows.csv", 2)
+    workdir, flags = f"--workdir={tmp_path}/run", ("--config.num_clients=5", "--noconfig.plots")
+    data = f"--config.data.path={tmp_path}/rows.csv", f"--config.data.reference={public}"
+    succeeds(workdir, *flags, *data, "--config.stop.rounds=1")
+    stored = json.loads((file := tmp_path / "run/config.json").read_text())
+    del stored["contents"]["data.reference"]  # as in an earlier run, which still resumes
+    file.write_text(json.dumps(stored))
+    succeeds(workdir, "--config.stop.rounds=2")
+    succeeds(workdir, "--config.stop.rounds=3")
+    write(public / "rows.csv", 100)
+    assert "content of data.reference" in refused(workdir, "--config.stop.rounds=4")
 
 
 def poisoned(tmp_path):

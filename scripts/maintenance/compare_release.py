@@ -20,7 +20,7 @@ import numpy as np
 
 import afl_sim as afl
 
-ROOT = pathlib.Path(__file__).resolve().parents[1]
+ROOT = pathlib.Path(__file__).resolve().parents[2]
 OWN = "buffered aggregator client_rule nnx_model linen_model task scaffold npz"
 RELEASED = (
     "area ca2fl ditto fadas fedadagrad fedadam fedasync fedavg fedavgm fedbn fedbuff feddyn "

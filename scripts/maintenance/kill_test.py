@@ -34,6 +34,8 @@ CASES = [
     ("mifa", SYNC),
     ("fedadam", SYNC),
     ("scaffold", {}),
+    ("fedbuff", {"attack.name": "alie", "execution.compiled": True}),
+    ("multi_krum", SYNC | {"attack.name": "ipm", "schedule.buffer_size": 10}),
 ]
 
 
@@ -90,8 +92,8 @@ def trial(base: pathlib.Path, index: int, kills: int, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--kills", type=int, default=10 * len(CASES))
+    parser.add_argument("--runs", type=int, default=len(CASES))
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     each = -(-options.kills // options.runs)
