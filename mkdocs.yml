@@ -38,6 +38,7 @@ nav:
   - Start:
       - Getting started: getting_started.md
       - How to choose: choosing.md
+      - The leaderboard: leaderboard.md
       - Coming from other tools: other_tools.md
   - Use:
       - The protocol: protocol.md
