@@ -34,7 +34,12 @@ def key(seed: jax.Array, stream: Stream, *counters: jax.Array) -> jax.Array:
 def all_leaves(test: Callable[[jax.Array], jax.Array], tree: Tree) -> jax.Array:
     """Whether every floating-point value in the tree passes the test."""
     floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return jnp.array([test(x).all() for x in floats], bool).all()
+    return _all([test(x).all() for x in floats])
+
+
+def _all(flags: list[jax.Array]) -> jax.Array:
+    # JAX 0.11's compiler crashes on an empty constant in a function that is sharded over devices.
+    return jnp.stack(flags).all() if flags else jnp.bool(True)
 
 
 def as_arrays(tree: Tree) -> Tree:
@@ -76,7 +81,7 @@ def stays_finite(old: Tree, new: Tree) -> jax.Array:
     """Whether no value has turned NaN or infinite. A constant, such as a mask, may be infinite."""
     pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     flags = [all_leaves(lambda x, was=was: jnp.isfinite(x) | (x == was), now) for was, now in pairs]  # type: ignore[misc]
-    return jnp.array(flags, bool).all()
+    return _all(flags)
 
 
 def host() -> Any:

@@ -47,7 +47,7 @@ class ASM:
 
 
 def create(version: int, snapshots: Mapping[int, Snapshot], lookup: np.ndarray) -> ASM:
-    held, counts = np.unique(np.append(lookup[lookup != IDLE], version), return_counts=True)
+    held, counts = np.unique(np.append(lookup[lookup != IDLE], [version]), return_counts=True)
     holders = Map(zip(held.tolist(), counts.tolist(), strict=True))
     return ASM(version, Map(snapshots), holders, lookup, Map())
 

@@ -211,7 +211,7 @@ def shares(statistics: Statistics, data: Data, *, ax: Any = None) -> "Figure":
     else:
         order = np.argsort(-statistics.share, kind="stable")
         for name, values in (("updates", statistics.share), ("training examples", examples)):
-            axis.plot(np.append(0, values[order].cumsum()), label=name)
+            axis.plot(np.append([0], values[order].cumsum()), label=name)
         axis.set(xlabel="clients, busiest first", ylabel="cumulative share")
     axis.legend(frameon=False)
     return figure
