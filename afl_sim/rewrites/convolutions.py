@@ -50,10 +50,8 @@ def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:
 
 def _choose(x: list[int], kernel: list[int], *, params: Any, always: bool) -> Form | None:
     *taps, channels, _ = kernel
-    steps, groups = (
-        (params["window_strides"], params["rhs_dilation"]),
-        params["feature_group_count"],
-    )
+    steps = params["window_strides"], params["rhs_dilation"]
+    groups = params["feature_group_count"]
     margins = zip(params["padding"], params["lhs_dilation"], strict=True)
     padding = [(0, 0, 0), *((*pads, gap - 1) for pads, gap in margins), (0, 0, 0)]
 
@@ -84,7 +82,7 @@ def _choose(x: list[int], kernel: list[int], *, params: Any, always: bool) -> Fo
             return functools.partial(winograd.convolve, padding=params["padding"], tile=2)
         large = functools.partial(winograd.convolve, tile=4)
         return functools.partial(_keeping_zeros, large, params["padding"])
-    if len(taps) == 2 and steps[1][0] == 1 and _rows_pay(x, kernel):
+    if len(taps) == 2 and steps[1][0] == 1 and _rows_pay(x, kernel, steps[0][0]):
         return padded(rowwise.convolve)
     gathered = math.prod(x) * math.prod(taps) / math.prod(steps[0])
     return padded(patches.convolve) if gathered <= limits.MAX_VALUES_IN_PATCHES else None
@@ -105,7 +103,7 @@ def _fourier_pays(x: list[int], kernel: list[int]) -> bool:
     return sides and work and x[0] in limits.FOURIER_BATCH_SIZES
 
 
-def _rows_pay(x: list[int], kernel: list[int]) -> bool:
+def _rows_pay(x: list[int], kernel: list[int], stride: int) -> bool:
     """Otherwise patches are few, and the products for the margin's rows would cost more."""
-    is_tall = kernel[0] > 1 and x[1] >= limits.MIN_SIDE_ROWWISE
+    is_tall = kernel[0] > 1 and x[1] >= limits.MIN_SIDE_ROWWISE * stride**2
     return is_tall and (kernel[0] > 3 or kernel[2] <= limits.MAX_CHANNELS_ROWWISE)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from afl_sim.rewrites.banded import count_outputs, shifted
-from afl_sim.rewrites.fences import stored, through_a_branch
+from afl_sim.rewrites.fences import stored
 
 
 def convolve(x: jax.Array, kernel: jax.Array, strides: Any, dilation: Any) -> jax.Array:
@@ -26,7 +26,7 @@ def _sum_of_slices(x: jax.Array, kernel: jax.Array, strides: Any, dilation: Any)
 
 def _backward(strides: Any, dilation: Any, saved: Any, gradient: jax.Array) -> tuple[Any, Any]:
     """JAX would pad each tap's part apart. Here the gradient is padded once, and then sliced."""
-    (x, kernel), gradient = saved, through_a_branch(gradient)
+    (x, kernel), gradient = saved, stored(gradient)
     taps, counts = kernel.shape[:-2], gradient.shape[1:-1]
     axes = zip(x.shape[1:-1], taps, counts, strides, dilation, strict=True)
     margins = [
@@ -34,7 +34,7 @@ def _backward(strides: Any, dilation: Any, saved: Any, gradient: jax.Array) -> t
     ]
     spread = jax.lax.pad(gradient, np.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
     flipped = jnp.flip(kernel, tuple(range(len(taps))))
-    of_x = _sum_of_slices(through_a_branch(spread), flipped, (1,) * len(taps), dilation)
+    of_x = _sum_of_slices(stored(spread), flipped, (1,) * len(taps), dilation)
 
     def add_example(sums: list[jax.Array], example: Any) -> tuple[list[jax.Array], None]:
         # Summed by itself, each slice would be copied first. One example's sums stay in the cache.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from afl_sim.rewrites.banded import count_outputs
+from afl_sim.rewrites.fences import stored
 
 
 def convolve(
@@ -23,6 +24,6 @@ def convolve(
         at = [grid[i] * strides[i] + grid[axes + i] * dilation[i] for i in range(axes)]
         places = np.ravel_multi_index(at, sides).ravel().astype(np.int32)
         firsts = jnp.arange(len(x))[:, None] * math.prod(sides)
-        pixels = x.reshape(-1, x.shape[-1]).at[(firsts + places).ravel()]
+        pixels = stored(x).reshape(-1, x.shape[-1]).at[(firsts + places).ravel()]
         rows = pixels.get(mode="promise_in_bounds", wrap_negative_indices=False)
     return (rows.reshape(-1, len(matrix)) @ matrix).reshape(len(x), *counts, -1)

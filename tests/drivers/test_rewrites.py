@@ -114,7 +114,7 @@ def test_the_fourier_and_winograd_convolutions_also_keep_zeros(sides, taps, padd
 
     x, kernel = normal(8, *sides, 24), normal(*taps, 24, 32) / 20
     x[:, :6] = 0
-    assert_equivalent(function, x, kernel, without="conv_general_dilated")
+    assert_equivalent(function, x, kernel, without="conv_general_dilated", second=True)
     zeros = function(x, kernel) == 0
     assert zeros.any()
     assert_same_bits(jax.jit(rewritten(function))(x, kernel) == 0, zeros)
@@ -136,8 +136,9 @@ def test_rowwise_and_grouped_convolutions(channels, groups, taps, strides, paddi
     def function(x, kernel):
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, None, layout, groups)
 
-    x, kernel = normal(2, 11, 8, channels), normal(*taps, channels // groups, 12) / 10
-    assert_equivalent(function, x, kernel, without="conv_general_dilated")
+    x, kernel = normal(2, 63, 8, channels), normal(*taps, channels // groups, 12) / 10
+    assert_equivalent(function, x, kernel, without="conv_general_dilated", second=True)
+    assert not interpreter.uses(jax.make_jaxpr(rewritten(function))(x, kernel), ["gather"])
 
 
 @st.composite
@@ -352,6 +353,15 @@ def test_a_convolution_keeps_its_precision_in_a_batch():
     rules = rewrites.choose_rules("gpu", batched=True)
     text = str(jax.make_jaxpr(lambda *own: interpreter.evaluate(traced, rules, *own))(*IMAGES))
     assert "conv_general" not in text and text.count("HIGHEST") == 2 * text.count("dot_general")
+
+
+def test_a_wide_recurrent_layer():
+    graph, params, rest = nnx.split(nnx.RNN(nnx.LSTMCell(3, 128, rngs=nnx.Rngs(0))), nnx.Param, ...)
+
+    def function(params, x):
+        return nnx.merge(graph, params, rest, copy=True)(x)
+
+    assert_equivalent(function, params, normal(2, 5, 3))
 
 
 def test_a_depthwise_convolution_has_second_derivatives():
