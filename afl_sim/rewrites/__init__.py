@@ -9,7 +9,6 @@ import functools
 from afl_sim.rewrites import convolutions, interpreter, pooling, products, recurrence, sums
 
 _RULES: interpreter.Rules = {
-    "conv_general_dilated": convolutions.rule,
     "dot_general": products.rule,
     "reduce_window_max": pooling.max_rule,
     "reduce_window_sum": pooling.sum_rule,
@@ -17,12 +16,11 @@ _RULES: interpreter.Rules = {
 }
 
 
-_RULES_FOR_BATCHES = {"conv_general_dilated": functools.partial(convolutions.rule, always=True)}
-
-
 def choose_rules(platform: str, batched: bool) -> interpreter.Rules:
     """Apply them before differentiating: a traced gradient has lost the operations' form."""
-    return {**(_RULES if platform == "cpu" else {}), **(_RULES_FOR_BATCHES if batched else {})}
+    if platform != "cpu":
+        return {"conv_general_dilated": convolutions.accelerator_rule} if batched else {}
+    return {**_RULES, "conv_general_dilated": functools.partial(convolutions.rule, always=batched)}
 
 
 def choose_late_rules(platform: str) -> interpreter.Rules:

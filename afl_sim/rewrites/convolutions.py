@@ -44,6 +44,13 @@ def rule(equation: Any, scope: Scope, *, always: bool = False) -> list[jax.Array
     return [y.transpose(np.argsort(_channels_last(of_y)).tolist())]
 
 
+def accelerator_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
+    """A depthwise one stays so under `vmap`, and its form has branches that would stall a GPU."""
+    kernel, of_kernel = equation.invars[1].aval, equation.params["dimension_numbers"][1]
+    is_depthwise = equation.params["feature_group_count"] > 1 and kernel.shape[of_kernel[1]] == 1
+    return None if is_depthwise else rule(equation, scope, always=True)
+
+
 def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:
     return axes[0], *axes[2:], axes[1]
 

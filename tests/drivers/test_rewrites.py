@@ -355,6 +355,19 @@ def test_a_convolution_keeps_its_precision_in_a_batch():
     assert "conv_general" not in text and text.count("HIGHEST") == 2 * text.count("dot_general")
 
 
+@pytest.mark.parametrize(("groups", "convolutions"), [(1, 0), (2, 0), (16, 3)])
+def test_a_batch_on_a_gpu_has_no_branch_and_only_depthwise_convolutions(groups, convolutions):
+    def loss(x, kernel):
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, groups)
+        return (y**2).sum()
+
+    faster = interpreter.with_rules(loss, rewrites.choose_rules("gpu", True))
+    values = normal(4, 2, 8, 8, 16), normal(4, 3, 3, 16 // groups, 16)
+    text = str(jax.make_jaxpr(jax.vmap(jax.grad(faster, (0, 1))))(*values))
+    assert "cond[" not in text and text.count("conv_general_dilated") == convolutions
+
+
 def test_a_wide_recurrent_layer():
     graph, params, rest = nnx.split(nnx.RNN(nnx.LSTMCell(3, 128, rngs=nnx.Rngs(0))), nnx.Param, ...)
 
