@@ -10,6 +10,7 @@ from afl_sim.base.logs import EMPTY, Log
 from afl_sim.timing.events import Event, Question, UnansweredError
 
 _RECENT_EVENTS = 8192  # that a cursor keeps; earlier ones are played again, so memory stays flat
+_BULK = 16  # few, since threads that wait for their next jobs are idle meanwhile
 _MAX_CURSORS = 32
 _MAX_CLIENTS = 500_000  # over all cursors, since each has the whole population; at least two fit
 
@@ -61,8 +62,8 @@ class _Cursor:
         new = list(itertools.islice(self._events, max(0, position + count - self._played)))
         self._recent.extend(new)
         self._played += len(new)
-        first = max(0, position - self._played + len(self._recent))
-        known = itertools.islice(self._recent, first, first + count)
+        first = position - self._played  # counted from the end, where a deque is quick
+        known = (self._recent[place] for place in range(first, min(0, first + count)))
         return [own if isinstance(own, Event) else own[0][1] for own in known]
 
     def _can_hear(self, answers: Log) -> bool:
@@ -90,12 +91,12 @@ class Cursors:
             self._cursors.append(cursor)  # which drops the one that was unused for longest
             return event
 
-    def events(self, position: int, count: int) -> list[Event]:
+    def events(self, position: int, count: float) -> list[Event]:
         if self.event(position, EMPTY) is None:  # which plays up to there in constant memory
             return []
         with self._lock:
             cursor = self._take_nearest(position, EMPTY)
-            events = cursor.events(position, min(count, _RECENT_EVENTS // 8))
+            events = cursor.events(position, int(min(count, _BULK)))
             self._cursors.append(cursor)
             return events
 

@@ -214,7 +214,7 @@ def events_from(schedule: Schedule, first: int, most: float) -> Iterator[Event]:
         if schedule.traits.may_ask:
             some = list(filter(None, [schedule.event(first + taken)]))
         else:
-            some = schedule._cursors.events(first + taken + 1, int(min(most - taken, taken + 16)))
+            some = schedule._cursors.events(first + taken + 1, most - taken)
         if not some:
             return
         yield from some

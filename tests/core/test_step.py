@@ -126,6 +126,17 @@ def test_divergence_is_found_where_it_happens_however_far_the_work_is_ahead(batc
     assert len(added) >= 10 and np.isfinite(added).all()
 
 
+@pytest.mark.parametrize("name", ["plain", "scaffold"])
+def test_a_run_on_one_thread_goes_on_from_the_middle_of_a_round(name, tmp_path):
+    """A round's end, or a client with memory that comes again, cuts a group of arrivals short."""
+    execution = {"execution__parallel_clients": 1, "execution__compiled": False}
+    sim = afl.build(
+        small_config(tmp_path, algorithm__name=name, schedule__buffer_size=5, **execution)
+    )
+    *_, (last, _) = sim.stream(steps(sim, sim.init(), 3), 6, every_arrival=False)
+    assert_same_bits(last.params, steps(sim, sim.init(), 30).params)
+
+
 def test_a_step_can_be_debugged_without_jit():
     rule, seen = afl.aggregators.mean(divisor="clients"), []
 

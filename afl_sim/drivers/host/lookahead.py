@@ -38,11 +38,12 @@ class Lookahead:
         events = self._take_events(state, limit)
         indices = range(state.arrivals, state.arrivals + len(events))
         self._launch(state, indices)
+        self._see(self._executor.look_ahead)  # for the next call, while these jobs train
         launched = ((index, *self._launched.pop(index)) for index in indices)
         return [as_update(job, wait(), index) for index, job, wait in launched], events
 
     def _see(self, count: int) -> None:
-        for index, event in itertools.islice(self._unseen, count - len(self._upcoming)):
+        for index, event in itertools.islice(self._unseen, max(0, count - len(self._upcoming))):
             previous = self._latest.get(event.client, -1) if self._step.training.is_chained else -1
             self._upcoming.append(event)
             self._waiting[index], self._latest[event.client] = (event, previous), index
