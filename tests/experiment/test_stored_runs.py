@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, assert_close, contents, refused, rows, succeeds
 
 import afl_sim as afl
+from afl_sim import sweep
 from afl_sim.experiment.checkpointing import checkpoints
 
 pytestmark = pytest.mark.slow
@@ -111,6 +112,43 @@ def test_a_run_with_a_fault_opens_and_goes_on_from_its_model(name, earlier):
     config.model.initial, config.data.standardize = name, name != "private_table"
     config.algorithm.server_bits = None
     assert_close(afl.build(config).init().params, old.params)
+
+
+OF_FORMAT_3 = (
+    "compiled ringleader ringmaster async_diloco attack zeno eval_interval kept_optimizer local "
+    "seeded groups one_class torch per_step devices own_rule skipped_mean secret secret_own_rule"
+)
+
+
+@pytest.fixture
+def third(enter, monkeypatch):
+    enter("format_3")
+    monkeypatch.syspath_prepend(ROOT / "tests/stored/format_3")
+    return importlib.import_module("third")
+
+
+@pytest.mark.parametrize("name", OF_FORMAT_3.split())
+def test_runs_of_format_3_open_and_go_on(name, third):
+    if name == "torch":
+        pytest.importorskip("torch")
+    old, config = afl.load_run(name), third.make(name)
+    assert old.summary["round"] == old.metrics["round"].max() == 3 and old.params
+    assert old.by_client(config)["examples"].sum() > 0
+    config.stop.rounds = 5
+    afl.run_experiment(config, name)
+    if not (config.model.module or config.algorithm.aggregator or config.algorithm.transform):
+        succeeds(f"--workdir={name}", "--config.stop.rounds=6")
+    afl.run_experiment(third.make(name), name)
+    assert "Resuming at round 3" in pathlib.Path(name, "log.txt").read_text()
+    assert_as_uninterrupted(name)
+
+
+def test_a_sweep_of_format_3_goes_on_in_its_unit_of_time(third):
+    succeeds(*third.SWEEP, "--config.stop.time=8", module=sweep)
+    found, expected = pd.read_csv("sweep/cells.csv"), pd.read_csv("sweep.csv")
+    pd.testing.assert_frame_equal(found[list(expected)], expected)
+    for folder in found["folder"]:
+        assert "Resuming at round" in pathlib.Path("sweep", folder, "log.txt").read_text()
 
 
 def test_a_run_that_took_a_gap_for_a_class_opens_and_is_not_resumed(enter):
