@@ -1,6 +1,6 @@
 """Exact, fast simulation of synchronous and asynchronous federated learning in JAX."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 import sys
 
@@ -11,6 +11,7 @@ from afl_sim import aggregators, algorithms, data, models, privacy, testing, tim
 from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.algorithms.compression import error_feedback
+from afl_sim.algorithms.protocol import with_defaults
 from afl_sim.base.errors import DivergenceError, InputError
 from afl_sim.clients import Client, LocalStep
 from afl_sim.core.state import State
@@ -65,4 +66,5 @@ __all__ = [
     "stack_plans",
     "testing",
     "timing",
+    "with_defaults",
 ]

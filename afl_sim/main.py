@@ -65,7 +65,7 @@ def _dry_run(config: Config, folder: Folder, export: str | None) -> int:
     built, _ = runner.prepare(config, folder, folder.description())
     print("\n".join(plan.outline(built) + plan.forecast(built)))
     plan.check(built)
-    sim = built.simulation
+    sim, config = built.simulation, built.config
     if export:
         if config.stop.rounds is config.stop.time is None and not ends_by_itself(config):
             raise errors.InputError("--export needs stop.rounds or stop.time.")

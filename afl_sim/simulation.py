@@ -10,10 +10,11 @@ import numpy as np
 from afl_sim.aggregators import Update
 from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
+from afl_sim.algorithms.protocol import lacking, require_schedule
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, as_arrays, conform, widen
 from afl_sim.clients.job import checked_loss
-from afl_sim.core import asm, attacked, predicting
+from afl_sim.core import asm, attacked, hyperparameters, predicting
 from afl_sim.core.baselines import rearranged
 from afl_sim.core.columns import Report
 from afl_sim.core.compatibility import check_model, check_schedule, check_state
@@ -37,7 +38,7 @@ from afl_sim.drivers.sharing import at_precision
 from afl_sim.models.predictor import Predictor
 from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
-from afl_sim.privacy.mechanism import mixed
+from afl_sim.privacy.settings import NotPrivateError
 from afl_sim.timing import Event, Schedule
 from afl_sim.timing.schedule import event_before
 
@@ -110,6 +111,7 @@ class Simulation:
         eval_train: bool = False,
         attack: Attack | None = None,
     ) -> None:
+        _check_forgotten(algorithm, schedule)
         if algorithm.baseline and privacy:
             raise errors.InputError(f"{algorithm.baseline} sends no updates to make private.")
         if algorithm.baseline:
@@ -145,18 +147,21 @@ class Simulation:
         self.privacy = self.parts.accountant and self.parts.accountant.privacy
         self.engine = Engine(self.parts, execution or Execution())
         self._driver, self._scanner = Driver(self.engine), Scanner(self.parts)
-        self._entropy = shared_entropy() if privacy and privacy.seed is None else b""
         if report:
             self._try_report()
 
     def init(self, params: Tree = None) -> State:
-        """The state before any arrival. `params` replaces the task's initial parameters."""
+        """The state before any arrival. `params` replaces the task's initial parameters.
+
+        With privacy, each call draws a new secret key, and `params` needs `public_initial`.
+        """
         initial, stats = self.parts.initial_model
         if params is not None:
+            if self.privacy and not self.privacy.public_initial:
+                reason = "they may have learnt these examples. If not, set privacy.public_initial"
+                raise NotPrivateError("init's params", reason)
             (initial,) = conform("init's argument", (widen(as_arrays(params)),), params=initial)
-        state = self.parts.initial_state(
-            (initial, stats), self.engine.home, mixed(self._entropy, initial)
-        )
+        state = self.parts.initial_state((initial, stats), self.engine.home, shared_entropy)
         state, opening = stepping.answer(self.engine, state, event_before(self.schedule, 0))
         return state.replace(asm=asm.create(0, asm.snapshots(state.asm), np.array(opening.lookup)))
 
@@ -194,6 +199,7 @@ class Simulation:
             raise errors.InputError(
                 f"This update is arrival {update.index}, but the state awaits {state.arrivals}."
             )
+        state = hyperparameters.handed_over(state, self.parts.hyperparameters)
         # The update may have been edited since its job checked it.
         before = state.stats, of_client(state, event.client).kept
         conform("The update", (update.kept,), kept=before[1])
@@ -243,9 +249,16 @@ class Simulation:
         """
         if not isinstance(plan, Plan):
             raise errors.ArgumentError("plan", "must come from sim.plan.")
-        entropy = mixed(self._entropy, self.parts.initial_model[0])
+        # Where this simulation departs from its own algorithm's schedule, that was asked for.
+        chosen = lacking(self.algorithm, self.schedule)
+        used = algorithm if isinstance(algorithm, Algorithm) else self.algorithm
+        missing = lacking(used, plan.origin.parts.schedule)
+        require_schedule(
+            {name: value for name, value in missing.items() if chosen.get(name) != value},
+            "Take the plan from a simulation that is built with it.",
+        )
         with at_precision(self.engine.precision):
-            return self._scanner.scan(plan, state, algorithm, entropy)
+            return self._scanner.scan(plan, state, algorithm)
 
     def evaluate(self, state: State) -> Row:
         """The `test_loss`, `test_accuracy` and other metrics of the newest version in `state`."""
@@ -259,7 +272,7 @@ class Simulation:
         without test examples has NaN.
         """
         check_model(self.parts, state)
-        return self.engine.evaluate_clients(state)
+        return self.parts.evaluator.combine_by_client(*self.engine.score_clients(state))
 
     def predictor(self, trained: Any, client: int | None = None) -> Predictor:
         """The model of `trained`, a state or a `Run`, as a Flax module with its preprocessing.
@@ -361,6 +374,7 @@ class Simulation:
         if accuracy is not None:
             self.parts.evaluator.require_accuracy("accuracy", self.parts.shapes)
         check_state(self.parts, state)
+        state = hyperparameters.handed_over(state, self.parts.hyperparameters)
         if not every_arrival and self.engine.compiled:
             steps = self._driver.steps(state, rounds, time, every_round)
         else:
@@ -371,3 +385,10 @@ class Simulation:
                 yield later, row
                 if row and accuracy is not None and row["test_accuracy"] >= accuracy:
                     return
+
+
+def _check_forgotten(algorithm: Algorithm, schedule: Schedule) -> None:
+    """Another B, bound or policy is the user's choice, but a mode without any is an oversight."""
+    if "mode" in dict(schedule.traits.settings):
+        unset = {k: pair for k, pair in lacking(algorithm, schedule).items() if pair[1] is None}
+        require_schedule(unset, "Make the schedule with it: a policy goes to afl.timing.custom.")

@@ -23,7 +23,12 @@ _MAX_LINES = 25
 _FLAGS: cli.Definitions = (
     (flags.DEFINE_string, "config", None, "a Python file with get_config()"),
     (flags.DEFINE_string, "workdir", None, "the folder of the runs and their comparison"),
-    (flags.DEFINE_multi_string, "vary", [], "FIELD=A,B,...: compare these; seeds are averaged"),
+    (
+        flags.DEFINE_multi_string,
+        "vary",
+        [],
+        "[RULE:]FIELD=A,B,...: compare these; seeds are averaged",
+    ),
     (flags.DEFINE_multi_string, "tune", [], "[RULE:]FIELD=A,B,...: try these; show the best"),
     (flags.DEFINE_string, "against", "time", "the picture's axis: time, arrivals, round or bytes"),
     (flags.DEFINE_float, "target", None, "the value whose first reaching is tabled"),
@@ -34,6 +39,12 @@ _FLAGS: cli.Definitions = (
     (flags.DEFINE_string, "center", "mean", "what stands for the seeds: their mean or median"),
     (flags.DEFINE_string, "yscale", None, "the picture's vertical axis: linear or log"),
     (flags.DEFINE_boolean, "minimize", None, "less of --metric is better; --nominimize for more"),
+    (
+        flags.DEFINE_boolean,
+        "retrain",
+        False,
+        "train cells anew whose code or settings have changed",
+    ),
     (flags.DEFINE_string, "share", None, "set by a sweep for the processes that help it"),
 )
 
@@ -48,7 +59,7 @@ def _command(argv: Sequence[str], started: float) -> int:
         sweeps.run_share(cells, values.workdir, view, *map(int, values.share.split("/")))
         return 0
     parameters = _slurm_parameters(values.slurm) or None
-    table = sweeps.run_cells(cells, values.workdir, view, parameters, argv)
+    table = sweeps.run_cells(cells, values.workdir, view, parameters, values.retrain, argv)
     folder = Folder(values.workdir).path
     print(f"\n{(folder / 'comparison.md').read_text(encoding='utf-8')}")
     if (file := folder / "grid.md").exists():
@@ -56,6 +67,8 @@ def _command(argv: Sequence[str], started: float) -> int:
     if (file := folder / "by_client.md").exists():
         text = file.read_text(encoding="utf-8")
         print(text if text.count("\n") <= _MAX_LINES else f"Each client's result is in {file}")
+    if (file := folder / "differences.png").exists():
+        print(f"Each client's difference from the first row is drawn in {file}")
     counts = ", ".join(f"{n} {status}" for status, n in table["status"].value_counts().items())
     print(f"Cells: {counts}. The picture is {folder / 'comparison.png'}")
     return int(table["status"].isin(["failed", "diverged"]).any())

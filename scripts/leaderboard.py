@@ -74,7 +74,7 @@ SECOND = {
 
 OF_THE_CLOCKS = (
     "seed arrivals delays rate_sigma latency latency_shape latency_by_label dropout availability "
-    "period online_fraction windows upload download devices"
+    "period online_fraction windows upload download devices one_draw_per_job"
 )
 
 Method = str | pathlib.Path  # a bundled one's title, or a config file

@@ -95,3 +95,13 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The pictures that sweeps save, to be read in a test and not rendered."""
+    saved = []
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda self, *_, **__: saved.append(self)
+    )
+    return saved

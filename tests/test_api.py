@@ -33,7 +33,7 @@ LAYERS = [
     "experiment.sweeping experiment.cli experiment.torch_commands",
     "testing main sweep __init__",
 ]
-INTERNAL = {"clients", "newcomer", "tally", "counts", "account", "losses"}
+INTERNAL = {"clients", "newcomer", "tally", "counts", "account", "losses", "hyperparameters"}
 # Users get these from the package, and never construct them.
 GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics, asm.ASM)
 GIVEN += (afl.timing.Server, afl.timing.Job, afl.models.Predictor, afl.Plan)
@@ -115,6 +115,7 @@ def test_experiments_use_no_private_attribute_of_the_core():
     allowed = {
         "_file",
         "_neighbours",
+        "_of_methods",
         "_replace",
         "_asdict",
         "_fields",

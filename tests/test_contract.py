@@ -73,6 +73,7 @@ FEATURES = {
     },
     "privacy": {
         "privacy__clip": 0.1,
+        "privacy__seed": 1,  # a secret key gives other noise for other rounding
         "privacy__noise_multiplier": 0.5,
         "data__standardize": False,
         "algorithm__name": "fedbuff",

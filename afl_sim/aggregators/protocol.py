@@ -34,12 +34,13 @@ class Population(Record):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class RoundSize:
-    """Anywhere in a rule's state, it holds the round's number of arrivals during `commit`.
+    """Anywhere in a rule's state, it holds the number of updates taken during `commit`.
 
-    That is a Python integer, so `commit` is compiled once for each size that occurs.
+    That is a Python integer, so `commit` is compiled once for each size that occurs. Where every
+    round has B, it stays None.
     """
 
-    count: int = 0
+    count: int | None = None
 
 
 @jax.tree_util.register_dataclass

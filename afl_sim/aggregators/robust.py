@@ -26,7 +26,7 @@ KRUM_SPARE = 3  # it needs 2f + 3 rows, and the others 2f + 1
 class BufferedState(NamedTuple):
     filled: Any
     rows: tuple[Tree, Arrival]
-    size: RoundSize | None  # where rounds differ in it
+    size: RoundSize
     own: Tree = None  # of the function
 
 
@@ -39,7 +39,7 @@ def buffered(
     """x += learning_rate * reduce(deltas, arrivals).
 
     Each leaf of `deltas` and each field of `arrivals` has a row for each of the round's updates,
-    in order of arrival. Skipped updates leave zero deltas of size 0 at the end.
+    in order of arrival. A skipped update has none, and a round without any changes nothing.
 
     Args:
         reduce: `(deltas, arrivals) -> step`, where the step is shaped like the parameters.
@@ -57,8 +57,7 @@ def buffered(
         blank = (params, Arrival(zero, zero, zero, zero, jax.random.key(0)))
         size = population.buffer_size
         rows = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), blank)
-        varying = RoundSize() if population.rounds_vary else None
-        return BufferedState(0, rows, varying, init and init(params))
+        return BufferedState(0, rows, RoundSize(), init and init(params))
 
     def add(state: BufferedState, memory: Tree, update: Update, arrival: Arrival) -> Tree:
         new = update.delta, arrival
@@ -66,7 +65,9 @@ def buffered(
         return state._replace(filled=state.filled + 1, rows=rows), memory
 
     def commit(state: BufferedState, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        rows = jax.tree.map(lambda x: x[: state.size and state.size.count], state.rows)
+        if state.size.count == 0:
+            return params, state
+        rows = jax.tree.map(lambda x: x[: state.size.count], state.rows)
         result = reduce(*rows, state.own) if init else (reduce(*rows), None)
         step, own = conform("The buffered function", result, params=params, state=state.own)
         cleared = optax.tree.zeros_like(state)._replace(own=own)

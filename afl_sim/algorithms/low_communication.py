@@ -9,8 +9,8 @@ import optax
 
 from afl_sim import aggregators
 from afl_sim.aggregators import Aggregator, Arrival, Population, Update
-from afl_sim.algorithms.protocol import Algorithm, Decay, ServerRate
-from afl_sim.base.declarations import brings, checked
+from afl_sim.algorithms.protocol import Algorithm, Decay, ServerRate, with_defaults
+from afl_sim.base.declarations import checked
 from afl_sim.base.records import Tree
 from afl_sim.clients.client import Client
 
@@ -18,7 +18,7 @@ INNER_OPTIMIZER = functools.partial(optax.adamw, b1=0.9, b2=0.95, weight_decay=0
 _INNER = {"client.optimizer": "diloco_adamw", "client.steps": 50}
 
 
-@brings(_INNER | {"schedule.mode": "sync", "schedule.buffer_size": "all"})
+@with_defaults(_INNER | {"schedule.mode": "sync", "schedule.buffer_size": "all"})
 @checked
 def diloco(
     client: Client, *, server_learning_rate: ServerRate = 0.7, momentum: Decay = 0.9
@@ -44,7 +44,7 @@ class _DelayedNesterov(NamedTuple):
     num_clients: jax.Array
 
 
-@brings(_INNER | {"schedule.policy": "async_diloco", "schedule.buffer_size": 1})
+@with_defaults(_INNER | {"schedule.policy": "async_diloco", "schedule.buffer_size": 1})
 @checked
 def async_diloco(
     client: Client, *, server_learning_rate: ServerRate = 0.7, momentum: Decay = 0.9

@@ -13,9 +13,9 @@ import optax
 
 from afl_sim import aggregators
 from afl_sim.aggregators import Aggregator, Arrival, Population, Update
-from afl_sim.algorithms.protocol import Algorithm, ServerRate
+from afl_sim.algorithms.protocol import Algorithm, ServerRate, with_defaults
 from afl_sim.base import errors
-from afl_sim.base.declarations import brings, checked
+from afl_sim.base.declarations import checked
 from afl_sim.base.records import Tree
 from afl_sim.clients.client import Client
 
@@ -23,14 +23,14 @@ ONE_STEP = {"client.steps": 1}
 AT_EVERY_ARRIVAL = ONE_STEP | {"schedule.buffer_size": 1, "schedule.reply": "after"}
 
 
-@brings(AT_EVERY_ARRIVAL)
+@with_defaults(AT_EVERY_ARRIVAL)
 @checked
 def asgd(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """x += eta * delta at every arrival, whatever its staleness (Agarwal and Duchi 2011)."""
     return Algorithm(client, _sum(server_learning_rate))
 
 
-@brings(AT_EVERY_ARRIVAL)
+@with_defaults(AT_EVERY_ARRIVAL)
 @checked
 def delay_adaptive(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """x += eta * delta * N / max(N, t) (Mishchenko et al. 2022, arXiv 2206.07638).
@@ -45,7 +45,7 @@ def delay_adaptive(client: Client, *, server_learning_rate: ServerRate = 1.0) ->
     return Algorithm(client, rule)
 
 
-@brings(AT_EVERY_ARRIVAL)
+@with_defaults(AT_EVERY_ARRIVAL)
 @checked
 def rescaled(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """x += eta * delta * tau_i tau_H / (N tau_max), so all count alike (arXiv 2605.13434).
@@ -67,7 +67,7 @@ def rescaled(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algor
     return Algorithm(client, rule)
 
 
-@brings(AT_EVERY_ARRIVAL)
+@with_defaults(AT_EVERY_ARRIVAL)
 @checked
 def dc_asgd(
     client: Client,
@@ -106,7 +106,7 @@ def dc_asgd(
     return Algorithm(client, Aggregator(init, add, commit))
 
 
-@brings(ONE_STEP | {"schedule.max_staleness": 0, "schedule.reply": "after"})
+@with_defaults(ONE_STEP | {"schedule.max_staleness": 0, "schedule.reply": "after"})
 @checked
 def rennala(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """x += eta * the mean of B deltas of the current version (Tyurin and Richtarik 2023).
@@ -117,7 +117,7 @@ def rennala(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algori
     return Algorithm(client, aggregators.mean(optax.sgd(server_learning_rate), divisor="buffer"))
 
 
-@brings(ONE_STEP | {"schedule.buffer_size": 1, "schedule.policy": "ringmaster"})
+@with_defaults(ONE_STEP | {"schedule.buffer_size": 1, "schedule.policy": "ringmaster"})
 @checked
 def ringmaster(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """`asgd`, but a job is restarted once its staleness reaches R (Maranjyan et al. 2025).
@@ -127,7 +127,7 @@ def ringmaster(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Alg
     return Algorithm(client, _sum(server_learning_rate))
 
 
-@brings(ONE_STEP | {"schedule.policy": "malenia"})
+@with_defaults(ONE_STEP | {"schedule.policy": "malenia"})
 @checked
 def malenia(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """x += eta * mean_i(G_i / b_i), where G_i sums i's b_i deltas (Tyurin and Richtarik 2023).
@@ -138,7 +138,7 @@ def malenia(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algori
     return Algorithm(client, _table("malenia", server_learning_rate, lambda population: 1))
 
 
-@brings(ONE_STEP | {"schedule.policy": "ringleader"})
+@with_defaults(ONE_STEP | {"schedule.policy": "ringleader"})
 @checked
 def ringleader(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """The step of `malenia`, N times from one growing table (Maranjyan and Richtarik 2025).

@@ -1,9 +1,11 @@
 """What an algorithm is, the settings that many have, and the bytes of its jobs."""
 
 import dataclasses
+import functools
 import math
 import numbers
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ParamSpec
 
 from afl_sim.aggregators import Aggregator
 from afl_sim.base import errors, traffic
@@ -11,7 +13,9 @@ from afl_sim.base.declarations import OF_CLIENT
 from afl_sim.base.records import Record, Tree, count_bytes
 from afl_sim.clients.client import Client
 from afl_sim.clients.composition import effect_of
+from afl_sim.timing import Schedule
 
+Arguments = ParamSpec("Arguments")
 Positive = Annotated[float, errors.POSITIVE]
 Decay = Annotated[float, errors.DECAY]
 ServerRate = Positive
@@ -28,6 +32,7 @@ class Algorithm(Record):
         aggregator: the server's rule.
         upload_bytes: the size of an update, for a compressor of your own.
         baseline: set by `local` and `centralized`, which change the schedule.
+        made_for: set by `with_defaults`: the settings of the schedule that it belongs with.
 
     Examples:
         >>> from afl_sim.aggregators import median
@@ -38,6 +43,53 @@ class Algorithm(Record):
     aggregator: Aggregator
     upload_bytes: float | None = None
     baseline: str | None = None
+    made_for: tuple[tuple[str, Any], ...] = ()
+
+
+def with_defaults(
+    settings: Mapping[str, Any],
+) -> Callable[[Callable[Arguments, Algorithm]], Callable[Arguments, Algorithm]]:
+    """Gives a method's function the schedule or the local work that belongs to it.
+
+    Args:
+        settings: values by their dotted names. They hold in a config that names the method, unless
+            it sets them itself.
+
+    Examples:
+        >>> from afl_sim.aggregators import mean
+        >>> @with_defaults({"schedule.buffer_size": 1, "client.steps": 1})
+        ... def eager(client):
+        ...     return Algorithm(client, mean(divisor=1))
+    """
+    errors.Accepts("a dict", lambda v: isinstance(v, Mapping)).check(settings=settings)
+    paths = (path.partition(".") for path in settings)
+    made_for = tuple((k, settings[f"{own}.{k}"]) for own, _, k in paths if own == "schedule")
+
+    def decorate(function: Callable[Arguments, Algorithm]) -> Callable[Arguments, Algorithm]:
+        @functools.wraps(function)
+        def make(*args: Arguments.args, **given: Arguments.kwargs) -> Algorithm:
+            made = function(*args, **given)
+            return made.replace(made_for=made_for) if isinstance(made, Algorithm) else made
+
+        vars(make)["defaults"] = dict(settings)
+        return make
+
+    return decorate
+
+
+def lacking(algorithm: Algorithm, schedule: Schedule) -> dict[str, tuple[Any, Any]]:
+    """Where this schedule is known not to be the algorithm's: the value wanted, and that found."""
+    found = dict.fromkeys(["mode", "policy", "max_staleness"]) | dict(schedule.traits.settings)
+    found["buffer_size"] = schedule.buffer_size
+    wanted = {k: schedule.num_clients if v == "all" else v for k, v in algorithm.made_for}
+    return {k: (value, found[k]) for k, value in wanted.items() if found.get(k, value) != value}
+
+
+def require_schedule(missing: Mapping[str, tuple[Any, Any]], advice: str) -> None:
+    if missing:
+        settings = (f"schedule.{k}={getattr(v, '__name__', v)}" for k, (v, _) in missing.items())
+        problem = f"needs {' and '.join(settings)}, and would be another method here. {advice}"
+        raise errors.ArgumentError("algorithm", problem)
 
 
 def count_job_bytes(

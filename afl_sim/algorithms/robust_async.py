@@ -9,16 +9,16 @@ import optax
 
 from afl_sim.aggregators import Aggregator, Arrival, Population, Update, reducers
 from afl_sim.algorithms.parallel_sgd import AT_EVERY_ARRIVAL, ONE_STEP
-from afl_sim.algorithms.protocol import Algorithm, ServerRate
+from afl_sim.algorithms.protocol import Algorithm, ServerRate, with_defaults
 from afl_sim.base import errors
-from afl_sim.base.declarations import brings, checked
+from afl_sim.base.declarations import checked
 from afl_sim.base.records import Tree
 from afl_sim.clients.client import Client
 
 _ZENO_RENEWAL = 10  # arrivals
 
 
-@brings(AT_EVERY_ARRIVAL)
+@with_defaults(AT_EVERY_ARRIVAL)
 @checked
 def latest_median(
     client: Client,
@@ -48,7 +48,7 @@ def latest_median(
     return Algorithm(client, Aggregator(_table(lambda own: own.num_clients), add, commit))
 
 
-@brings(ONE_STEP | {"schedule.policy": "basgd"})
+@with_defaults(ONE_STEP | {"schedule.policy": "basgd"})
 @checked
 def basgd(
     client: Client,
@@ -98,7 +98,7 @@ class _Zeno(NamedTuple):
     arrivals: jax.Array
 
 
-@brings(AT_EVERY_ARRIVAL | {"data.server_examples": 100})
+@with_defaults(AT_EVERY_ARRIVAL | {"data.server_examples": 100})
 @checked
 def zeno(
     client: Client,

@@ -58,17 +58,3 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         return function(*args, **given)
 
     return call
-
-
-def brings(settings: dict[str, Any]) -> Callable[[Result], Result]:
-    """Gives an algorithm defaults of its own for other sections, by their dotted names."""
-
-    def mark(function: Result) -> Result:
-        vars(function)["brings"] = settings
-        return function
-
-    return mark
-
-
-def brought(function: Callable[..., Any]) -> dict[str, Any]:
-    return vars(function).get("brings", {})

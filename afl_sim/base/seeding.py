@@ -33,6 +33,7 @@ class Stream(enum.IntEnum):
     DEVICES = 19
     ATTACKERS = 20
     SERVER = 21
+    CLASSES = 22
 
     def rng(self, seed: int, *counters: int) -> np.random.Generator:
         errors.SEED.check(seed=seed)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from afl_sim.base import errors
@@ -37,6 +38,26 @@ def _place(error: BaseException) -> str:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             return f" ({frame.f_code.co_filename}, line {line})"
     return ""
+
+
+def differentiable_if_sound(attempt: Callable[[], tuple[Any, jax.Array]]) -> tuple[Any, jax.Array]:
+    """`attempt()` gives a result and whether that is sound. If not, its derivative is exactly 0.
+
+    To drop the result with `where` is not enough, since the chain rule makes NaN of 0 times NaN.
+    """
+    traced, shapes = jax.make_jaxpr(attempt, return_shape=True)()
+
+    def call(*inputs: Any) -> Any:  # these are all that `attempt` closes over
+        return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(body, inputs))
+
+    def derivative(inputs: Any, tangents: Any) -> Any:
+        is_sound = call(*inputs)[1]
+        cut = [t if t.dtype == jax.float0 else jnp.where(is_sound, t, 0) for t in tangents]
+        return jax.jvp(call, inputs, tuple(cut))
+
+    body, guarded = traced.jaxpr, jax.custom_jvp(call)
+    guarded.defjvp(derivative)
+    return guarded(*traced.consts)
 
 
 def propagate(

@@ -7,13 +7,15 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.core.counts import Row
-from afl_sim.core.state import State
+from afl_sim.core.state import State, Tally
 
 Columns = Callable[[State], Row]
 Report = Callable[[State], Mapping[str, Any]]
 
 ROUND_COLUMNS = "round arrivals time train_loss staleness_mean staleness_max live_versions".split()  # noqa: SIM905
-_OF_SUMMARY = "status reason checkpoint wall_seconds warnings skipped_updates skipped_rounds"
+_OF_SUMMARY = (
+    "status reason checkpoint wall_seconds warnings skipped_updates skipped_rounds version_0"
+)
 
 
 def totals(state: State) -> Row:
@@ -24,6 +26,10 @@ def totals(state: State) -> Row:
         "jobs_discarded": own.discarded - own.lost,
         "jobs_lost": own.lost,
     }
+
+
+def skips(tally: Tally) -> Row:
+    return {"skipped_updates": tally.skipped_updates, "skipped_rounds": tally.skipped_rounds}
 
 
 def transfers(job_bytes: tuple[int, int], state: State) -> Row:

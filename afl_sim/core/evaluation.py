@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -134,6 +134,18 @@ class Evaluator:
         (found,), clients = self._by_example(batches, scores).values(), self.data.test_clients
         examples = np.bincount(clients[clients >= 0], minlength=self.data.num_clients)
         return self._by_client(*found)[0] | {"examples": examples}
+
+    def jackknife(
+        self, batches: list[EvalBatch], scores: list[Scores], clients: Iterable[int], parts: int
+    ) -> list[list[Row]]:
+        """Those clients' metrics without each of some parts of their test examples in turn."""
+        (found,) = self._by_example(batches, scores).values()
+
+        def without_each(rows: np.ndarray) -> list[Row]:
+            owners = np.arange(len(rows)) % parts
+            return [self._of_set(TEST, *found, rows[owners != part]) for part in np.unique(owners)]
+
+        return [without_each(self._groups[TEST][client]) for client in clients]
 
     def _of_set(self, name: str, weights: np.ndarray, values: Scores, rows: Any = None) -> Row:
         """The metrics of a pass, or of some of its rows."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from afl_sim.base.tracing import traced
 from afl_sim.clients.checks import check_training
 from afl_sim.clients.client import Client
 from afl_sim.clients.job import Training
-from afl_sim.core import asm, columns, traces
+from afl_sim.core import asm, columns, hyperparameters, traces
 from afl_sim.core.columns import Columns, Report
 from afl_sim.core.counts import Counts, Row
 from afl_sim.core.evaluation import Evaluation, Evaluator, fitted_evaluator
@@ -71,6 +72,11 @@ class Parts(Record):
     def server_traces(self) -> list[Any]:
         return traces.of_server(self.step, self.shapes)
 
+    @functools.cached_property
+    def hyperparameters(self) -> dict[str, jax.Array]:
+        with jax.default_device(records.host()):
+            return hyperparameters.of_rule(self.step, self.initial_model[0])
+
     def with_columns(self, more: Columns) -> "Parts":
         return self.replace(columns=(*self.columns, more))
 
@@ -101,7 +107,7 @@ class Parts(Record):
         population = self.step.population.replace(**of_another_seed)
         return self.replace(step=self.step.replace(population=population))
 
-    def initial_state(self, model: Any, device: Any, entropy: bytes) -> State:
+    def initial_state(self, model: Any, device: Any, entropy: Callable[[], bytes]) -> State:
         """Nobody has a job yet, as a policy may want to probe this state first."""
         with jax.default_device(device):
             snapshot, (aggregator, tally), newcomer = self.step.init(*model)
@@ -120,6 +126,7 @@ class Parts(Record):
             newcomer=newcomer,
             tally=tally,
             counts=Counts(self.schedule.buffer_size),
+            hyperparameters=self.hyperparameters,
             account=self.accountant.open_account() if self.accountant else None,
             losses=EMPTY if self.schedule.traits.may_ask else None,
         )

@@ -65,6 +65,7 @@ class State(Record):
     newcomer: ClientState  # all others
     tally: Tally
     counts: Counts
+    hyperparameters: dict[str, Any]  # the small arrays of the rule's first state
     account: Account | None = None  # of privacy, up to the last round
     losses: Log | None = None  # of all arrivals, where a policy may ask for them
 
@@ -150,7 +151,7 @@ class _Static:
         logs = map(id, (state.account, state.losses, state.answers))
         where = state.arrivals, state.time, state.asm.lookup.tobytes()
         self._identity = *where, *counts, *logs, self.keys
-        arrays = dict.fromkeys(["aggregator", "clients", "newcomer", "tally"])
+        arrays = dict.fromkeys(["aggregator", "clients", "newcomer", "tally", "hyperparameters"])
         self.state = state.replace(asm=with_snapshots(state.asm, {}), **arrays)
 
     def __eq__(self, other: object) -> bool:
@@ -164,17 +165,19 @@ def _flatten(state: State) -> tuple[tuple[Any, ...], _Static]:
     static = _Static(state)
     history = [snapshots(state.asm)[version] for version in static.keys[0]]
     clients = [state.clients[client] for client in static.keys[1]]
-    return (history, clients, state.aggregator, state.newcomer, state.tally), static
+    arrays = state.aggregator, state.newcomer, state.tally, state.hyperparameters
+    return (history, clients, *arrays), static
 
 
 def _unflatten(static: _Static, children: Any) -> State:
-    history, clients, aggregator, newcomer, tally = children
+    history, clients, aggregator, newcomer, tally, hyperparameters = children
     return static.state.replace(
         asm=with_snapshots(static.state.asm, dict(zip(static.keys[0], history, strict=True))),
         clients=Map(zip(static.keys[1], clients, strict=True)),
         aggregator=aggregator,
         newcomer=newcomer,
         tally=tally,
+        hyperparameters=hyperparameters,
     )
 
 

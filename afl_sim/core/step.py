@@ -13,7 +13,7 @@ from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, RoundS
 from afl_sim.base import records
 from afl_sim.base.records import Record, Tree, all_leaves, as_arrays, conform, stays_finite
 from afl_sim.base.seeding import Stream
-from afl_sim.base.tracing import traced
+from afl_sim.base.tracing import differentiable_if_sound, traced
 from afl_sim.clients.job import Job, Result, Training
 from afl_sim.core.asm import Snapshot
 from afl_sim.core.state import Buffer, ClientState, Tally
@@ -68,9 +68,9 @@ class Step(Record):
         job_ids, arrival_ids, index = ids
         # The client block.
         job = self.job(start, client, job_ids)
-        update = as_update(job, train(job), index)
+        result, _ = self._attempt(lambda: ((own := train(job)), jnp.isfinite(own.loss)))
         # The server block.
-        return self.add(buffer, client, update, arrival_ids)
+        return self.add(buffer, client, as_update(job, result, index), arrival_ids)
 
     def job(self, start: Snapshot, client: ClientState, ids: Any) -> Job:
         memory = client.memory if self.training.client.reads_memory else None
@@ -85,12 +85,19 @@ class Step(Record):
         tally = buffer.tally._replace(skipped_updates=buffer.tally.skipped_updates + 1)
         skipped = buffer._replace(tally=tally), client, jnp.full_like(update.loss, jnp.nan)
 
-        def try_it() -> tuple[Buffer, ClientState, jax.Array]:
+        def take() -> tuple[Any, jax.Array]:
             later, own = self._take(buffer, client, update, ids)
             fits = stays_finite((buffer.aggregator, client.memory), (later.aggregator, own.memory))
-            return optax.tree.where(fits, (later, own, update.loss), skipped)
+            return (later, own, update.loss), fits
+
+        def try_it() -> tuple[Buffer, ClientState, jax.Array]:
+            taken, fits = self._attempt(take)
+            return optax.tree.where(fits, taken, skipped)
 
         return jax.lax.cond(jnp.isfinite(update.loss), try_it, lambda: skipped)
+
+    def _attempt(self, function: Callable[[], tuple[Any, jax.Array]]) -> tuple[Any, jax.Array]:
+        return differentiable_if_sound(function) if self.skip_nonfinite else function()
 
     def _take(
         self, buffer: Buffer, client: ClientState, update: Update, ids: Any
@@ -110,13 +117,18 @@ class Step(Record):
     ) -> tuple[Buffer, Snapshot, jax.Array]:
         """The next version, and whether it is finite. `ids` are the seed and the old version."""
         (state, tally), key = buffer, records.key(ids[0], Stream.COMMIT, ids[1])
-        with traced("algorithm.aggregator's commit"):
-            result = self.rule.commit(_with_size(state, size), old.params, key)
-        result = _with_size(result, size and RoundSize())
-        params, after = conform("The aggregator's commit", result, params=old.params, state=state)
+
+        def by_rule() -> tuple[tuple[Tree, Tree], jax.Array]:
+            with traced("algorithm.aggregator's commit"):
+                result = self.rule.commit(_with_size(state, size), old.params, key)
+            result = _with_size(result, size and RoundSize())
+            new, after = conform("The aggregator's commit", result, params=old.params, state=state)
+            # A rule may keep infinities in its state, as the start of a minimum, say.
+            is_finite = all_leaves(jnp.isfinite, new) & all_leaves(lambda x: ~jnp.isnan(x), after)
+            return (new, after), is_finite
+
+        (params, after), is_finite = self._attempt(by_rule)
         model = params, optax.tree.where(tally.accepted > 0, tally.stats, old.stats)
-        # A rule may keep infinities in its state, as the start of a minimum, say.
-        is_finite = all_leaves(jnp.isfinite, params) & all_leaves(lambda x: ~jnp.isnan(x), after)
         if self.skip_nonfinite:
             model = optax.tree.where(is_finite, model, (old.params, old.stats))
             after = jax.tree.map(
@@ -141,8 +153,14 @@ class Step(Record):
 
     def is_sized(self, aggregator: Tree) -> bool:
         """Whether that state of the rule has to be told each round's size."""
-        nodes = jax.tree.leaves(aggregator, _is_size) if self.population.rounds_vary else ()
-        return any(map(_is_size, nodes))
+        may_be_short = self.population.rounds_vary or self.skip_nonfinite
+        return may_be_short and any(map(_is_size, jax.tree.leaves(aggregator, _is_size)))
+
+    def sizes(self, aggregator: Tree, of_rounds: Sequence[int]) -> tuple[int, ...]:
+        """All that the rule may have to be told, if rounds have those numbers of arrivals."""
+        if not self.is_sized(aggregator):
+            return ()
+        return tuple(range(max(of_rounds, default=0) + 1) if self.skip_nonfinite else of_rounds)
 
     def _share(self, aggregator: Tree) -> Tree:
         with traced("algorithm.aggregator's share"):

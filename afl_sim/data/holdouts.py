@@ -8,6 +8,7 @@ from afl_sim.base import errors
 from afl_sim.base.seeding import Stream
 
 VALIDATION_FRACTION = errors.number(0, 0.99)
+_UNITS_TRIED = 100
 
 
 def hold_out(
@@ -51,6 +52,35 @@ def split(clients: np.ndarray, fraction: float, seed: int, groups: Any, times: A
     test = rng.permutation(count) < max(1, round(fraction * count))
     # Holding out all of a client's rows would silently shrink the population.
     test[np.unique(clients, return_index=True)[1][np.bincount(clients, ~test) == 0]] = False
+    return test
+
+
+def with_two_classes(
+    test: np.ndarray, y: np.ndarray, clients: np.ndarray, groups: Any, fraction: float, seed: int
+) -> np.ndarray:
+    """A random split, mended where a client has one class on a side, and so would have no AUC.
+
+    A row or group with another class crosses over, and where it can, one goes back in its place.
+    """
+    test, rng = test.copy(), Stream.CLASSES.rng(seed)
+    units = np.arange(len(y)) if groups is None else groups
+    sizes, order = np.bincount(units), np.argsort(clients, kind="stable")
+    for rows in np.split(order, np.cumsum(np.bincount(clients))[:-1]):
+        if fraction * len(rows) < 1.5:  # one test row cannot have two classes
+            continue
+        for side in (True, True, False):  # the test side may begin empty
+            here, there = rows[test[rows] == side], rows[test[rows] != side]
+            if len(classes := np.unique(y[here])) > 1:
+                continue
+            # A class must stay on the other side too, and a group must be this client's alone.
+            others = there[~np.isin(y[there], classes)]
+            for unit in rng.permutation(np.unique(units[others]))[:_UNITS_TRIED]:
+                moving = units[there] == unit
+                if moving.sum() == sizes[unit] and np.isin(y[there], y[there[~moving]]).all():
+                    test[there[moving]] = side
+                    if groups is None and len(here) > 1:
+                        test[rng.choice(here)] = not side
+                    break
     return test
 
 

@@ -44,7 +44,10 @@ def read_images(folder: pathlib.Path, options: Options) -> Dataset:
                 f"{folder}: the classes {first!r} and {second!r} differ only in letter case."
             )
     if not (test := splits != "train").any():
-        test = holdouts.split(encode(owners)[0], options.test_fraction, options.seed, None, None)
+        codes, drawing = encode(owners)[0], (options.test_fraction, options.seed)
+        test = holdouts.split(codes, *drawing, None, None)
+        if options.keep_classes:
+            test = holdouts.with_two_classes(test, y, codes, None, *drawing)
         notes.add(f"{test.sum():,} of {len(test):,} images were held out for testing, at random.")
     if test.all() or not test.any():
         raise errors.InputError(f"{folder}: needs at least one train image and one test image.")

@@ -38,6 +38,7 @@ class Options:
     column_names: Names | None = None
     encoding: str = "utf-8"
     test_fraction: float = 0.2
+    keep_classes: bool = True
     missing: str | None = None
     reference: tables.Path | None = None
     window: int | None = None

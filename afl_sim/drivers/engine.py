@@ -11,7 +11,7 @@ import jax
 from afl_sim import rewrites
 from afl_sim.base.records import host
 from afl_sim.clients.job import Job, Result
-from afl_sim.core import objective, traces
+from afl_sim.core import columns, objective, traces
 from afl_sim.core.counts import Row
 from afl_sim.core.evaluation import EvalBatch, Scores
 from afl_sim.core.parts import Parts
@@ -96,9 +96,9 @@ class Engine:
         batches = self.parts.evaluator.batches(state)
         return self.combine(state, batches, self._score_now(state, batches, executor))
 
-    def evaluate_clients(self, state: State) -> Scores:
+    def score_clients(self, state: State) -> tuple[list[EvalBatch], list[Scores]]:
         batches = self.parts.evaluator.batches(state, only_clients=True)
-        return self.parts.evaluator.combine_by_client(batches, self._score_now(state, batches))
+        return batches, self._score_now(state, batches)
 
     def probe(self, state: State, clients: list[int], executor: Executor | None = None) -> Any:
         batches = self.parts.evaluator.probe_batches(clients)
@@ -118,6 +118,8 @@ class Engine:
 
     def combine(self, state: State, batches: list[EvalBatch], scores: list[Scores]) -> Row:
         row = self.parts.evaluator.combine(batches, scores)
+        if self.parts.step.skip_nonfinite:
+            row |= {name: int(count) for name, count in columns.skips(state.tally).items()}
         return self.parts.completed(state, row | self._objective(state))
 
     def _objective(self, state: State) -> Row:

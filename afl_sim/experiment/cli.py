@@ -92,13 +92,20 @@ def exit_code(command: Callable[[], int]) -> int:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame for frame in frames if frame.name == "get_config"]
         where = f"{lines[-1].filename}, line {lines[-1].lineno}: " if lines else ""
-        print(f"Error: {where}{error}", file=sys.stderr)
+        print(f"Error: {where}{_with_flags(str(error))}", file=sys.stderr)
         return BAD_INPUT
     except errors.DivergenceError as error:
         print(f"Error: {error}", file=sys.stderr)
         return DIVERGED
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _with_flags(message: str) -> str:
+    """A message names Python's arguments, in backticks. A command's user knows them as flags."""
+    message = re.sub(r"`(extra\.\w+)`", r"--config.\1=VALUE", message)
+    message = message.replace("`config`", "--config=FILE").replace("`retrain=True`", "--retrain")
+    return re.sub(r'`(workdir|against|target)(?:(=)"(\w+)")?`', r"--\1\2\3", message)
 
 
 def _set_up_logging() -> None:

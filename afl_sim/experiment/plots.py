@@ -45,8 +45,8 @@ AXIS = errors.one_of(["time", "arrivals", "round", "bytes", "bytes_up", "bytes_d
 BAND = errors.one_of(["range", "deviation", "quartiles"])
 CENTER = errors.one_of(["mean", "median"])
 YSCALE = errors.one_of(["linear", "log"]) | errors.NONE
-_DASHES, _MARKERS = ["-", "--", "-.", ":"], "os^vDPX"  # so that curves differ without colour too
-_FEW = 40  # clients that can each have a bar
+_DASHES, MARKERS = ["-", "--", "-.", ":"], "os^vDPX"  # so that curves differ without colour too
+FEW = 40  # clients that can each have a bar
 _LABELS = {
     "time": "simulated time",
     "bytes": "bytes up and down",
@@ -85,7 +85,7 @@ def learning_curves(
         [name for name in names if name in frame] for names in ([[metric]] if metric else kinds)
     ]
     panels = [names for names in panels if names]
-    figure, axes = _figure(len(panels), ax)
+    figure, axes = new_figure(len(panels), ax)
     for axis, names in zip(axes, panels, strict=False):
         for name in names:
             style = {"alpha": 0.5, "zorder": 1} if name == "train_loss" else {}
@@ -102,8 +102,8 @@ def label_split(data: Data, *, ax: Any = None) -> "Figure":
     """The classes that each client holds. Many clients are sorted by their main class."""
     labels, count = data.train["y"], data.num_clients
     classes = int(labels.max()) + 1
-    figure, (axis,) = _figure(1, ax, width=8)
-    if count <= _FEW and classes <= 10:
+    figure, (axis,) = new_figure(1, ax, width=8)
+    if count <= FEW and classes <= 10:
         table = np.zeros((classes, count))
         np.add.at(table, (labels, data.clients), 1)
         for label, (row, top) in enumerate(zip(table, table.cumsum(axis=0), strict=True)):
@@ -136,9 +136,9 @@ def label_split(data: Data, *, ax: Any = None) -> "Figure":
 
 def arrivals(statistics: Statistics, *, ax: Any = None) -> "Figure":
     """Who arrives when, from `Schedule.statistics`. Many clients are sorted by their share."""
-    figure, (axis,) = _figure(1, ax, width=8)
+    figure, (axis,) = new_figure(1, ax, width=8)
     count, time = len(statistics.share), statistics.time
-    if count <= _FEW and len(time) <= 5000:
+    if count <= FEW and len(time) <= 5000:
         axis.plot(time, statistics.client, "|", markersize=min(12, 160 / count))
         axis.set(ylabel="client", yticks=range(0, count, 1 + count // 21))
     else:
@@ -160,11 +160,11 @@ def timeline(schedule: Schedule, rounds: int, *, ax: Any = None) -> "Figure":
         schedule: for a policy that asks for losses, `sim.schedule.given(state.answers)`.
         rounds: how many to draw. They may hold up to 20,000 jobs of the clients shown.
     """
-    figure, (axis,) = _figure(1, ax, width=8, height=4.2)
+    figure, (axis,) = new_figure(1, ax, width=8, height=4.2)
     found = list(spans(schedule, rounds))
     commits, jobs = ([s for s in found if (s.outcome == COMMITTED) == own] for own in (True, False))
     counts = collections.Counter(job.client for job in jobs)
-    shown = sorted(client for client, _ in counts.most_common(_FEW))
+    shown = sorted(client for client, _ in counts.most_common(FEW))
     row = {client: place for place, client in enumerate(shown)}
     if sum(counts[client] for client in shown) > _MAX_JOBS_DRAWN:
         raise errors.ArgumentError("rounds", f"gives over {_MAX_JOBS_DRAWN:,} jobs to draw.")
@@ -188,7 +188,7 @@ def timeline(schedule: Schedule, rounds: int, *, ax: Any = None) -> "Figure":
 
 def staleness(statistics: Statistics, *, ax: Any = None) -> "Figure":
     """The distribution of staleness, and the number of versions that it keeps alive."""
-    figure, (left, *rest) = _figure(2, ax)
+    figure, (left, *rest) = new_figure(2, ax)
     values = statistics.staleness
     width = 1 + values.max(initial=0) // 60
     left.hist(values, np.arange(0, values.max(initial=0) + 2 * width, width) - 0.5, log=True)
@@ -202,9 +202,9 @@ def staleness(statistics: Statistics, *, ax: Any = None) -> "Figure":
 
 def shares(statistics: Statistics, data: Data, *, ax: Any = None) -> "Figure":
     """Each client's share of the updates, beside its share of the examples."""
-    figure, (axis,) = _figure(1, ax, width=8)
+    figure, (axis,) = new_figure(1, ax, width=8)
     count, examples = data.num_clients, data.sizes / data.sizes.sum()
-    if count <= _FEW:
+    if count <= FEW:
         axis.bar(np.arange(count) - 0.2, statistics.share, 0.4, label="updates")
         axis.bar(np.arange(count) + 0.2, examples, 0.4, label="training examples")
         axis.set(xlabel="client", ylabel="share", xticks=range(count))
@@ -219,7 +219,7 @@ def shares(statistics: Statistics, data: Data, *, ax: Any = None) -> "Figure":
 
 def epsilons(values: np.ndarray, statistics: Statistics, *, ax: Any = None) -> "Figure":
     """The `values` of `Simulation.client_epsilons`, against each client's rate of arrivals."""
-    figure, (axis,) = _figure(1, ax, width=6)
+    figure, (axis,) = new_figure(1, ax, width=6)
     rates = statistics.share * len(statistics.time) / statistics.time.max(initial=1e-300)
     axis.plot(rates, values, ".", alpha=0.6, rasterized=len(rates) > 5000, clip_on=False)
     axis.set(xlabel="a client's arrivals per unit of time", ylabel="its epsilon")
@@ -256,8 +256,8 @@ def comparison(
     CENTER.check(center=center)
     YSCALE.check(yscale=yscale)
     legend_lines = sum(1 + name.count("\n") for name in map(str, groups))
-    figure, (axis,) = _figure(1, ax, width=8, height=max(4.2, 0.23 * legend_lines))
-    lines, names, ends, peaks, any_faint = [], [], [], [], False
+    figure, (axis,) = new_figure(1, ax, width=8, height=max(4.2, 0.23 * legend_lines))
+    lines, names, ends, halfway, peaks, any_faint = [], [], [], [], [], False
     for index, (name, runs) in enumerate(groups.items()):
         frames = [pd.DataFrame(run) for run in runs]
         lacking = sum(metric not in frame for frame in frames)
@@ -276,16 +276,18 @@ def comparison(
             axis.plot(grid, mean, alpha=0.35, **style)
             any_faint = True
         every = (0.15 * index / len(groups), 0.15) if begun.sum() > 1 else None
-        style |= {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 4, "markevery": every}
+        style |= {"marker": MARKERS[index % len(MARKERS)], "markersize": 4, "markevery": every}
         lines += axis.plot(grid[begun], mean[begun], **style)
         axis.fill_between(grid, *edges, color=color, alpha=0.2, lw=0)
         ends.append(grid[-1])
+        halfway += grid[abs(mean - mean[0]) > abs(mean[-1] - mean[0]) / 2][:1].tolist()
         peaks.append(mean[np.isfinite(mean)].max(initial=0))
     if any_faint:
         lines += axis.plot([], [], color="black", alpha=0.35, linewidth=1.3)
         names.append("faint: some runs have no row yet")
-    if ends and max(ends) > 10 * min(ends):
+    if any(own and max(own) > 10 * min(own) > 0 for own in (ends, halfway)):
         axis.set_xscale("log")  # or a sync run would push all async ones against the axis
+        axis.set_xlim(left=max(axis.get_xlim()[0], min(halfway, default=0) / 10))
     if (
         peaks
         and max(peaks) > 1000 * min(peaks)
@@ -344,7 +346,9 @@ def words(column: str) -> str:
     return _LABELS.get(column, column.replace("_", " "))
 
 
-def _figure(panels: int, ax: Any, width: float = 4.5, height: float = 3.5) -> tuple["Figure", Any]:
+def new_figure(
+    panels: int, ax: Any, width: float = 4.5, height: float = 3.5
+) -> tuple["Figure", Any]:
     import matplotlib
     from matplotlib.figure import Figure
 

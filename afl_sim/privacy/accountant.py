@@ -182,10 +182,12 @@ class Accountant:
         """The weight of every update, if sampling amplifies. Nothing may give the draws away."""
         if not self._schedule.traits.is_uniform_sample or self.privacy.noise != "independent":
             return None
-        telling = {"arrival.client", "arrival.time", "arrival.key", "update.learning_rate"}
-        telling |= {"arrival.size"} if np.ptp(self._workload.sizes) else set()
-        telling |= {"update.steps"} if np.ptp(self._workload.steps) else set()
-        if self._sum.state_reads & telling or "arrival.version" in self._sum.weight_reads:
+        same_for_all = {"arrival.staleness", "arrival.version"}
+        same_for_all |= {f"update.{name}" for name in ("start", "shared", "stats", "index")}
+        same_for_all |= set() if np.ptp(self._workload.sizes) else {"arrival.size"}
+        same_for_all |= set() if np.ptp(self._workload.steps) else {"update.steps"}
+        fields = {name for name in self._sum.state_reads if "." in name} - {"update.delta"}
+        if fields - same_for_all or "arrival.version" in self._sum.weight_reads:
             return None
         return self._weights([Event(0.0, 0, 0, 0, 0, False, 0, [], [])])[0] or None
 

@@ -1,7 +1,7 @@
 """Clipping and noise around a rule that sums."""
 
 import functools
-import hashlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from afl_sim.aggregators import Aggregator, Arrival, Population, Update
-from afl_sim.base import errors
-from afl_sim.base.records import Tree, to_host
+from afl_sim.base.records import Tree
 from afl_sim.privacy.settings import CORRELATIONS, Privacy
-from afl_sim.privacy.sums import Sum, replace_leaves, sums, weight_of
+from afl_sim.privacy.sums import Sum, public_part, replace_leaves, sums, weight_of
 
 
 class Round(NamedTuple):
@@ -32,21 +31,24 @@ class PrivateState(NamedTuple):
     secret: jax.Array | None  # the noise's key, unless `privacy.seed` stands for it
 
 
-def with_secret(state: Tree, entropy: bytes) -> Tree:
+def with_secret(state: Tree, entropy: Callable[[], bytes]) -> Tree:
     """For the state of any rule. The key is no constant of any kernel, as those are cached."""
     if not isinstance(state, PrivateState) or state.secret is None:
         return state
-    return state._replace(secret=jnp.frombuffer(entropy, jnp.uint32, len(state.secret)))
+    return state._replace(secret=jnp.frombuffer(entropy(), jnp.uint32, len(state.secret)))
 
 
-def mixed(entropy: bytes, params: Tree) -> bytes:
-    """So that runs from other `params` get other noise. Without entropy, there is no secret."""
-    digest = hashlib.sha256(entropy)
-    for leaf in jax.tree.leaves(params) if entropy else ():
-        if isinstance(leaf, jax.core.Tracer):
-            raise errors.InputError("With privacy, traced initial parameters need privacy.seed.")
-        digest.update(to_host(leaf).tobytes())
-    return digest.digest()
+def _tied_to(totals: list[jax.Array], key: jax.Array) -> jax.Array:
+    """A key that depends on every bit of the sums, so that two branches of a state share no noise.
+
+    With the same noise, the difference of their models would be the exact difference of the sums.
+    """
+    for total in totals:
+        words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(total), jnp.uint32).ravel()
+        keys = jax.vmap(jax.random.fold_in)(jax.random.split(key, len(words)), words)
+        digest = jax.random.key_data(keys).sum(axis=0, dtype=jnp.uint32)
+        key = functools.reduce(jax.random.fold_in, digest, key)
+    return key
 
 
 def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
@@ -68,6 +70,7 @@ def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
         norm, own = optax.tree.norm(update.delta), state.round
         delta = optax.tree.scale(privacy.clip / jnp.maximum(norm, privacy.clip), update.delta)
         count = own.arrivals * state.is_open
+        update, arrival = public_part(update), public_part(arrival)
         weight = weight_of(rule, found, state.inner, update, arrival)
         own = Round(
             count + 1,
@@ -81,6 +84,8 @@ def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
     def commit(state: PrivateState, params: Tree, key: jax.Array) -> tuple[Tree, PrivateState]:
         words = filter(None, [privacy.seed]) if state.secret is None else state.secret
         hidden, count = functools.reduce(jax.random.fold_in, words, key), 1 + len(found.places)
+        if state.secret is not None:
+            hidden = _tied_to(sums(found, state.inner), hidden)
         key, keys = jax.random.split(key, count)[0], jax.random.split(hidden, count)[1:]
         noisy, buffers = [], []
         for total, past, own_key in zip(sums(found, state.inner), state.noise, keys, strict=True):

@@ -39,6 +39,8 @@ class Privacy(Record):
             makes the noise repeatable, so that whoever knows it can subtract the noise.
         amplify: takes the lower bound for sampled clients in sync mode, which holds only if the
             draws stay secret.
+        public_initial: states that the `params` given to `init` have learnt nothing from the
+            clients' examples.
 
     Examples:
         >>> privacy = Privacy(clip=0.5, epsilon=8, rounds=200, noise="blt")
@@ -53,6 +55,7 @@ class Privacy(Record):
     time: float | None = None
     seed: int | None = None
     amplify: bool = False
+    public_initial: bool = False
 
     def __post_init__(self) -> None:
         errors.POSITIVE.check(clip=self.clip)
@@ -61,7 +64,7 @@ class Privacy(Record):
         (EPSILON | errors.NONE).check(epsilon=self.epsilon)
         (errors.ROUNDS | errors.NONE).check(rounds=self.rounds)
         (errors.SEED | errors.NONE).check(seed=self.seed)
-        errors.BOOLEAN.check(amplify=self.amplify)
+        errors.BOOLEAN.check(amplify=self.amplify, public_initial=self.public_initial)
         DELTA.check(delta=self.delta)
         NOISE.check(noise=self.noise)
         if self.noise_multiplier is None and self.epsilon is None:

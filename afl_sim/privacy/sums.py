@@ -3,6 +3,7 @@
 Noise on that sum then hides every update, whatever the rule's `commit` goes on to do with it.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,9 +16,12 @@ from afl_sim.base.records import Tree
 from afl_sim.base.tracing import all_equations, propagate, traced
 from afl_sim.privacy.settings import RULE, NotPrivateError
 
-_PRIVATE = frozenset({"update.delta", "update.loss", "sum"})
 _KNOWN_AHEAD = {f"arrival.{name}" for name in ("client", "staleness", "size", "version", "time")}
 _KNOWN_AHEAD |= {"update.steps"}
+# Any other field is private, so a new one is safe until someone has thought about it.
+_PUBLIC = _KNOWN_AHEAD | {"arrival.key"}
+_PUBLIC |= {f"update.{name}" for name in ("start", "shared", "stats", "learning_rate", "index")}
+_SUMMED = {"update.delta", "sum"}
 _LINEAR = {"add", "add_any", "sub", "select_n", "mul", "div", "neg"}
 _LINEAR |= {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy"}
 _LINEAR |= {"stop_gradient"}
@@ -59,7 +63,19 @@ class _Fact(NamedTuple):
 
     @property
     def is_private(self) -> bool:
-        return bool(self.reads & _PRIVATE)
+        return bool(_private(self.reads))
+
+
+def _private(reads: frozenset[str]) -> set[str]:
+    return {name for name in reads - _PUBLIC if not name.isdecimal()}
+
+
+def public_part(record: Any) -> Any:
+    """An update or an arrival with zeros for all that is private, which the proof may lack."""
+    kind = "update" if isinstance(record, Update) else "arrival"
+    names = (field.name for field in dataclasses.fields(record))
+    hidden = [name for name in names if f"{kind}.{name}" not in _PUBLIC]
+    return record.replace(**{k: jax.tree.map(jnp.zeros_like, getattr(record, k)) for k in hidden})
 
 
 def find_sum(rule: Aggregator, state: Tree, update: Update, arrival: Arrival) -> Sum:
@@ -144,13 +160,13 @@ def _apply(equation: Any, facts: list[_Fact]) -> _Fact:
     name, reads = equation.primitive.name, frozenset[str]().union(*(fact.reads for fact in facts))
     sizes = [math.prod(getattr(atom.aval, "shape", ())) for atom in equation.invars]
     uniform = [fact.is_uniform or size == 1 for fact, size in zip(facts, sizes, strict=True)]
-    if not reads & _PRIVATE:
+    if not _private(reads):
         return _Fact(
             reads, is_uniform=name in ("broadcast_in_dim", "convert_element_type") and all(uniform)
         )
     faulty = _Fact(reads, fault=_NOT_LINEAR.format(f"`{name}`"))
     private = [place for place, fact in enumerate(facts) if fact.is_private]
-    if "update.loss" in reads or (name in ("mul", "div") and len(private) == 2 and any(uniform)):
+    if _private(reads) - _SUMMED or (name in ("mul", "div") and len(private) == 2 and any(uniform)):
         return faulty._replace(fault=_OF_DATA)
     if fault := next((fact.fault for fact in facts if fact.fault), None):
         return faulty._replace(fault=fault)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from afl_sim.base import errors
 from afl_sim.base.seeding import Stream
 from afl_sim.timing.availability import Availability
-from afl_sim.timing.latency import Latency, exponential
+from afl_sim.timing.latency import Latency, exponential, sum_of_draws
 from afl_sim.timing.workload import Workload, known
 
 RATE_SIGMA = errors.number(0, 10)
@@ -27,7 +27,9 @@ class Clocks:
         rate_sigma: each client's rate is drawn once from LogNormal(0, rate_sigma^2).
         mean_latencies: one for each client, in place of the drawn 1 / rate.
         slowness: a score for each client. The mean latencies are dealt out in its order.
-        work: a factor on each client's mean latency, such as its number of local steps.
+        work: a factor on each client's mean latency, with one draw for the whole job.
+        steps: each client's number of local steps, if the mean latencies are those of one step. A
+            job then takes the sum of a draw for each.
         latency: the distribution of a job's duration; see `afl.timing.latency`.
         availability: see `afl.timing.availability`. A job starts only while its client is online.
             One that ends offline is delivered when the client returns.
@@ -44,6 +46,7 @@ class Clocks:
     mean_latencies: ArrayLike | None = None
     slowness: ArrayLike | None = None
     work: ArrayLike | None = None
+    steps: ArrayLike | None = None
     latency: Latency = dataclasses.field(default_factory=exponential)
     availability: Availability | None = None
     dropout: float = 0.0
@@ -61,7 +64,7 @@ class Clocks:
         _transfer_times(self, 1, 1)
 
     def means(self) -> np.ndarray:
-        """Each client's mean latency."""
+        """Each client's mean latency, for a whole job."""
         n, rng = self.num_clients, Stream.RATES.rng(self.seed)
         if self.mean_latencies is None:
             means = 1 / rng.lognormal(0, self.rate_sigma, n)
@@ -70,7 +73,10 @@ class Clocks:
         if self.slowness is not None:
             order = np.lexsort((rng.random(n), per_client("slowness", self.slowness, n)))
             means[order] = np.sort(means)
-        return means if self.work is None else means * per_client("work", self.work, n)
+        for name in ("steps", "work"):
+            if (factors := getattr(self, name)) is not None:
+                means = means * per_client(name, factors, n)
+        return means
 
 
 def has_transfers(clocks: Clocks) -> bool:
@@ -124,13 +130,17 @@ def job_means(clocks: Clocks, workload: Workload | None) -> np.ndarray:
 
 def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
     latency, mean, rng = clocks.latency, clocks.means().item, Stream.LATENCY.rng(clocks.seed)
-    transfer = None
+    transfer, steps = None, None if clocks.steps is None else np.asarray(clocks.steps).item
     if has_transfers(clocks):
         workload = known(workload, "The time of a transfer")
         transfer = _transfer_times(clocks, workload.bytes_up, workload.bytes_down).item
 
     def job_end(time: float, client: int, share_of_steps: float = 1.0) -> float:
-        duration = float(latency(rng, client, mean(client) * share_of_steps))
+        expected = mean(client) * share_of_steps
+        if steps and (draws := round(steps(client) * share_of_steps)) > 1:
+            duration = float(sum_of_draws(latency, draws, rng, client, expected))
+        else:
+            duration = float(latency(rng, client, expected))
         if not (duration > 0 and time + duration < math.inf):
             problem = f"must be finite and above 0, but is {duration} for client {client}."
             raise errors.ArgumentError("latency", problem)

@@ -52,7 +52,9 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
     errors.BUFFER.check(buffer_size=buffer_size)
     ending = "the policy has ended, or the clients that it waits for are offline for good"
     playing = _playing(clocks, buffer_size, policy)
-    may_ask = getattr(policy, "func", policy) not in policies.ASKING_NOTHING
+    function = getattr(policy, "func", policy)
+    may_ask = function not in policies.ASKING_NOTHING
+    names = (name for name in policies.__all__ if getattr(policies, name) is function)
     return _schedule(
         playing,
         clocks,
@@ -62,6 +64,7 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
         is_custom=True,
         may_ask=may_ask,
         may_set_steps=may_ask,
+        settings=(("policy", next(names, policy)),),
     )
 
 
@@ -132,7 +135,13 @@ def asynchronous(
     playing = play_busy if busy else _playing(clocks, buffer_size, policy)
     ending = _ending("every client is offline for good", max_jobs, min_separation)
     return _schedule(
-        playing, clocks, buffer_size, ending, rounds_vary=bool(deadline), is_finite=bool(max_jobs)
+        playing,
+        clocks,
+        buffer_size,
+        ending,
+        rounds_vary=bool(deadline),
+        is_finite=bool(max_jobs),
+        settings=(("mode", "async"), ("max_staleness", max_staleness)),
     )
 
 
@@ -236,6 +245,7 @@ def synchronous(
         rounds_vary=bool(deadline),
         is_finite=bool(max_jobs),
         is_sync=True,
+        settings=(("mode", "sync"), ("max_staleness", 0)),
         is_uniform_sample=all(own is None for own in options)
         and not (over_selection or clocks.dropout),
     )

@@ -54,6 +54,7 @@ class Traits(NamedTuple):
     is_finite: bool = False  # it is sure to end
     is_uniform_sample: bool = False  # each round is a fresh draw of B from all N
     is_sync: bool = False  # all of a round's jobs start from its version
+    settings: tuple[tuple[str, Any], ...] = ()  # its mode or policy, as a config would say it
     attackers: frozenset[int] = frozenset()
 
 

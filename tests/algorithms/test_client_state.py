@@ -362,7 +362,7 @@ def test_the_check_passes_sound_clients_and_finds_hidden_randomness():
     [
         ("algorithm.name=fedper", "no layer to share"),
         ("algorithm.name=fedbn", "needs a model with a BatchNorm"),
-        ("algorithm.error_feedback", "without algorithm.transform"),
+        ("algorithm.error_feedback", "needs algorithm.transform"),
     ],
 )
 def test_a_method_that_cannot_work_is_refused(flag, message, tmp_path):

@@ -117,11 +117,12 @@ def test_delayed_nesterov_on_fixed_gradients_is_nesterov_on_their_mean():
     gradients = np.float32([[1, -2], [3, 0.5], [-1, 4]])
     task = afl.Task(lambda key: jnp.zeros(2), lambda x, batch, key: batch["g"] @ x)
     clocks = timing.Clocks(3, mean_latencies=[1, 1, 1], latency=timing.latency.constant())
+    whole = afl.algorithms.async_diloco(afl.Client(steps=1, learning_rate=1.0))
     sim = afl.Simulation(
         task,
         afl.Data({"g": gradients}, {"g": gradients}, [0, 1, 2]),
         timing.asynchronous(clocks, 1),
-        afl.algorithms.async_diloco(afl.Client(steps=1, learning_rate=1.0)),
+        afl.Algorithm(whole.client, whole.aggregator),  # without its policy
     )
     outer, x = optax.sgd(0.7, 0.9, nesterov=True), np.zeros(2, np.float32)
     moments, state = outer.init(x), sim.init()

@@ -73,9 +73,9 @@ def test_the_full_loss_and_gradient_are_the_closed_forms():
 
 
 @pytest.mark.slow
-def test_rows_before_a_round_neither_use_up_patience_nor_count_as_a_result(tmp_path):
+def test_rows_before_a_round_neither_use_up_patience_nor_pass_for_training(tmp_path):
     config = small_config(tmp_path, eval_interval=0.05, schedule__mode="sync", stop__patience=2)
     assert afl.run_experiment(config, tmp_path / "run").summary["round"] >= 2
     config.stop.time = 0.1
     afl.run_sweep([config], tmp_path / "sweep")
-    assert "ended before round 1" in (tmp_path / "sweep/comparison.md").read_text()
+    assert "1 of 1 made no round" in (tmp_path / "sweep/comparison.md").read_text()

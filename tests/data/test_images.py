@@ -104,7 +104,7 @@ def test_layouts(tmp_path, pattern, held):
         for split in ("TRAIN", held)
         for label in ("train", "bus")
     }
-    greys, dataset = fill(tmp_path, roles, 5), afl.data.read(tmp_path)
+    greys, dataset = fill(tmp_path, roles, 5), afl.data.read(tmp_path, keep_classes=False)
     assert dataset.class_names == ["bus", "train"]
     assert dataset.client_names == (["9", "10"] if "client" in pattern else None)
     assert len(dataset.test["y"]) == len(greys) // (2 if held else 5)

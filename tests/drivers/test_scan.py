@@ -86,7 +86,7 @@ def test_another_rule_goes_on_from_its_own_state():
 
 
 def test_a_private_scan_has_the_noise_and_the_account_of_its_run(tmp_path):
-    sim = afl.build(config := small_config(tmp_path, **PRIVATE))
+    sim = afl.build(config := small_config(tmp_path, **PRIVATE, privacy__seed=1))
     assert_close(jax.jit(sim.scan)(sim.plan(3))[0].params, sim.run(sim.init(), 3)[0].params)
     config.privacy.noise_multiplier = 0.0
     bare = afl.build(config)

@@ -177,7 +177,7 @@ def test_a_deliberate_change_is_allowed_once_and_recorded(study):
 def test_the_past_of_a_schedule_cannot_be_changed_even_on_purpose(study):
     study.write("gamma(2.5)", "gamma(2.6)")
     message = refused(*study.resume, "--config.checkpoint.allow_changed_code")
-    assert "no longer gives the arrivals" in message and "schedule.latency" in message
+    assert "no longer gives its arrivals" in message and "schedule.latency" in message
 
 
 @pytest.mark.parametrize("edit", [("gain=0.5", "gain=0.9"), ("w / 5", "w / 6")])

@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 from helpers import (
     ROOT,
-    assert_same_run,
     command,
     contents,
     refused,
@@ -21,25 +20,16 @@ from helpers import (
     succeeds,
     write_arrivals,
 )
-from matplotlib.figure import Figure
 
 import afl_sim as afl
 from afl_sim import sweep
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("figures")]
 
 
 @pytest.fixture
 def make(tmp_path):
     return functools.partial(small_config, tmp_path)
-
-
-@pytest.fixture(autouse=True)
-def figures(monkeypatch):
-    """The pictures that sweeps save, to be read here and not rendered."""
-    saved = []
-    monkeypatch.setattr(Figure, "savefig", lambda self, *args, **kwargs: saved.append(self))
-    return saved
 
 
 def table(folder):
@@ -81,9 +71,9 @@ def test_a_method_that_diverges_on_three_of_four_seeds_has_no_figure(tmp_path, f
     assert {line.get_color() for line in drawn(figures[-1])} == {"C0"}
     # The survivor climbs its loss, and would pull the target down.
     runs = [rows(folder / f"extra.method=steady,seed={seed}") for seed in range(4)]
-    reached = min(max(row["test_accuracy"] for row in run) for run in runs)
+    final = min(run[-1]["test_accuracy"] for run in runs)
     survivor = max(row["test_accuracy"] for row in rows(folder / "extra.method=fragile,seed=0"))
-    assert steady["target"] == math.floor(100 * reached) / 100 > survivor
+    assert final - 0.01 - 1e-9 <= steady["target"] < final and steady["target"] > survivor
 
 
 def test_every_other_run_without_a_result_is_named(make, tmp_path, figures):
@@ -96,12 +86,11 @@ def test_every_other_run_without_a_result_is_named(make, tmp_path, figures):
         "lacking": make(),
         "late": make(report=own(2.0), timeout=1e-3),
         "refused": make(report=own(2.0), algorithm__name="fedasync"),
-        "empty": make(report=own(2.0), stop__time=1e-9),
     }
     afl.run_sweep(configs, tmp_path / "s", metric="own")
     found = table(tmp_path / "s")
     assert found["own"].dropna().to_dict() == {"sound": 2}
-    faults = "ended with no finite own", "had no own", "timed out", "failed", "ended before round 1"
+    faults = "ended with no finite own", "had no own", "timed out", "failed"
     assert found["notes"].tolist() == ["", *(f"1 of 1 {fault}" for fault in faults)]
     assert_says_everywhere("1 of 1 timed out", tmp_path / "s", figures[-1])
     assert len(drawn(figures[-1])) == 1
@@ -147,55 +136,46 @@ def test_a_cell_that_ends_early_is_marked_with_its_round(make, tmp_path, figures
         "whole": make(),
         "jobs": make(schedule__max_jobs=2),  # 6 clients give 12 arrivals, and a round takes 5
         "trace": make(schedule__arrivals=trace),
-        "rounds": make(stop__rounds=4),
         "accuracy": make(stop__accuracy=0.01),
     }
-    cells = afl.run_sweep(configs, tmp_path / "s")
-    assert cells["round"].tolist() == [8, 2, 3, 4, 1]
+    cells = afl.run_sweep(configs, tmp_path / "s", against="round")
+    assert cells["round"].tolist() == [8, 2, 3, 1]
     assert table(tmp_path / "s")["notes"].tolist() == [
         "",
         "ended early at round 2, by its schedule",
         "ended early at round 3, by its schedule",
-        "ended early at round 4, by stop.rounds",
         "ended early at round 1, by stop.accuracy",
     ]
     assert_says_everywhere("ended early at round 2", tmp_path / "s", figures[-1])
 
 
-def test_runs_are_short_by_the_limit_that_ended_the_others(make, tmp_path):
-    def timed(size, time, rounds=None):
-        config = make(schedule__buffer_size=size, stop__time=time, stop__rounds=rounds)
+def test_fewer_rounds_in_the_same_time_or_trace_are_no_early_end(make, tmp_path):
+    def timed(size, time):
+        config = make(schedule__buffer_size=size, stop__time=time, stop__rounds=None)
         config.schedule.latency, config.schedule.rate_sigma = "constant", 0  # 6 arrivals a unit
         return config
 
     configs = {"often": timed(2, 4.5), "seldom": timed(6, 4.5)}
     assert afl.run_sweep(configs, tmp_path / "s")["round"].tolist() == [12, 4]
     assert "notes" not in (tmp_path / "s/comparison.md").read_text()
-    afl.run_sweep(configs | {"brief": timed(2, 2.5), "capped": timed(2, 4.5, 3)}, tmp_path / "s")
-    early = ["ended early at round 6, by stop.time", "ended early at round 3, by stop.rounds"]
-    assert table(tmp_path / "s")["notes"].tolist() == ["", "", *early]
     trace = str(write_arrivals(tmp_path / "trace.csv", list(range(6)) * 2))
-    configs = [make(schedule__arrivals=trace, schedule__buffer_size=size) for size in (2, 6)]
+    configs = [
+        make(schedule__arrivals=trace, schedule__buffer_size=size, stop__rounds=None)
+        for size in (2, 6)
+    ]
     assert afl.run_sweep(configs, tmp_path / "t")["round"].tolist() == [6, 2]
     assert table(tmp_path / "t")["notes"].tolist() == ["", ""]
 
 
-def test_tuning_holds_validation_examples_out_of_every_cell(make, tmp_path):
-    grid = "--vary=algorithm.name=plain,fedavg", "--tune=plain:client.learning_rate=0,0.05"
-    output = succeeds(*small_flags(tmp_path), *grid, f"--workdir={tmp_path}/s", module=sweep)
-    assert "tuned on validation accuracy, for which 20% of the training examples" in output
-    afl.run_experiment(
-        make(algorithm__name="fedavg", data__validation_fraction=0.2), tmp_path / "a"
-    )
-    assert_same_run(tmp_path / "s/algorithm.name=fedavg,seed=0", tmp_path / "a")
-
-
-def test_cells_without_validation_follow_those_with_it_and_configs_stay(make, tmp_path):
+def test_tuned_rows_hold_the_same_share_out_and_configs_stay(make, tmp_path):
     tuned = [make(client__learning_rate=rate) for rate in (0.0, 0.05)]
     configs = {"tuned": tuned, "other": make(data__validation_fraction=0.3)}
+    with pytest.raises(afl.InputError, match=r"Set data\.validation_fraction=0\.3 for all"):
+        afl.run_sweep(configs, tmp_path / "s")
+    configs["other"].data.validation_fraction = 0.2
     cells = afl.run_sweep(configs, tmp_path / "s", metric="staleness_mean")  # of no direction
     runs = [afl.load_run(tmp_path / "s" / folder) for folder in cells["folder"]]
-    assert [run.config.data.validation_fraction for run in runs] == [0.3] * 3
+    assert [run.config.data.validation_fraction for run in runs] == [0.2] * 3
     assert [config.data.validation_fraction for config in tuned] == [0, 0]
     assert set(table(tmp_path / "s")["tuned_on"]) == {"validation_accuracy"}
 
@@ -227,6 +207,7 @@ def test_a_folder_that_was_tuned_on_the_test_set_is_refused_and_kept(tmp_path):
         ("--tune=data.validation_fraction=0,0.2", "must be above 0"),
         ("--tune=data.test_fraction=0.1,0.5", "differ in data.test_fraction"),
         ("--tune=model.loss=mse,mae", "differ in model.loss"),
+        ("--tune=schedule.rate_sigma=0,1", "candidates for plain differ in schedule.rate_sigma"),
     ],
 )
 def test_an_ambiguous_comparison_is_refused_before_any_work(flags, message, tmp_path):
@@ -242,21 +223,23 @@ def test_an_ambiguous_comparison_is_refused_before_any_work(flags, message, tmp_
         ("--vary=client.steps=1,3 --config.schedule.latency_per_step=false", 1),
         ("--vary=client.steps=1,3 --against=round", 1),
         ("--vary=client.steps=1,3 --config.schedule.devices={}/devices.csv", 3),
-        ("--vary=client.steps=1,3 --config.client.epochs=1", 1),
         ("--vary=client.batch_size=2,4", 1),
     ],
 )
 def test_local_work_is_compared_where_its_time_is_clear(flags, ratio, tmp_path):
     (tmp_path / "devices.csv").write_text(
-        "client,computation\n" + "".join(f"{i},0.1\n" for i in range(6))
+        "client,computation\n" + "".join(f"{i},100\n" for i in range(6))
     )
-    flags = *small_flags(tmp_path), *flags.format(tmp_path).split(), "--metric=time"
-    succeeds(*flags, f"--workdir={tmp_path}/s", module=sweep)
-    first, second = table(tmp_path / "s")["time"]
-    assert second == pytest.approx(ratio * first)
+    flags = *small_flags(tmp_path), *flags.format(tmp_path).split(), "--metric=round"
+    flags += "--config.stop.rounds=None", "--config.stop.time=36.1"
+    flags += "--config.schedule.latency=constant", "--config.schedule.buffer_size=6"
+    succeeds(*flags, "--config.schedule.mode=sync", f"--workdir={tmp_path}/s", module=sweep)
+    first, second = table(tmp_path / "s")["round"]
+    assert second == first // ratio > 0
 
 
 def test_a_policy_that_chooses_steps_needs_no_such_setting(make, tmp_path):
+    make = functools.partial(make, stop__rounds=None, stop__time=3.0)
     configs = [make(), make(schedule__policy="fedcompass", schedule__max_steps=6)]
     assert set(afl.run_sweep(configs, tmp_path / "s")["status"]) == {"finished"}
 
@@ -318,7 +301,9 @@ def test_rows_with_other_test_sets_or_losses_are_marked(make, tmp_path, figures)
     assert notes == ["scored with model.loss=mse", "scored with model.loss=mae"]
     afl.run_sweep([make(model__loss=loss) for loss in (None, "cross_entropy")], tmp_path / "u")
     afl.run_sweep([make(), make(data__partition="iid")], tmp_path / "v", metric="test_loss")
-    assert {*table(tmp_path / "u")["notes"], *table(tmp_path / "v")["notes"]} == {""}
+    assert table(tmp_path / "u")["notes"].tolist() == ["", "the same runs as loss=None"]
+    assert set(table(tmp_path / "v")["notes"]) == {""}
+    assert r"\textbf" not in (tmp_path / "s/comparison.tex").read_text()
 
 
 def test_runs_of_an_earlier_release_are_marked(tmp_path, figures, monkeypatch):

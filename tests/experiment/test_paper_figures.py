@@ -52,12 +52,12 @@ def test_a_sweep_tunes_on_the_column_and_in_the_direction_that_it_is_given(tmp_p
 
 
 @pytest.mark.slow
-def test_steps_that_a_name_brings_cost_time_and_two_settings_make_a_grid(tmp_path):
+def test_two_settings_make_a_grid(tmp_path):
     flags = "--vary=algorithm.name=asgd,fedbuff", "--vary=data.alpha=0.1,10"
-    ended = command(*flags, "--config.stop.rounds=2", f"--workdir={tmp_path}", module=sweep)
+    ended = command(
+        *flags, "--config.stop.rounds=2", "--against=round", f"--workdir={tmp_path}", module=sweep
+    )
     assert not ended.returncode, ended.stderr
-    assert all(afl.load_run(own).config.schedule.latency_per_step for own in tmp_path.glob("alg*"))
-    assert "compare by stop.time" in pd.read_csv(tmp_path / "comparison.csv").notes[0]
     grid = pd.read_csv(tmp_path / "grid.csv", index_col="algorithm.name")
     (folder,) = tmp_path.glob("*asgd*=10,*")
     assert grid.index.tolist() == ["asgd", "fedbuff"]

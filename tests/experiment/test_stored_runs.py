@@ -33,7 +33,8 @@ def enter(tmp_path, monkeypatch):
 
 def assert_as_uninterrupted(name):
     expected = [json.loads(line) for line in pathlib.Path(f"{name}.jsonl").read_text().splitlines()]
-    assert_close(rows(pathlib.Path(name)), expected)
+    found = rows(pathlib.Path(name))
+    assert_close([{k: v for k, v in row.items() if "skipped" not in k} for row in found], expected)
 
 
 @pytest.mark.parametrize("name", BUNDLED)
@@ -106,10 +107,11 @@ def test_a_run_with_a_fault_opens_and_goes_on_from_its_model(name, earlier):
     old, before, config = afl.load_run(name), contents(pathlib.Path(name)), earlier.make(name)
     assert list(old.metrics["round"]) == [1, 2, 3] and old.config.stop.rounds == 8
     old.export("model.safetensors")
-    with pytest.raises(afl.InputError, match=f"{FAULTY[name]}.*model.initial={name} "):
+    with pytest.raises(afl.InputError, match=FAULTY[name]) as error:
         afl.run_experiment(config, name)
+    assert (f"model.initial={name} " in str(error.value)) == (name != "private_table")
     assert contents(pathlib.Path(name)) == before
-    config.model.initial, config.data.standardize = name, name != "private_table"
+    config.model.initial, config.privacy = name, afl.Config().privacy
     config.algorithm.server_bits = None
     assert_close(afl.build(config).init().params, old.params)
 
@@ -140,7 +142,33 @@ def test_runs_of_format_3_open_and_go_on(name, third):
         succeeds(f"--workdir={name}", "--config.stop.rounds=6")
     afl.run_experiment(third.make(name), name)
     assert "Resuming at round 3" in pathlib.Path(name, "log.txt").read_text()
-    assert_as_uninterrupted(name)
+    if not name.startswith("secret"):
+        return assert_as_uninterrupted(name)
+    # Its noise is now tied to each sum, so it is as secret as before, and no longer the same.
+    found, expected = afl.load_run(name).metrics, pd.read_json(f"{name}.jsonl", lines=True)
+    assert_close(found[:3].to_numpy(), expected[:3].to_numpy())
+    assert_close(*(own[["time", "epsilon"]].to_numpy() for own in (found, expected)))
+    assert found["train_loss"][3] == pytest.approx(expected["train_loss"][3], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("skipped_median", "for one of zeros"), ("after_open", "open has learnt 1,437 of these")],
+)
+def test_a_run_of_format_3_with_a_fault_opens_and_is_not_resumed(name, fault, third):
+    old, before, config = afl.load_run(name), contents(pathlib.Path(name)), third.make(name)
+    assert list(old.metrics["round"]) == [1, 2, 3] and old.by_client(config)["examples"].sum()
+    old.export("model.safetensors")
+    with pytest.raises(afl.InputError, match=fault):
+        afl.run_experiment(config, name)
+    assert contents(pathlib.Path(name)) == before
+
+
+def test_a_run_that_the_default_rounds_ended_keeps_them(third):
+    config = third.with_default_rounds()
+    assert afl.run_experiment(config, "default_rounds").summary["round"] == 100
+    config.stop.rounds = 125
+    assert afl.run_experiment(config, "default_rounds").summary["round"] == 125
 
 
 def test_a_sweep_of_format_3_goes_on_in_its_unit_of_time(third):
@@ -149,6 +177,8 @@ def test_a_sweep_of_format_3_goes_on_in_its_unit_of_time(third):
     pd.testing.assert_frame_equal(found[list(expected)], expected)
     for folder in found["folder"]:
         assert "Resuming at round" in pathlib.Path("sweep", folder, "log.txt").read_text()
+    more = [own.replace("0,1", "0,1,2") for own in third.SWEEP]
+    assert "new ones would not" in refused(*more, "--config.stop.time=8", module=sweep)
 
 
 def test_a_run_that_took_a_gap_for_a_class_opens_and_is_not_resumed(enter):
@@ -185,7 +215,8 @@ def test_sweeps_go_on_in_their_folders(name, enter):
         configs[1].algorithm.name = "mifa"
     folders = sorted(file.parent.name for file in pathlib.Path(name).glob("*/config.json"))
     before = [contents(pathlib.Path(name, folder)) for folder in folders]
-    used = sorted(afl.run_sweep(configs, name)["folder"])
+    expected = pd.read_csv(f"{name}.csv")
+    used = sorted(afl.run_sweep(configs, name, target=expected["target"][0])["folder"])
     if name == "sweep_of_rules":  # whose folders were named by digests of bytecode
         assert not set(used) & set(folders)
         assert [contents(pathlib.Path(name, folder)) for folder in folders] == before
@@ -193,7 +224,7 @@ def test_sweeps_go_on_in_their_folders(name, enter):
         assert used == folders
         for folder in folders:
             assert "Resuming at round 3" in pathlib.Path(name, folder, "log.txt").read_text()
-    found, expected = pd.read_csv(f"{name}/comparison.csv"), pd.read_csv(f"{name}.csv")
+    found = pd.read_csv(f"{name}/comparison.csv")
     columns = ["runs", "finished", "test_accuracy", "target", "time_to_target"]
     pd.testing.assert_frame_equal(found[columns], expected[columns])
 

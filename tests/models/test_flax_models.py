@@ -300,7 +300,7 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
         for name in sorted(names):
             data = afl.Data(table, table, np.arange(6), server=table)
             schedule = generated("sync", 6, 1 if name == "fedasync" else 5)
-            if name in ("malenia", "ringleader"):
+            if name in afl.timing.policies.__all__:
                 schedule = afl.timing.custom(
                     afl.timing.Clocks(6), getattr(afl.timing.policies, name), 99
                 )

@@ -281,7 +281,7 @@ REFUSED |= dict.fromkeys(["dc_asgd", "async_diloco", "latest_median", "basgd"], 
         ({"skip_nonfinite": True}, "skip_nonfinite would"),
         ({"privacy__epsilon": 3}, r"noise_multiplier is not used with privacy\.epsilon"),
         ({"privacy__noise_multiplier": None}, "needs a noise_multiplier or an epsilon"),
-        ({"privacy__clip": None}, r"without privacy\.clip"),
+        ({"privacy__clip": None}, r"needs privacy\.clip"),
     ],
 )
 def test_a_config_that_would_make_the_figure_false_is_refused(settings, message, tmp_path):

@@ -109,7 +109,7 @@ def test_each_run_has_noise_of_its_own_unless_it_is_seeded():
     def make(**options):
         return simulation(asynchronous(), size=10_000, noise_multiplier=1, **options)
 
-    sim = make(seed=None)
+    sim = make(seed=None, public_initial=True)
     draws = [noise(sim), noise(make(seed=None)), noise(sim, jnp.ones(10_000))]
     draws += [noise(make(seed=0)), noise(make(seed=1))]
     np.testing.assert_allclose(np.corrcoef(draws), np.eye(5), atol=0.06)

@@ -210,7 +210,8 @@ def test_runs_without_arrivals_end_cleanly(tmp_path):
     for name, config, reason in (("a", late, "stop.time"), ("b", absent, "offline for good")):
         assert afl.run_experiment(config, tmp_path / name).summary["status"] == "finished"
         assert reason in summary(tmp_path / name)["reason"]
-        assert rows(tmp_path / name) == []
+        (row,) = rows(tmp_path / name)
+        assert (row["round"], row["test_loss"]) == (0, pytest.approx(np.log(3)))
 
 
 def test_an_event_is_the_same_however_it_is_reached():

@@ -29,16 +29,22 @@ def from_table(source: Any, options: Options) -> Dataset:
         whole = reading.complete_rows(table, names, checked, client, notes)
         table, given = table[whole], given if given is None else given[whole]
     ties = splitting.find_ties(table, features, names, identifiers, options, notes)
-    test, owners = splitting.test_rows(table, given, ties, options, notes), None
+    is_text = is_next or not names
+    y, classes = (
+        (None, None) if is_text else labels.convert(table[names], options.numeric_labels, published)
+    )
+    test, owners = (
+        splitting.test_rows(table, given, ties, y if classes else None, options, notes),
+        None,
+    )
     if client in table:
         cells.refuse(table[client], (cells.text(table[client]) == "") & ~test, "is empty")
         owners = cells.names(table[client])
     if owners is not None and not options.text_column:  # a play's speakers may differ in case
         labels.one_spelling(table[client][~test], owners[~test])
-    if is_next or not names:
+    if y is None:
         dataset, rows = _of_texts(table, names, reference, test, owners, options, notes)
     else:
-        y, classes = labels.convert(table[names], options.numeric_labels, published)
         has_given_classes = classes and given is not None
         if has_given_classes and np.ptp(y[test]) and not np.isin(y[test], y[~test]).any():
             problem = "is in no training row, nor is any other test label"

@@ -81,14 +81,23 @@ def _slides(column: pd.Series) -> bool:
 
 
 def test_rows(
-    table: pd.DataFrame, given: np.ndarray | None, ties: Ties, options: Options, notes: Notes
+    table: pd.DataFrame,
+    given: np.ndarray | None,
+    ties: Ties,
+    y: np.ndarray | None,
+    options: Options,
+    notes: Notes,
 ) -> np.ndarray:
+    """`y` has each row's class, if the labels are classes."""
     test = given
     if test is None:
         test = holdouts.split(ties.clients, options.test_fraction, options.seed, *ties[1:3])
         if ties.groups is not None and not 0 < test.mean() < 0.5 + options.test_fraction / 2:
             problem = "gives groups that are too large to split. Name a column, or set it to False"
             raise errors.ArgumentError("group_column", f"{problem}.")
+        if options.keep_classes and y is not None and ties.times is None:
+            drawing = options.test_fraction, options.seed
+            test = holdouts.with_two_classes(test, y, ties.clients, ties.groups, *drawing)
         how = "as the latest" if ties.groups is None else "as the groups with the latest rows"
         how = "at random" if ties.times is None else how
         by = f" by {ties.time_column!r}" if ties.time_column else ""

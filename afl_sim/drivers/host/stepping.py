@@ -79,7 +79,9 @@ def answer(
 
 def _commit(engine: Engine, state: State, last: Event) -> tuple[State, jax.Array]:
     step, buffer = engine.parts.step, Buffer(state.aggregator, state.tally)
-    size = RoundSize(state.counts.open_round.arrivals) if step.is_sized(state.aggregator) else None
+    size, arrivals = None, state.counts.open_round.arrivals
+    if step.is_sized(state.aggregator):
+        size = RoundSize(int(state.tally.accepted) if step.skip_nonfinite else arrivals)
     ids = np.array([step.seed, state.version], np.uint32)
     (aggregator, tally), snapshot, is_finite = engine.commit(buffer, current(state), ids, size)
     history = asm.assign(asm.archive(state.asm, snapshot), last.after)

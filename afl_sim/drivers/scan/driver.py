@@ -139,7 +139,7 @@ class Driver:
     def _some_arrivals(self, dense: Dense, rounds: Rounds, span: Any, *constants: Any) -> Any:
         step, size = self._parts.step, self._parts.schedule.buffer_size
         layout = Layout(
-            sizes=tuple(range(1, size + 1)) if step.is_sized(dense.buffer.aggregator) else (),
+            sizes=step.sizes(dense.buffer.aggregator, range(1, size + 1)),
             has_gaps=False,
             may_stay_open=size > 1 or step.population.rounds_vary,
             steps_vary=step.training.client.epochs is not None,

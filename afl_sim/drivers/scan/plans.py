@@ -95,7 +95,7 @@ def make(parts: Parts, rounds: int | None, time: float | None, after: State | No
     marks = _marks(parts, start, events, rounds, time)
     sizes = np.unique(arrays.size[arrays.size > 0]).tolist()
     layout = Layout(
-        tuple(sizes) if parts.schedule.traits.rounds_vary else (),
+        tuple(sizes),
         has_gaps=bool((arrays.index < 0).any()),
         may_stay_open=not events[-1].committed,
         steps_vary=bool((arrays.counts < arrays.examples.shape[-1]).any()),

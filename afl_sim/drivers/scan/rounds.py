@@ -95,5 +95,5 @@ class DenseStep:
         if not (sizes := self.layout.sizes):
             return self.step.commit(buffer, old, own.commit_ids, None)
         commits = [functools.partial(self.step.commit, size=RoundSize(n)) for n in sizes]
-        place = jnp.array(sizes).searchsorted(own.size)
+        place = jnp.array(sizes).searchsorted(buffer.tally.accepted)
         return jax.lax.switch(place, commits, buffer, old, own.commit_ids)

@@ -12,11 +12,11 @@ import optax
 from afl_sim.algorithms import Algorithm
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, count_bytes
-from afl_sim.core import asm, compatibility
+from afl_sim.core import asm, columns, compatibility, hyperparameters
 from afl_sim.core.evaluation import Evaluator, Scores
 from afl_sim.core.parts import Parts
 from afl_sim.core.state import State
-from afl_sim.drivers.machines import host_memory_limit
+from afl_sim.drivers.machines import host_memory_limit, shared_entropy
 from afl_sim.drivers.scan import plans, scores, states
 from afl_sim.drivers.scan.plans import TRAIN, Origin, Plan
 from afl_sim.drivers.scan.rounds import Dense, DenseStep, Layout
@@ -36,7 +36,7 @@ class Scanner:
         self._parts, self._compiled = parts, jax.jit(functools.partial(_run), static_argnums=0)
 
     def scan(
-        self, plan: Plan, state: State | None, algorithm: Algorithm | None, entropy: bytes
+        self, plan: Plan, state: State | None, algorithm: Algorithm | None
     ) -> tuple[State, dict[str, jax.Array]]:
         origin, parts = plan.origin, self._parts
         if plan.rounds.size.ndim != 1:
@@ -44,11 +44,10 @@ class Scanner:
         plans.require_alike(parts, origin.parts)
         if algorithm is not None:
             parts = parts.with_algorithm(algorithm)
-        state = _start(parts, plan, state, entropy, has_other_rule=algorithm is not None)
+        state = _start(parts, plan, state, has_other_rule=algorithm is not None)
         _check_memory(state, *origin.slots)
-        layout = origin.layout
-        if not parts.step.is_sized(state.aggregator):
-            layout = layout._replace(sizes=())
+        sizes = parts.step.sizes(state.aggregator, origin.layout.sizes)
+        layout = origin.layout._replace(sizes=sizes)
         dense, losses, metrics = (self._compiled if algorithm is None else _run)(
             _Static(parts, origin.parts, layout, origin.rows, plan.examples is not None),
             states.to_dense(state, origin.stretch, *origin.slots),
@@ -76,9 +75,7 @@ def _last_state(state: State, dense: Dense, origin: Origin, losses: Any, metrics
     return state.replace(account=account)
 
 
-def _start(
-    parts: Parts, plan: Plan, given: State | None, entropy: bytes, has_other_rule: bool
-) -> State:
+def _start(parts: Parts, plan: Plan, given: State | None, has_other_rule: bool) -> State:
     """Before the first arrival, the plan says who has a job, and another rule starts afresh."""
     start, state = plan.origin.start, given
     if given is not None:
@@ -91,8 +88,10 @@ def _start(
         count = len(plan.origin.parts.training.data.clients)
         count = plan.num_examples if plan.examples else count
         own = parts.with_population(num_examples=count, mean_latencies=plan.mean_latencies)
-        state = own.initial_state(model, None, entropy)
+        state = own.initial_state(model, None, shared_entropy)
     compatibility.check_arrays(parts, state)
+    if state is given:
+        state = hyperparameters.handed_over(state, parts.hyperparameters)
     if state.arrivals:
         compatibility.check_schedule(plan.origin.parts, state)
         return state
@@ -139,6 +138,8 @@ def _run(
         kept = dense.clients.kept if evaluator.is_personal else None
         row = evaluate_if(is_due, dense.current, kept)
         row = row | {"train_loss": dense.buffer.tally.train_loss}
+        if step.skip_nonfinite:
+            row |= columns.skips(dense.buffer.tally)
         if parts.accountant:
             counts = dense.buffer.aggregator.round
             row["clipped_share"] = counts.clipped / counts.arrivals

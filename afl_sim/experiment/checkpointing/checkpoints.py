@@ -17,7 +17,7 @@ import numpy as np
 from afl_sim.base import errors
 
 _log = logging.getLogger(__name__)
-FORMAT_VERSION = 3  # of the whole run folder
+FORMAT_VERSION = 4  # of the whole run folder
 _KEPT = 2
 Arrays = dict[str, np.ndarray]
 
@@ -63,7 +63,7 @@ def latest(root: pathlib.Path) -> pathlib.Path | None:
     if steps:
         raise errors.InputError(
             f"Every checkpoint in {root} is damaged. Nothing was deleted: restore one from a "
-            "backup, or start again in a new --workdir."
+            "backup, or start again in a new `workdir`."
         )
     return None
 

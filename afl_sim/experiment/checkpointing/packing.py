@@ -70,6 +70,7 @@ def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
         "clipped_share": account.clipped_share if account and state.version else None,
         "skipped_updates": state.skipped_updates,
         "skipped_rounds": state.skipped_rounds,
+        "hyperparameters": {k: to_host(x).tolist() for k, x in state.hyperparameters.items()},
         "best": best and best.row,
         "best_is_kept": bool(kept),
         "paths": {
@@ -109,6 +110,7 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
         newcomer=newcomer,
         tally=jax.device_put(tally, home),
         counts=Counts(like.counts.buffer_size, open_round, last_round or None, totals),
+        hyperparameters=_hyperparameters(record, like.hyperparameters),
         account=account,
         losses=None if like.losses is None else EMPTY.plus(arrays.get("losses", ())),
     )
@@ -116,6 +118,12 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
     if record["best_is_kept"]:
         model = trees("best_params", like.params, 1)[0], trees("best_stats", like.stats, 1)[0]
     return state, record["best"] and Best(record["best"], model)
+
+
+def _hyperparameters(record: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+    stored = record.get("hyperparameters", {})  # which formats 1 to 3 lack
+    found = {k: np.asarray(stored.get(k, own), own.dtype) for k, own in like.items()}
+    return like if all(np.array_equal(found[k], like[k]) for k in like) else found
 
 
 def kept_by(client: int, arrays: Arrays, record: dict[str, Any], like: Tree) -> Tree:

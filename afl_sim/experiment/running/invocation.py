@@ -68,6 +68,7 @@ class Invocation:
         self._observers: list[Callable[[Row], object]] = []
         self.summary, self.stepped = folder.summary(), False
         self._earlier_seconds = self.summary["wall_seconds"] if self.summary else 0.0
+        self._version_0 = (self.summary or {}).get("version_0")  # the model until the first row
         self._step = checkpoints.latest(folder.checkpoints)
         self._saved = int(self._step.name) if self._step else None
         if self._step:
@@ -122,10 +123,7 @@ class Invocation:
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         if checkpoint.record.get("data") != self._data_digest:
-            raise errors.InputError(
-                f"{self._folder.path} holds another experiment: the content of data has changed. "
-                "Use a new --workdir."
-            )
+            raise changes.ChangedError(self._folder.path, "the content of data has changed")
         self._state, best = packing.unpack(*checkpoint[:2], like=self._state)
         self._best = best if self._sim.data.validation else None
         if "totals" not in checkpoint.record:  # format 1
@@ -139,10 +137,10 @@ class Invocation:
         stored = checkpoint.record.get("schedule")  # format 1 has no such digest
         same = not stored or computations.same(stored, self._arrivals.as_json())
         if not same or not follows(self._sim.schedule, self._state):
-            raise errors.InputError(
-                f"The schedule no longer gives the arrivals of {self._folder.path}, so the run "
-                f"cannot go on: {self._why_the_schedule_differs()}."
+            cause = (
+                f"the schedule no longer gives its arrivals, as {self._why_the_schedule_differs()}"
             )
+            raise changes.ChangedError(self._folder.path, cause)
 
     def _why_the_schedule_differs(self) -> str:
         own = computations.sources("schedule", changes.python_objects(self._description))
@@ -177,9 +175,12 @@ class Invocation:
             _log.warning("The best model so far was not kept; only a better one will be.")
 
     def _train(self, signals: list[int], trained: Any) -> str:
+        stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
+        if stop.time is not None and not (self._state.arrivals or self._config.eval_interval):
+            with contextlib.suppress(Exception):  # a report may need an arrival
+                self._version_0 = make_row(self._state, self._sim.evaluate(self._state))
         if self._is_done():
             return "finished"
-        stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
         rounds = None if stop.rounds is None else stop.rounds - self._state.version
         steps = self._sim.stream(
             self._state, rounds, time=stop.time, every_arrival=False, every_round=False
@@ -261,7 +262,7 @@ class Invocation:
         return bool(self._row["round"] - self._best.row["round"] >= patience * every)
 
     def _lacks_last_row(self) -> bool:
-        return self._state.version > (self._row["round"] if self._row else 0)
+        return not self._row or self._state.version > self._row["round"]
 
     def _remember(self, row: Row) -> None:
         self._row, self._peak = row, max(self._peak, row, key=summaries.accuracy)
@@ -271,7 +272,9 @@ class Invocation:
         self._remember(row)
         score = functools.partial(summaries.score, self._deciding)
         is_better = self._best is None or score(row) > score(self._best.row)
-        if self._sim.data.validation and is_better:
+        # Epsilon would not cover that choice. A private run of an earlier release has made it.
+        may_choose = self._best or not self._sim.privacy
+        if self._sim.data.validation and is_better and may_choose:
             model = current(self._state)[:2] if self._config.checkpoint.keep_best else None
             self._best = Best(row, model)
         if self._writes:
@@ -316,6 +319,7 @@ class Invocation:
             "status": status,
             "reason": reason,
             **summaries.results(self._state, self._row or {}, best, self._peak, edits),
+            **({"version_0": self._version_0} if self._version_0 else {}),
             "checkpoint": self._saved,
             "wall_seconds": round(seconds, 3),
         }

@@ -1,6 +1,7 @@
 """What a run will do and the memory that it needs, found without training."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -10,8 +11,11 @@ from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
 from afl_sim.drivers.machines import host_memory_limit
 from afl_sim.drivers.memory import peak_bytes
+from afl_sim.experiment.settings import naming
 from afl_sim.experiment.settings.build import Built
+from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.schedules import UNBOUNDED
+from afl_sim.privacy.settings import NotPrivateError
 from afl_sim.timing import Schedule, Statistics
 from afl_sim.timing.events import UnansweredError
 
@@ -35,6 +39,10 @@ def _most_rounds(schedule: Schedule) -> int:
 def check(built: Built) -> None:
     """Finds before any work what would otherwise end the run in its first round, or for memory."""
     _ = built.simulation.parts.server_traces
+    stop = built.config.stop
+    if built.simulation.privacy and (stop.patience or stop.accuracy):
+        reason = "scores without noise would choose the last model. Stop by rounds or time"
+        raise NotPrivateError("stop.patience" if stop.patience else "stop.accuracy", reason)
     # The schedule is played only if a simple bound on the memory is too high.
     schedule, engine = built.simulation.schedule, built.simulation.engine
     rounds, limit = built.config.stop.rounds, host_memory_limit()
@@ -63,18 +71,14 @@ def outline(built: Built) -> list[str]:
     own_model = config.model.task or config.model.module
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
     work += f" of batch {client.batch_size}" if client.batch_size else " on all examples"
-    rule = str(config.algorithm.name)
-    if config.algorithm.aggregator:
-        rule += " with a custom aggregator"
+    rule = naming.method(config)
     if sim.parts.evaluator.is_personal:
         whose = "the server's model" if config.test_shared_model else "each client's own model"
         rule += f", tested with {whose}"
     parameters = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.shapes.snapshot.params))
     frozen = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.training.task.frozen))
     names, job_bytes = built.dataset.feature_names, sim.parts.job_bytes
-    policy, size, traits = config.schedule.policy, sim.schedule.buffer_size, sim.schedule.traits
-    kind = "custom policy" if callable(policy) else policy or config.schedule.mode
-    kind = kind if config.schedule.delays is None else "drawn delays"
+    size, traits = sim.schedule.buffer_size, sim.schedule.traits
     rounds = f"{'up to ' * traits.rounds_vary}{size:,} arrivals in a round"
     rounds = "rounds that wait for all" if size == UNBOUNDED else rounds
     lines = [
@@ -86,11 +90,18 @@ def outline(built: Built) -> list[str]:
         f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters"
         + f", and {frozen:,} more that are frozen" * bool(frozen),
         f"algorithm  {rule}, {work} in a job",
-        f"schedule   {kind}, {rounds}",
+        f"schedule   {naming.schedule(config)}, {rounds}",
+        f"stop       {_stop(config)}",
     ]
     if job_bytes:
         lines.append(f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job")
     return [*lines, *_attack(built), *_privacy(built), f"execution  {sim.engine}"]
+
+
+def _stop(config: Config) -> str:
+    limits = dataclasses.asdict(config.stop) | {"timeout": config.timeout}
+    given = [f"{name} {value:,g}" for name, value in limits.items() if value is not None]
+    return ", or ".join(given) or "at the schedule's end"
 
 
 def _attack(built: Built) -> list[str]:

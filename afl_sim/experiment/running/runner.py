@@ -15,13 +15,12 @@ from afl_sim.drivers.scan.side_by_side import Trained
 from afl_sim.experiment.running import plan
 from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together
-from afl_sim.experiment.settings.build import Built, assemble, ends_by_itself
-from afl_sim.experiment.settings.config import Config, validate, with_brought
+from afl_sim.experiment.settings.build import Built, assemble, check_intent, ends_by_itself
+from afl_sim.experiment.settings.config import Config, validate, values
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import changes
 from afl_sim.experiment.storage.description import (
     Description,
-    as_json,
     describe,
     with_earlier_defaults,
 )
@@ -57,7 +56,7 @@ def execute(
 ) -> Run:
     """`trained` are the steps of a new run, if they have been computed already."""
     validate(config)
-    limits = (config.stop.rounds, config.stop.time, config.stop.accuracy, config.timeout)
+    limits = *values(config.stop), config.timeout
     if all(limit is None for limit in limits) and not ends_by_itself(config):
         raise errors.InputError("Nothing would end this run: set stop.rounds or stop.time.")
     writes, existed = jax.process_index() == 0, folder.path.exists()
@@ -72,6 +71,7 @@ def execute(
                 stack.enter_context(folder.locked())
                 if stored := folder.description():  # another process has come and gone meanwhile
                     prepared = prepare(config, folder, stored, reuse)
+        with together():  # anew, since hosts draw a secret key together
             invocation = Invocation(*prepared, folder, writes, started)
             signals = stack.enter_context(deferred_signals())
         if passed := invocation.passed_limit():
@@ -105,24 +105,35 @@ def prepare(
     except errors.InputError as error:
         if (release := stored["versions"]["afl_sim"]) == afl_sim.__version__:
             raise
+        way_on = f" To go on from its model, set model.initial={folder.path} in a new `workdir`."
         raise errors.InputError(
-            f"{error} The run is from afl_sim {release}, and CHANGELOG.md says what has changed. "
-            f"To go on from its model, set model.initial={folder.path} in a new --workdir."
+            f"{error} The run is from afl_sim {release}, and CHANGELOG.md says what has changed."
+            + way_on * (config.privacy.clip is None)  # as a new run's epsilon would begin at 0
         ) from error
 
 
 def _build_like(config: Config, stored: Description | None, reuse: Reuse | None) -> Prepared:
     """A stored run goes on with the defaults and the noise that it began with."""
-    before_use = as_json(with_brought(config))
     if stored:
         config = with_earlier_defaults(config, stored)
     built = assemble(config, reuse, (stored or {}).get("noise_multiplier"))
-    return Prepared(built, describe(built, before_use, stored))
+    check_intent(config, built, is_new=not stored)
+    return Prepared(built, describe(built, config, stored))
 
 
-def is_finished(config: Config, folder: Folder, stored: Description, reuse: Reuse) -> bool:
-    """Whether an invocation would leave the folder as it is. Raises if it would be refused."""
+def is_finished(
+    config: Config, folder: Folder, stored: Description, reuse: Reuse, needs_report: bool
+) -> bool:
+    """Whether an invocation would leave a sweep's cell as it is. Raises if it would be refused.
+
+    So it does if any row is from other code than today's.
+    """
     built, description = prepare(config, folder, stored, reuse)
+    if edits := description["code_changes"]:
+        cause = f"it was begun with other code for {' or '.join(edits[-1]['settings'])}"
+        raise changes.ChangedError(folder.path, cause)
+    if needs_report and changes.has_other_report(stored, description):
+        raise changes.ChangedError(folder.path, "the source of report has changed")
     invocation = Invocation(built, description, folder, writes=False, started=time.monotonic())
     if passed := invocation.passed_limit():
         raise errors.InputError(passed)

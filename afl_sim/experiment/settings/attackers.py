@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from afl_sim import algorithms
 from afl_sim.aggregators import robust
 from afl_sim.aggregators.attacks import Attack
 from afl_sim.base import errors
-from afl_sim.base.declarations import declared
 from afl_sim.base.seeding import Stream
 from afl_sim.core.attacked import check_clients
+from afl_sim.experiment.settings import methods
 from afl_sim.experiment.settings.config import Config
 
 _FRACTION = 0.2
@@ -38,7 +37,7 @@ def make(config: Config) -> Attack | None:
 def defaults(config: Config, attack: Attack | None) -> dict[str, Any]:
     """Of the algorithm's settings. f is the most attackers that a buffer is likely to hold."""
     own, size = config.algorithm, config.schedule.buffer_size
-    takes = {} if own.aggregator else declared(getattr(algorithms, str(own.name)))
+    takes = {} if own.aggregator else methods.settings(own.name, own.methods)
     if not (attack and (count := len(attack.clients))):
         return {}
     found: dict[str, Any] = {"groups": min(2 * count + 1, config.num_clients)}

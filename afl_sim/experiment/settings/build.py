@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import logging
+import inspect
 from collections.abc import Iterator
 
-import numpy as np
 import optax
 
 from afl_sim import aggregators, algorithms
@@ -14,20 +13,27 @@ from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.algorithms.compression import error_feedback
 from afl_sim.base import errors
-from afl_sim.base.declarations import declared
 from afl_sim.clients import Client
 from afl_sim.clients.client import HOOKS
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.drivers.options import Execution
 from afl_sim.drivers.sharing import KernelCache
-from afl_sim.experiment.settings import attackers, datasets, initial, schedules, targets, tasks
+from afl_sim.experiment.settings import (
+    attackers,
+    datasets,
+    idle,
+    initial,
+    methods,
+    provenance,
+    schedules,
+    targets,
+    tasks,
+)
 from afl_sim.experiment.settings.config import (
     OPTIMIZERS,
-    AlgorithmConfig,
     ClientConfig,
     Config,
-    brought_by_algorithm,
     clone,
     resolved,
     settings,
@@ -37,15 +43,6 @@ from afl_sim.experiment.settings.config import (
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.simulation import Simulation
-
-_log = logging.getLogger(__name__)
-
-_OF_EVERY_ALGORITHM = ("name", "aggregator", "transform", "error_feedback", "upload_bytes")
-# What a replayed file has already decided.
-_TIMING = (
-    "mean_latencies latency latency_per_step latency_by_label dropout availability windows "
-    "concurrency max_staleness sampling weights over_selection"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +61,22 @@ def build(config: Config, cache: KernelCache | None = None) -> Simulation:
 
     Simulations that are built with the same `cache` share what they compile.
     """
-    return assemble(config, Reuse(cache)).simulation
+    built = assemble(config, Reuse(cache))
+    check_intent(config, built, is_new=True)
+    return built.simulation
+
+
+def check_intent(config: Config, built: Built, is_new: bool) -> None:
+    """For what can be built, but may not be meant. A stored run has been asked its questions."""
+    idle.check(config, built.config, is_new)
+    provenance.check(built.config, built.dataset, config.privacy.public_initial or not is_new)
 
 
 def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = None) -> Built:
     """`noise` is the multiplier that an earlier part of the run found for `privacy.epsilon`."""
     validate(config)
+    config, notes, reuse = resolved(config), Notes(), reuse or Reuse()
     privacy = _privacy(config, noise)
-    given, config, notes, reuse = config, resolved(config), Notes(), reuse or Reuse()
     if config._neighbours:
         config._neighbours.install()
     make_algorithm(clone(config))  # for its faults, before the slow stages
@@ -122,9 +127,6 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             skip_nonfinite=config.skip_nonfinite,
             execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
         )
-    _warn_of_idle_settings(given, config)
-    if config.algorithm.upload_bytes is not None and not simulation.parts.job_bytes:
-        _log.warning("algorithm.upload_bytes has no effect without count_bytes or a bandwidth.")
     if config.stop.accuracy is not None:
         simulation.parts.evaluator.require_accuracy("stop.accuracy", simulation.parts.shapes)
     return Built(simulation, dataset, config, scaling, signature)
@@ -133,7 +135,7 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
 def make_algorithm(config: Config) -> Algorithm:
     """Also fills in its settings in `config`, which is a resolved one."""
     with _fields("algorithm"):
-        return _algorithm(config.algorithm, _client(config.client))
+        return _algorithm(config, _client(config.client))
 
 
 def _attack(config: Config, notes: Notes) -> Attack | None:
@@ -145,35 +147,6 @@ def _attack(config: Config, notes: Notes) -> Attack | None:
             setattr(config.algorithm, name, value)
             notes.add(f"algorithm.{name} is {value:g}, which follows from the attack.")
     return attack
-
-
-def _warn_of_idle_settings(given: Config, config: Config) -> None:
-    """These are not refused, because one flag that switches the mode or source leaves them set."""
-    schedule, found, defaults = given.schedule, settings(given), settings(Config())
-    idle, place = {}, "with a policy" if schedule.policy else f"in {schedule.mode} mode"
-    if schedule.policy is not None:
-        idle["schedule.mode"] = place
-    for name in ("schedule.buffer_size", "schedule.sample_size"):
-        if found[name] not in (config.schedule.buffer_size, "all"):
-            idle[name] = f"{place}, where B is {config.schedule.buffer_size}"
-    if config.data.partition not in ("dirichlet", "skewed"):
-        idle["data.min_examples"] = f"on the {config.data.partition} partition"
-        if config.data.partition != "dirichlet_equal":
-            idle["data.alpha"] = idle["data.min_examples"]
-    if schedule.arrivals is not None:
-        idle |= {f"schedule.{name}": "on replayed arrivals" for name in _TIMING.split()}
-    if config.attack.name is None:
-        idle |= {path: "without attack.name" for path in found if path.startswith("attack.")}
-    for path, where in idle.items():
-        if found[path] is not False and not np.array_equal(found[path], defaults[path]):
-            _log.warning("%s has no effect %s.", path, where)
-    used = settings(config)
-    if config.client.epochs:
-        used["client.steps"] = f"{config.client.epochs} epochs"
-    for path, value in brought_by_algorithm(config).items():
-        if used[path] != value and (value, used[path]) != ("all", config.num_clients):
-            facts = path, used[path], config.algorithm.name, value
-            _log.warning("%s is %s here, where %s alone has %s.", *facts)
 
 
 @contextlib.contextmanager
@@ -195,9 +168,13 @@ def _naming_the_rule(config: Config) -> Iterator[None]:
     except NotPrivateError as error:
         if error.subject != RULE:
             raise
-        own = config.algorithm
-        name = "algorithm.aggregator" if own.aggregator else f"algorithm.name={own.name}"
-        raise NotPrivateError(name, error.reason) from None
+        if (own := config.algorithm).aggregator:
+            raise NotPrivateError("algorithm.aggregator", error.reason) from None
+        reason = error.reason
+        if own.name in algorithms.__all__:  # whose code is not the user's to mend
+            reason = reason.partition(", as it uses")[0].replace("its add", "its rule")
+            reason += ". Choose a rule that sums, such as fedbuff"
+        raise NotPrivateError(f"algorithm.name={own.name}", reason) from None
 
 
 def _privacy(config: Config, noise: float | None) -> Privacy | None:
@@ -240,22 +217,31 @@ def _client(config: ClientConfig) -> Client:
     )
 
 
-def _algorithm(config: AlgorithmConfig, client: Client) -> Algorithm:
-    make = getattr(algorithms, str(config.name))
-    known, whose = declared(make), config.name
+def _algorithm(whole: Config, client: Client) -> Algorithm:
+    config = whole.algorithm
+    known, whose = methods.settings(config.name, config.methods), config.name
     if config.aggregator is not None:
         known = {name: setting for name, setting in known.items() if setting.of_client}
         whose = f"{config.name} with algorithm.aggregator"
-    for name in (field.name for field in dataclasses.fields(config)):
-        if name in known and getattr(config, name) is None:
-            setattr(config, name, known[name].default)
-        elif name not in (*known, *_OF_EVERY_ALGORITHM) and getattr(config, name) is not None:
+    for path, value in settings(whole).items():
+        if (name := path.removeprefix("algorithm.")) in (path, *methods.OF_EVERY_ALGORITHM):
+            continue
+        if name not in known and value is not None:
             problem = f"is not used by {whose}, which takes {', '.join(known) or 'no settings'}."
-            raise errors.ArgumentError(name, problem)
+            raise errors.ArgumentError(path, problem)
+        if name in known and value is None:
+            if known[name].default is inspect.Parameter.empty:
+                raise errors.ArgumentError(path, f"must be set, as {whose} has no default for it.")
+            setattr(config, name, known[name].default)
+    make = methods.find(config.name, config.methods)
     algorithm = make(client, **{name: getattr(config, name) for name in known})
+    if not isinstance(algorithm, Algorithm):
+        problem = f"{config.name} must return an afl.Algorithm(client, aggregator)"
+        raise errors.InputError(f"algorithm.methods: {problem}, not {type(algorithm).__name__}.")
     rule = config.aggregator or algorithm.aggregator
     if config.error_feedback:
         algorithm = algorithm.replace(client=error_feedback(algorithm.client, config.transform))
     elif config.transform:
         rule = aggregators.transformed(rule, config.transform)
-    return algorithm.replace(aggregator=rule, upload_bytes=config.upload_bytes)
+    stated = algorithm.upload_bytes if config.upload_bytes is None else config.upload_bytes
+    return algorithm.replace(aggregator=rule, upload_bytes=stated)

@@ -31,8 +31,9 @@ from afl_sim.base.errors import (
 from afl_sim.clients.client import OPTIMIZER
 from afl_sim.data import files, holdouts, options, partitions
 from afl_sim.drivers.options import PARALLEL_CLIENTS, PRECISION
-from afl_sim.experiment.settings import extras
+from afl_sim.experiment.settings import extras, methods
 from afl_sim.experiment.settings.extras import Extra
+from afl_sim.experiment.settings.methods import METHODS as _METHODS
 from afl_sim.models.flax_tasks import IGNORED_LABEL, METRICS, TRAINABLE
 from afl_sim.models.losses import LOSS
 from afl_sim.models.task import Task
@@ -166,6 +167,8 @@ class DataConfig(Section):
             in order. False for none.
         window: [A forecast](tables.md#forecasts) from this many earlier rows.
         test_fraction: Held out of a table or a folder of images that gives no split.
+        keep_classes: A random split leaves each client [two classes on either
+            side](tables.md#the-split) where it can.
         validation_fraction: Held out of each client's training examples, for
             [validation](measuring.md#validation).
         server_examples: This many training examples are held out for the server, as `zeno` needs.
@@ -215,6 +218,7 @@ class DataConfig(Section):
     time_column: Mixed = _setting(None, options.NAME_OR_OFF)
     window: int | None = _setting(None, options.LENGTH)
     test_fraction: float = _setting(0.2, options.TEST_FRACTION)
+    keep_classes: bool = _setting(True, BOOLEAN)
     validation_fraction: float = _setting(0.0, holdouts.VALIDATION_FRACTION)
     server_examples: int | None = _setting(None, errors.whole(1, 10**6))
     ignore_columns: Mixed = _setting(None, options.COLUMNS)
@@ -348,8 +352,11 @@ class ScheduleConfig(Section):
         latency: `exponential`, `constant`, `uniform`, `half_normal`, `lognormal`, `pareto`, or a
             function.
         latency_shape: Of `uniform` (1), `lognormal` (1) and `pareto` (2.5).
-        latency_per_step: Multiply a client's mean latency by its local steps. None is false, but a
-            sweep that compares amounts of local work against time needs it set.
+        latency_per_step: The latencies are those of one local step, and a job takes the sum of a
+            draw for each. None is false, but a sweep that compares amounts of local work against
+            time needs it set.
+        one_draw_per_job: With that or with `devices`, all steps of a job take equally long, as on a
+            device whose load lasts. That makes stragglers worse.
         latency_by_label: Clients with a higher mean label are slower.
         dropout: The probability that a job is lost, up to 0.99.
         availability: `on_off`, `day_night`, or a function.
@@ -383,6 +390,7 @@ class ScheduleConfig(Section):
     latency: Mixed = _setting("exponential", one_of(latency.__all__) | FUNCTION)
     latency_shape: float | None = _setting(None, POSITIVE)
     latency_per_step: bool | None = _setting(None, BOOLEAN)
+    one_draw_per_job: bool = _setting(False, BOOLEAN)
     latency_by_label: bool = _setting(False, BOOLEAN)
     dropout: float = _setting(0.0, clocks.DROPOUT)
     availability: Mixed = _setting(None, one_of(["on_off", "day_night"]) | FUNCTION)
@@ -410,8 +418,10 @@ class AlgorithmConfig(Section):
     """The server's rule.
 
     Attributes:
-        name: See [algorithms](algorithms.md). By default `plain`, or `fedavg` with an aggregator of
-            your own.
+        name: One of [the algorithms](algorithms.md) or of `methods`. By default the first of
+            `methods`, or else `plain`, or `fedavg` with an aggregator of your own.
+        methods: [Your own methods by name](extending.md#a-name-for-your-method), as a dict of
+            aggregators or of functions `(client, settings...) -> afl.Algorithm`.
         aggregator: Replaces the named algorithm's aggregator, and keeps its client.
         transform: `(delta, arrival) -> delta`, applied to each update first.
         error_feedback: The client applies that transform, and adds what it left out to its next
@@ -421,10 +431,36 @@ class AlgorithmConfig(Section):
     """
 
     name: str | None = _setting(None, one_of(algorithms.__all__))
+    methods: Mixed = _setting(None, _METHODS)
     aggregator: Mixed = _setting(None, _AGGREGATOR)
     transform: Mixed = _setting(None, FUNCTION)
     error_feedback: bool = _setting(False, BOOLEAN)
     upload_bytes: Mixed = _setting(None, UPLOAD_BYTES)
+    # The values of those settings of `methods` that no bundled algorithm has.
+    _of_methods: Mixed = dataclasses.field(default=Extra(), repr=False)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if _is_of_methods(self, name):
+            self._of_methods = Extra(vars(self._of_methods) | {name: value})
+        else:
+            Section.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if _is_of_methods(self, name):
+            return vars(self._of_methods).get(name)
+        raise AttributeError(name)
+
+
+def _is_of_methods(section: AlgorithmConfig, name: str) -> bool:
+    if name.startswith("_") or name in section.__dataclass_fields__:
+        return False
+    return name in vars(section._of_methods) or name in settings_of_methods(section)
+
+
+def settings_of_methods(section: AlgorithmConfig) -> dict[str, declarations.Setting]:
+    """Those of all of `algorithm.methods`."""
+    each = (methods.settings(name, section.methods) for name in methods.of_user(section.methods))
+    return {name: setting for own in each for name, setting in own.items()}
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -441,6 +477,8 @@ class PrivacyConfig(Section):
             on public data.
         amplify: Sync: report the lower epsilon that holds [if the draws stay
             secret](privacy.md#the-accounting).
+        public_initial: States that `model.initial`, or what `sim.init` is given, [has learnt
+            nothing](privacy.md#the-initial-model) from the clients' examples.
     """
 
     clip: float | None = _setting(None, POSITIVE)
@@ -450,6 +488,7 @@ class PrivacyConfig(Section):
     noise: str = _setting("independent", NOISE)
     seed: int | None = _setting(None, SEED)
     amplify: bool = _setting(False, BOOLEAN)
+    public_initial: bool = _setting(False, BOOLEAN)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -478,7 +517,8 @@ class StopConfig(Section):
     """When a run is finished.
 
     Attributes:
-        rounds: The run finishes at the first of these four. None turns one off.
+        rounds: The run finishes at the first of these four, and None turns one off. The default
+            holds only if you set none of them.
         time: No arrival is taken, and no round made, after this simulated time.
         accuracy: A test accuracy from 0 to 1, for measuring the time to it. The last accuracy is
             then chosen by the test set, so do not report it.
@@ -611,7 +651,9 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Accepts]]:
             if not isinstance(value, kind):
                 example = f"{field.name}.{dataclasses.fields(kind)[0].name}"
                 raise errors.InputError(f"{field.name} is a group of settings, such as {example}.")
-            yield from _walk(value, f"{field.name}.")
+            found = {path: (own, accepts) for path, own, accepts in _walk(value, f"{field.name}.")}
+            found |= _with_methods(value) if isinstance(value, AlgorithmConfig) else {}
+            yield from ((path, *rest) for path, rest in found.items())
         elif field.name == "extra":
             if not isinstance(value, Extra):
                 raise errors.InputError(
@@ -620,6 +662,16 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Accepts]]:
             yield from (
                 (extras.PREFIX + name, own, extras.VALUE) for name, own in vars(value).items()
             )
+
+
+def _with_methods(section: AlgorithmConfig) -> dict[str, tuple[Any, Accepts]]:
+    """The users' methods bring further names and settings, whose ranges are theirs to check."""
+    names = one_of([*algorithms.__all__, *methods.of_user(section.methods)])
+    further = [*vars(section._of_methods), *settings_of_methods(section)]
+    found = {f"algorithm.{name}": (getattr(section, name), extras.VALUE) for name in further}
+    words = f"{names.words}, or a name that algorithm.methods gives to your own"
+    accepts = dataclasses.replace(names | errors.NONE, words=words)
+    return found | {"algorithm.name": (section.name, accepts)}
 
 
 def settings(config: Config) -> dict[str, Any]:
@@ -631,23 +683,27 @@ def values(section: Any) -> list[Any]:
     return [getattr(section, field.name) for field in dataclasses.fields(section)]
 
 
-def is_given(config: Config, path: str) -> bool:
+def is_given(config: Config, path: str, none_counts: bool = False) -> bool:
     """Whether someone has set it, be it to its default."""
     group, _, name = path.rpartition(".")
     section = getattr(config, group) if group else config
     is_assigned = name in getattr(section, "_given", ())
-    value, default = getattr(section, name), getattr(type(section)(), name)
-    return value is not None and (is_assigned or not np.array_equal(value, default))
+    value, default = getattr(section, name), getattr(type(section)(), name, None)
+    if value is None:
+        return is_assigned and none_counts
+    return is_assigned or default is None or not np.array_equal(value, default)
 
 
-def accepted() -> dict[str, Accepts]:
-    return {path: accepts for path, _, accepts in _walk(Config())}
+def accepted(config: Config | None = None) -> dict[str, Accepts]:
+    return {path: accepts for path, _, accepts in _walk(config or Config())}
 
 
 def assign(config: Config, path: str, value: Any) -> None:
     section, _, name = path.rpartition(".")
     if section == "extra":
         config.extra = Extra(vars(config.extra) | {name: value})
+    elif section == "algorithm" and name not in AlgorithmConfig.__dataclass_fields__:
+        config.algorithm._of_methods = Extra(vars(config.algorithm._of_methods) | {name: value})
     else:
         setattr(getattr(config, section) if section else config, name, value)
 
@@ -662,19 +718,26 @@ def clone(config: Config) -> Config:
 
 
 def brought_by_algorithm(config: Config) -> dict[str, Any]:
-    return declarations.brought(getattr(algorithms, config.algorithm.name or "plain"))
+    return methods.defaults(config.algorithm.name, config.algorithm.methods)
 
 
 def with_brought(config: Config) -> Config:
-    """A copy with the algorithm's own defaults, where nothing that was given overrides them."""
+    """A copy with the defaults that follow from the algorithm's name and from the other stops."""
+    config = clone(config)
+    name, named = config.algorithm.name, methods.of_user(config.algorithm.methods)
+    if named:  # a run knows of no method but its own, so that it outlasts edits to the others
+        name = config.algorithm.name = name or next(iter(named))
+        config.algorithm.methods = {name: named[name]} if name in named else None
     own = brought_by_algorithm(config)
     overridden = {path for _, paths in _unused(config) for path in paths.split()}
     overridden |= {path for path in own if is_given(config, path)}
     if config.schedule.sample_size is not None:
         overridden.add("schedule.buffer_size")
-    config = clone(config)
     for path in own.keys() - overridden:
         assign(config, path, own[path])
+    stops = {name for name in ("time", "accuracy", "patience") if is_given(config, f"stop.{name}")}
+    if stops and not is_given(config, "stop.rounds"):
+        config.stop.rounds = None
     return config
 
 
@@ -704,6 +767,7 @@ def validate(config: Config) -> None:
     """Checks each setting, and refuses those that another one would silently override."""
     if not isinstance(config, Config):
         raise errors.InputError(f"Expected an afl.Config, not {type(config).__name__}.")
+    (_METHODS | errors.NONE).check(**{"algorithm.methods": config.algorithm.methods})
     for path, value, accepts in _walk(config):
         accepts.check(**{path: value})
     if config.client.steps is None and config.client.epochs is None:
@@ -714,7 +778,10 @@ def validate(config: Config) -> None:
         for path in paths.split():
             default = defaults[path]
             if given[path] is not default and (default is None or given[path] != default):
-                raise errors.ArgumentError(path, f"is not used {reason}. Leave it at {default}.")
+                problem = f"is not used {reason}. Leave it at {default}."
+                if reason.startswith("without "):
+                    problem = f"needs {reason.removeprefix('without ')}. Set that too."
+                raise errors.ArgumentError(path, problem)
 
 
 def _unused(config: Config) -> Iterator[tuple[str, str]]:
@@ -746,6 +813,8 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "with attack.clients", "attack.fraction"
     if schedule.devices is not None:
         yield "with schedule.devices", within("rate_sigma mean_latencies latency_by_label")
+    if not schedule.latency_per_step and schedule.devices is None:
+        yield "without schedule.latency_per_step", within("one_draw_per_job")
     if schedule.mode == "async":
         yield "in async mode", within("sampling weights over_selection")
     else:
@@ -761,7 +830,10 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
     if config.client.optimizer not in ("sgd", "rmsprop", optax.sgd, optax.rmsprop):
         yield "by this client.optimizer", "client.momentum"
     if config.privacy.clip is None:
-        yield "without privacy.clip", "privacy.noise_multiplier privacy.epsilon"
+        yield (
+            "without privacy.clip",
+            "privacy.noise_multiplier privacy.epsilon privacy.public_initial",
+        )
         yield "without privacy.clip", "privacy.delta privacy.noise privacy.seed privacy.amplify"
     if config.privacy.epsilon is not None:
         yield "with privacy.epsilon", "privacy.noise_multiplier"

@@ -12,7 +12,13 @@ from ml_collections import config_flags
 
 from afl_sim.base import errors, tables
 from afl_sim.experiment.settings import extras, imports, yaml_files
-from afl_sim.experiment.settings.config import Config, accepted, assign, settings
+from afl_sim.experiment.settings.config import (
+    Config,
+    accepted,
+    assign,
+    settings,
+    settings_of_methods,
+)
 
 
 def load_config(path: tables.Path, **extra: Any) -> Config:
@@ -83,14 +89,17 @@ def override(config: Config, path: str, text: str) -> None:
     if _is_extra(path):  # of a stored run, which only takes the value that it has
         name = path.removeprefix(extras.PREFIX)
         return assign(config, path, extras.read(name, extras.Text(text), vars(config.extra)))
-    accepts = accepted().get(path)
+    accepts = accepted(config).get(path)
     if accepts is None:
         names = list(settings(config))
         same = [name for name in names if name.endswith(f".{path.rpartition('.')[2]}")]
         hint = errors.suggestion(path, same) or errors.suggestion(path, names)
         raise errors.InputError(f"There is no setting {path}.{hint}")
     value: object = text
-    if text.lower() in ("none", "null") and accepts.test(None):
+    of_methods = {f"algorithm.{k}": v for k, v in settings_of_methods(config.algorithm).items()}
+    if path in of_methods:
+        value = extras.as_type_of(of_methods[path].default, path, extras.Text(text))
+    elif text.lower() in ("none", "null") and accepts.test(None):
         value = None  # which config_flags cannot spell
     elif text.lower() == "false" and accepts.test(False):
         value = False  # and no column of that name

@@ -41,18 +41,22 @@ class Extra(Mapping[str, Any]):
     __setattr__ = __setitem__
 
 
+def is_setting(argument: inspect.Parameter) -> bool:
+    is_named = argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
+    return is_named and (argument.default is argument.empty or VALUE.test(argument.default))
+
+
 def arguments(get_config: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The value of each setting. One that is given as `Text` is read as its default's type."""
     defaults = {
         name: own.default
         for name, own in inspect.signature(get_config).parameters.items()
-        if own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)
-        and (own.default is own.empty or VALUE.test(own.default))
+        if is_setting(own)
     }
     values = defaults | {name: read(name, value, defaults) for name, value in given.items()}
     for name, value in values.items():
         if value is inspect.Parameter.empty:
-            raise errors.InputError(f"get_config needs {name}: give --config.extra.{name}=VALUE.")
+            raise errors.InputError(f"get_config needs {name}: give `extra.{name}`.")
         VALUE.check(**{PREFIX + name: value})
     return values
 
@@ -65,17 +69,21 @@ def read(name: str, value: Any, known: Mapping[str, Any]) -> Any:
     if name not in known:
         takes = f"get_config takes {', '.join(known) or 'no number, text or truth value'}."
         raise errors.InputError(f"There is no setting {PREFIX}{name}: {takes}")
-    if isinstance(value, str) and value in ("inf", "-inf") and not isinstance(known[name], str):
+    return as_type_of(known[name], PREFIX + name, value)
+
+
+def as_type_of(like: Any, path: str, value: Any) -> Any:
+    if isinstance(value, str) and value in ("inf", "-inf") and not isinstance(like, str):
         return float(value)  # as it is typed, and stored
     if not isinstance(value, Text):
         return value
-    like, parsed = known[name], _literal(value)
+    parsed = _literal(value)
     if isinstance(like, str):
         return str(value)
     if isinstance(like, int | float) and parsed is not None:
         accepts = errors.BOOLEAN if isinstance(like, bool) else _NUMBER
         parsed = bool(parsed) if isinstance(like, bool) and parsed in (0, 1) else parsed
-        accepts.check(**{PREFIX + name: parsed})
+        accepts.check(**{path: parsed})
     return float(parsed) if isinstance(like, float) and parsed is not None else parsed
 
 

@@ -19,7 +19,7 @@ from afl_sim.experiment.settings.config import Config
 from afl_sim.timing import devices, policies, traces
 
 UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
-_WAITING = ("basgd", "malenia", "ringleader")
+WAITING = ("basgd", "malenia", "ringleader")
 
 
 def make(
@@ -62,13 +62,13 @@ def make(
 
 def _of_bundled_policy(config: Config, clocks: timing.Clocks) -> timing.Schedule:
     own, rule = config.schedule, config.algorithm.name
-    if rule in _WAITING and own.policy != rule:
+    if rule in WAITING and own.policy != rule:
         raise errors.InputError(f"The algorithm {rule} needs the policy of the same name.")
     policy, cap = getattr(policies, own.policy), own.buffer_size
     given = {k: v for k in declared(policy) if (v := getattr(own, k)) is not None}
     if own.policy == "basgd":
         given["groups"] = config.algorithm.groups or cap
-    if own.policy in _WAITING:
+    if own.policy in WAITING:
         cap = UNBOUNDED
     elif own.policy == "fedcompass" and cap > 1:  # a buffer of 1 stays, as for FedAsync
         cap = max(cap, clocks.num_clients)  # a group may be everyone
@@ -100,12 +100,14 @@ def _clocks(
             if rates[name] is not None:
                 raise errors.ArgumentError(name, "is given by schedule.devices too.")
             rates[name] = getattr(table, name)
+    steps = count_steps(client, federated.sizes) if per_step else None
     return timing.Clocks(
         config.num_clients,
         rate_sigma=own.rate_sigma,
         mean_latencies=means,
         slowness=slowness,
-        work=count_steps(client, federated.sizes) if per_step else None,
+        work=steps if own.one_draw_per_job else None,
+        steps=None if own.one_draw_per_job else steps,
         latency=latency,
         availability=availability,
         dropout=own.dropout,

@@ -6,9 +6,11 @@ import math
 import time
 from typing import Any
 
+import jax
+
 from afl_sim.base import errors
 from afl_sim.core.state import make_row
-from afl_sim.experiment.checkpointing import checkpoints, packing
+from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.storage import computations
 from afl_sim.experiment.storage.description import PATHS, Description
 from afl_sim.experiment.storage.folder import Folder
@@ -30,6 +32,17 @@ _REPLAY_ROUNDS, _REPLAY_SECONDS = 5, 30.0
 _REPLAY_TOLERANCE = 1e-3  # of a loss, for each round: far above rounding
 
 
+class ChangedError(errors.InputError):
+    """A folder holds another experiment than the one that is asked for."""
+
+    def __init__(self, folder: object, cause: str, advice: str = "Use a new `workdir`.") -> None:
+        super().__init__(folder, cause, advice)
+        self.folder, self.cause, self.advice = folder, cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.folder} holds another experiment: {self.cause}. {self.advice}"
+
+
 def continued(
     stored: Description, wanted: Description, sim: Simulation, folder: Folder
 ) -> Description:
@@ -37,11 +50,8 @@ def continued(
     if versions := _changed_versions(stored, wanted):
         _log.warning("Versions differ (%s): results may differ by rounding.", ", ".join(versions))
     if differences := _changed_settings(stored, wanted) or _changed_contents(stored, wanted):
-        raise errors.InputError(
-            f"{folder.path} holds another experiment: {'; '.join(differences)}. "
-            "Use a new --workdir."
-        )
-    if stored.get("report") != wanted["report"]:
+        raise ChangedError(folder.path, "; ".join(differences))
+    if has_other_report(stored, wanted):
         _log.warning("report has changed. The rows that are stored already stay as they are.")
     history = stored.get("code_changes", [])
     if change := _changed_code(stored, wanted, sim, folder):
@@ -50,14 +60,19 @@ def continued(
         if stored["versions"]["afl_sim"] != wanted["versions"]["afl_sim"]:
             problem += ", or the way in which afl_sim trains it"
         if not wanted["checkpoint"]["allow_changed_code"]:
-            raise errors.InputError(
-                f"{folder.path} holds another experiment: {problem} ({evidence}). Use a new "
-                "--workdir or, to go on all the same, --config.checkpoint.allow_changed_code."
+            advice = (
+                "Use a new `workdir` or, to go on all the same, set checkpoint.allow_changed_code."
             )
+            raise ChangedError(folder.path, f"{problem} ({evidence})", advice)
         _log.warning("Going on as checkpoint.allow_changed_code asks, although %s.", problem)
         step = checkpoints.latest(folder.checkpoints)
         history = [*history, {"arrivals": int(step.name) if step else 0, "settings": paths}]
     return wanted | {"code_changes": history}
+
+
+def has_other_report(stored: Description, wanted: Description) -> bool:
+    source = stored.get("report_source", wanted["report_source"])
+    return bool((stored.get("report"), source) != (wanted["report"], wanted["report_source"]))
 
 
 def is_unchanged(stored: Description, wanted: Description) -> bool:
@@ -162,11 +177,14 @@ def _replay(sim: Simulation, folder: Folder) -> tuple[int, bool]:
     """Trains the first rounds again. Gives the last that was compared, and whether it agrees."""
     step = checkpoints.latest(folder.checkpoints)
     lines = (step / "metrics.jsonl").read_bytes().splitlines() if step else []
+    rows, names = list(map(json.loads, lines[:_REPLAY_ROUNDS])), ["test_loss", "train_loss"]
+    if sim.privacy and sim.privacy.seed is None:
+        if jax.process_count() > 1:  # a key is drawn by all hosts, and only the first is here
+            return 0, True
+        # Any rounding changes secret noise wholly, so only the jobs before it can be compared.
+        rows, names = [row for row in rows if row["round"] == 1], ["train_loss"]
     state, compared, end = sim.init(), 0, time.monotonic() + _REPLAY_SECONDS
-    if step and sim.privacy:  # with the run's own noise
-        stored, _ = packing.unpack(*checkpoints.load(step)[:2], like=state)
-        state = state.replace(aggregator=state.aggregator._replace(secret=stored.aggregator.secret))
-    for place, row in enumerate(map(json.loads, lines[:_REPLAY_ROUNDS])):
+    for place, row in enumerate(rows):
         if place and row["round"] > _REPLAY_ROUNDS:
             break
         try:
@@ -177,7 +195,7 @@ def _replay(sim: Simulation, folder: Folder) -> tuple[int, bool]:
         if state.version < row["round"]:
             break
         found, compared = make_row(state, sim.evaluate(state)), row["round"]
-        for name in ("test_loss", "train_loss"):
+        for name in names:
             tolerance = {"rel_tol": _REPLAY_TOLERANCE * compared, "abs_tol": 1e-6}
             if row[name] is not None and not math.isclose(row[name], found[name], **tolerance):
                 return compared, False

@@ -21,9 +21,9 @@ from afl_sim.timing.schedule import events_from
 # Each computation, and the groups of settings whose Python objects enter it.
 SOURCES = {
     "initial model": ("model.",),
-    "job": ("model.", "client.", "algorithm.transform"),
+    "job": ("model.", "client.", "algorithm.transform", "algorithm.methods"),
     "server": ("algorithm.", "attack."),
-    "evaluation": ("model.", "client.personal"),
+    "evaluation": ("model.", "client.personal", "algorithm.methods"),
     "schedule": ("schedule.",),
 }
 _FIRST_ARRIVALS, _FIRST_SECONDS = 1000, 0.5  # how much of a schedule is played ahead of the run

@@ -1,8 +1,10 @@
 """`config.json`: what an experiment is, and the config that it gives back."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import math
 import os
 import pathlib
@@ -19,7 +21,14 @@ from afl_sim.data.mapped import Mapped, contiguous
 from afl_sim.drivers.machines import count_cores
 from afl_sim.experiment.checkpointing.checkpoints import FORMAT_VERSION
 from afl_sim.experiment.settings.build import Built
-from afl_sim.experiment.settings.config import Config, assign, clone, settings
+from afl_sim.experiment.settings.config import (
+    Config,
+    assign,
+    clone,
+    is_given,
+    settings,
+    with_brought,
+)
 from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
 from afl_sim.experiment.storage.migrations import stored_settings
@@ -53,9 +62,9 @@ def as_json(config: Config) -> dict[str, Any]:
     return {path: convert(path, value) for path, value in settings(config).items()}
 
 
-def describe(built: Built, before_use: dict[str, Any], stored: Description | None) -> Description:
-    """`before_use` is `as_json` from before the build, which fills in what was left open."""
-    values = as_json(built.config)
+def describe(built: Built, given: Config, stored: Description | None) -> Description:
+    """`given` is the config from before the build, which fills in what was left open."""
+    values, before_use = as_json(built.config), as_json(with_brought(given))
     description: Description = {"format_version": FORMAT_VERSION}
     for path, value in values.items():
         section, _, name = path.rpartition(".")
@@ -74,6 +83,8 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
     return description | {
         "config_file": built.config._file,
         "before_resolving": {k: v for k, v in before_use.items() if v != values[k]},
+        "has_default_rounds": built.config.stop.rounds is not None
+        and not is_given(given, "stop.rounds"),
         "class_names": built.simulation.data.class_names,
         "feature_names": built.dataset.feature_names,
         "data_notes": [] if hides_data(built.config) else list(built.dataset.notes),
@@ -84,10 +95,18 @@ def describe(built: Built, before_use: dict[str, Any], stored: Description | Non
         "contents": contents,
         "frozen": weights.digests(built.simulation.parts.training.task.frozen),
         "computations": computations.digest_all(built.simulation, objects, earlier),
+        "report_source": _source_of(built.config.report),
         "code_changes": [],
         "versions": versions,
         "toolchain": _toolchain(built),
     }
+
+
+def _source_of(function: Any) -> str | None:
+    """A digest for plain Python, which has no trace."""
+    with contextlib.suppress(OSError, TypeError):
+        return jaxprs.digest_of(inspect.getsource(function))
+    return None
 
 
 def hides_data(config: Config) -> bool:
@@ -97,11 +116,16 @@ def hides_data(config: Config) -> bool:
 
 def with_earlier_defaults(config: Config, stored: Description) -> Config:
     """What the config leaves open stays as it was in the stored run."""
-    config, given, defaults = clone(config), settings(config), settings(Config())
-    for path, value in stored.get("earlier_defaults", {}).items():
-        if type(given[path]) is type(defaults[path]) and given[path] == defaults[path]:
+    config = clone(config)
+    for path, value in stored["earlier_defaults"].items():
+        if is_open(config, path):
             assign(config, path, value)
     return config
+
+
+def is_open(config: Config, path: str) -> bool:
+    given, default = settings(config)[path], settings(Config())[path]
+    return type(given) is type(default) and given == default and not is_given(config, path)
 
 
 def digest_data(data: Data) -> str:
@@ -143,13 +167,15 @@ def stored_config(description: Description, *, to_resume: bool) -> Config:
         if file is None or not os.path.isfile(file):
             raise errors.InputError(
                 f"This run's {objects[0]} is a Python object from {file or 'a program'}, which is "
-                "not at hand. Give its config again, with --config=FILE."
+                "not at hand. Give it again as `config`."
             )
         config = load_with_extras(file, description.get("extra", {}))
         values = {path: value for path, value in values.items() if path not in objects}
     if to_resume:
         values |= description["before_resolving"]  # a function may read the config that it is in
         values["checkpoint.allow_changed_code"] = False  # it holds for one invocation
+        if description.get("has_default_rounds"):  # so that another stop still replaces them
+            del values["stop.rounds"]
     for path, value in values.items():
         assign(config, path, value)
     config._file = description["config_file"]

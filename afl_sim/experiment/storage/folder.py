@@ -33,7 +33,7 @@ class Folder:
             description = json.loads(file.read_bytes()) if file.name in names else {}
             if "format_version" not in description:
                 raise errors.InputError(
-                    f"{self.path} is not empty and holds no run of afl_sim. Use another --workdir."
+                    f"{self.path} is not empty and holds no run of afl_sim. Use another `workdir`."
                 )
             checkpoints.check_format(description, file)
             for key in ("config_file", "before_resolving", "contents", "versions"):

@@ -6,6 +6,7 @@ none does, `cannot_resume` says why.
 
 import contextlib
 import copy
+import json
 import os
 import pathlib
 from collections.abc import Iterator
@@ -16,12 +17,57 @@ from afl_sim.data import files
 from afl_sim.data.text import PIECE_LENGTH
 from afl_sim.experiment.settings.config import Config, settings
 
-_OLD_BUFFER_SIZE = 5
+_OLD_BUFFER_SIZE, _OLD_ROUNDS = 5, 100
 
 
 def migrated(description: dict[str, Any], folder: pathlib.Path) -> dict[str, Any]:
-    if description["format_version"] >= 3:
-        return description
+    if description["format_version"] < 3:
+        description = _as_format_3(description, folder)
+    if description["format_version"] < 4:
+        description = _as_format_4(description, folder)
+    return description
+
+
+def _as_format_4(description: dict[str, Any], folder: pathlib.Path) -> dict[str, Any]:
+    new, old = copy.deepcopy(description), stored_settings(description)
+    kept, notes = dict[str, Any](), " ".join(description.get("data_notes", ()))
+    if old["schedule.latency_per_step"]:
+        kept["schedule.latency_per_step"] = True  # which a sweep set unasked
+    if (old["schedule.latency_per_step"] or old["schedule.devices"]) and not old[
+        "schedule.arrivals"
+    ]:
+        kept["schedule.one_draw_per_job"] = True
+    stops = (old[f"stop.{name}"] for name in ("time", "accuracy", "patience"))
+    if old["stop.rounds"] == _OLD_ROUNDS and any(stop is not None for stop in stops):
+        kept["stop.rounds"] = _OLD_ROUNDS
+    is_untold = description["format_version"] < 3 or old["privacy.clip"]
+    if old["data.path"] and ("at random" in notes or is_untold):
+        kept["data.keep_classes"] = False
+    records = folder.glob("checkpoints/*/state.json") if old["skip_nonfinite"] else ()
+    if any(_gave_zeros_to_its_rule(file, old) for file in records):
+        new["cannot_resume"] = "its rule took each skipped update for one of zeros"
+    _write(new, kept)
+    new["earlier_defaults"] |= kept
+    return new
+
+
+def _gave_zeros_to_its_rule(file: pathlib.Path, old: dict[str, Any]) -> bool:
+    """Of the bundled states, only that of `buffered` has a field `rows`, from format 3 on."""
+    with contextlib.suppress(OSError, ValueError, KeyError):  # a damaged one is passed over later
+        record = json.loads(file.read_bytes())
+        has_rows = any(["key", "rows"] in path for path in record["paths"].get("aggregator", ()))
+        is_robust = old["algorithm.name"] in ("median", "trimmed_mean", "krum")
+        return bool(record["skipped_updates"]) and (has_rows or is_robust)
+    return False
+
+
+def _write(description: dict[str, Any], values: dict[str, Any]) -> None:
+    for path, value in values.items():
+        section, _, name = path.rpartition(".")
+        (description.setdefault(section, {}) if section else description)[name] = value
+
+
+def _as_format_3(description: dict[str, Any], folder: pathlib.Path) -> dict[str, Any]:
     new, old = copy.deepcopy(description), stored_settings(description)
     notes = " ".join(description.get("data_notes", ()))
     kept = dict(_earlier_defaults(old, notes, folder))
@@ -30,9 +76,7 @@ def migrated(description: dict[str, Any], folder: pathlib.Path) -> dict[str, Any
     resolved = {"schedule.buffer_size": size, "schedule.sample_size": size}
     if old["algorithm.name"] in ("ditto", "fedbn") and not old["algorithm.aggregator"]:
         resolved["algorithm.weighting"] = "size"
-    for path, value in (kept | resolved).items():
-        section, _, name = path.rpartition(".")
-        (new.setdefault(section, {}) if section else new)[name] = value
+    _write(new, kept | resolved)
     new["earlier_defaults"] = kept
     new["before_resolving"].pop("data.reader_version", None)
     if old["data.sequence_length"] in (None, PIECE_LENGTH):
@@ -51,6 +95,8 @@ def stored_settings(description: dict[str, Any]) -> dict[str, Any]:
     """Every setting by its dotted name. One that is newer than the run has its default."""
     values = settings(Config())
     values |= {f"extra.{name}": None for name in description.get("extra", {})}
+    if description["algorithm"].get("methods"):
+        values |= {f"algorithm.{name}": None for name in description["algorithm"]}
     for path in values:
         section, _, name = path.rpartition(".")
         group = description.get(section, {}) if section else description

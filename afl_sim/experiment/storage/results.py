@@ -6,6 +6,8 @@ import os
 import pathlib
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from afl_sim.base import errors, tables
 from afl_sim.base.records import Tree
 from afl_sim.core.state import State
@@ -21,6 +23,8 @@ from afl_sim.models.predictor import Predictor
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_SITES, _PARTS = 40, 20  # that a sweep can draw, and of each one's test examples for its interval
 
 
 class Run:
@@ -76,7 +80,8 @@ class Run:
     def best_params(self) -> Tree:
         """Those with the highest accuracy, or else the lowest loss, on the validation examples.
 
-        Without validation examples it is None, as a choice by the test set would flatter.
+        Without validation examples it is None, as a choice by the test set would flatter. So it
+        is in a private run, whose epsilon would not cover the choice.
         """
         return self._tree("params", best=True) if "best_round" in self.summary else None
 
@@ -100,6 +105,9 @@ class Run:
             return self._export_adapters(pathlib.Path(path).expanduser(), model, best)
         facts = {key: getattr(self, key) for key in ("class_names", "feature_names", "frozen")}
         facts["label_scale"] = self._description.get("label_scale")
+        if not (self.config.data.path or self.config.model.initial):  # a path is nobody's business
+            facts |= {key: self._description[key] for key in ("seed", "num_clients")}
+            facts["data"] = self._description["data"] | {"directory": None}
         metadata = {"afl_sim": json.dumps(facts)}
         weights.save(weights.by_name(*model), os.path.expanduser(path), metadata)
 
@@ -219,7 +227,7 @@ class Run:
             if not record["best_is_kept"]:
                 raise errors.InputError(
                     f"{self.path} kept no best model, which takes data.validation_fraction and "
-                    "checkpoint.keep_best."
+                    "checkpoint.keep_best, in a run without privacy."
                 )
             name = f"best_{name}"
         return packing.plain_tree(arrays, record, name)
@@ -230,13 +238,21 @@ class Run:
 
 def by_client(built: Built, state: State) -> dict[str, Any]:
     """The content of `clients.json`."""
-    count, found = built.config.num_clients, built.simulation.evaluate_clients(state)
+    count, evaluator = built.config.num_clients, built.simulation.parts.evaluator
+    scored = built.simulation.engine.score_clients(state)
+    found = evaluator.combine_by_client(*scored)
     is_named = built.config.data.partition == "natural" and built.dataset.client_names
     columns = {"client": list(is_named or range(count))}
     for name, values in sorted(found.items(), key=lambda item: item[0] != "examples"):
         blank = 0 if name == "examples" else None
         columns[name] = values.tolist() + [blank] * (count - len(values))
-    return {"arrivals": state.arrivals, "columns": columns}
+    sizes = np.array(columns["examples"][:count])
+    largest = [own for own in np.argsort(-sizes, kind="stable")[:_SITES].tolist() if sizes[own]]
+    jackknife = {
+        columns["client"][client]: {name: [row[name] for row in rows] for name in rows[0]}
+        for client, rows in zip(largest, evaluator.jackknife(*scored, largest, _PARTS), strict=True)
+    }
+    return {"arrivals": state.arrivals, "columns": columns, "jackknife": jackknife}
 
 
 def load_run(path: tables.Path) -> Run:

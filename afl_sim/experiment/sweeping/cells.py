@@ -1,12 +1,15 @@
 """One run of a sweep, and its names."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 
+from afl_sim.experiment.settings import naming
 from afl_sim.experiment.settings.config import Config, resolved
 
 SEEDS = ("seed", "data.seed", "schedule.seed")
+_OF_METHOD = ("algorithm.name=", "algorithm.aggregator=")
 _SETTING = r"([\w.]+)=([^,]*)"
 
 
@@ -17,20 +20,41 @@ class Cell:
     name: str
     tuned: str
     config: Config
-    label: str = ""  # for readers, where the name was made from settings
+    is_derived: bool = False  # the name was made from settings, and is no text of the user's
 
-    @property
+    @functools.cached_property
+    def used(self) -> Config:
+        return resolved(self.config)
+
+    @functools.cached_property
     def title(self) -> str:
-        return self.name or str(resolved(self.config).algorithm.name)
+        """The name, but where that is an algorithm's, all that makes up the method which ran."""
+        method = naming.method(self.used)
+        if self.name in ("", self.used.algorithm.name):
+            return method
+        if not self.is_derived:
+            return self.name
+        parts = self.name.split(", ")
+        titled = (
+            f"algorithm.name={method}" if own.startswith(_OF_METHOD) else own for own in parts
+        )
+        return ", ".join(dict.fromkeys(titled))
 
     @property
     def shown(self) -> str:
-        return self.label or self.title
+        return label_of(self.title) if self.is_derived and self.name else self.title
+
+    @property
+    def varied(self) -> dict[str, str]:
+        return settings_in(self.name) if self.is_derived else {}
+
+    @property
+    def seeds(self) -> tuple[int | None, ...]:
+        return self.config.seed, self.config.data.seed, self.config.schedule.seed
 
     @property
     def folder(self) -> str:
-        seeds = self.config.seed, self.config.data.seed, self.config.schedule.seed
-        parts = [f"{k}={v}" for k, v in zip(SEEDS, seeds, strict=True) if v is not None]
+        parts = [f"{k}={v}" for k, v in zip(SEEDS, self.seeds, strict=True) if v is not None]
         text = ",".join(filter(None, [self.name, self.tuned, *parts])).replace(", ", ",")
         plain = re.sub(r"^[.-]|[^\w.,=+-]", "_", text, flags=re.ASCII)[:120]
         # The digest keeps names apart that differ only in what was replaced or cut.

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from afl_sim.experiment import plots
-from afl_sim.experiment.settings.config import settings
+from afl_sim.experiment.settings.config import Config, settings
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.cells import SEEDS, Cell
+from afl_sim.experiment.sweeping.moments import Moments
 from afl_sim.experiment.sweeping.view import View
 from afl_sim.models import summaries
 
@@ -25,12 +26,24 @@ class Outcome:
     status: str
     reason: str
     run: Run | None
+    moments: Moments
 
     @functools.cached_property
     def metrics(self) -> Any | None:
-        """Its rows, if it has finished and made a round."""
-        finished = self.run and self.status == "finished" and self.run.metrics["round"].any()
-        return self.run.metrics if self.run and finished else None
+        """Its rows at the common moments, if it has finished."""
+        return self.moments.rows(self.run) if self.run and self.status == "finished" else None
+
+    @property
+    def config(self) -> Config:
+        return self.run.config if self.run else self.cell.used
+
+    @property
+    def has_trained(self) -> bool:
+        return self.metrics is not None and bool(self.metrics["round"].iloc[-1])
+
+    @property
+    def ended_by_test_set(self) -> bool:
+        return self.reason.startswith("stop.accuracy")
 
     @property
     def has_skipped(self) -> bool:
@@ -49,9 +62,7 @@ class Outcome:
         if self.status != "finished":
             words = {"timeout": "timed out", "interrupted": "got interrupted"}
             return words.get(self.status, self.status)
-        if self.metrics is None:
-            return "ended before round 1"
-        if column not in self.metrics:
+        if self.metrics is None or column not in self.metrics:
             return f"had no {plots.words(column)}"
         if not math.isfinite(self.final(column, last)):
             return f"ended with no finite {plots.words(column)}"
@@ -93,6 +104,12 @@ def best(candidates: Sequence[list[Outcome]], column: str, sign: int, view: View
         return sound, is_clean, sign * view.spread(scores)[0] if len(scores) else -math.inf
 
     return max(candidates, key=merit)
+
+
+def is_ranked(candidates: Sequence[list[Outcome]], column: str, last: int) -> bool:
+    """Whether anything speaks for one of them. At version 0, all are the same."""
+    sound = (group for group in candidates if curves(group, column, last))
+    return any(outcome.has_trained for group in sound for outcome in group)
 
 
 def at_edges(candidates: Sequence[list[Outcome]], chosen: list[Outcome]) -> list[str]:

@@ -21,7 +21,8 @@ def differences(configs: Sequence[Config]) -> list[str]:
     for config in configs:
         validate(config)
     given, values = [as_json(c) for c in configs], [as_json(resolved(c)) for c in configs]
-    paths = [path for path in dict.fromkeys(itertools.chain(*values)) if path not in SEEDS]
+    unnamed = (*SEEDS, "algorithm.methods")  # which algorithm.name tells apart
+    paths = [path for path in dict.fromkeys(itertools.chain(*values)) if path not in unnamed]
 
     def differs(path: str, settings: list[dict[str, Any]]) -> bool:
         return any(own.get(path) != settings[0].get(path) for own in settings)
@@ -41,7 +42,9 @@ def differences(configs: Sequence[Config]) -> list[str]:
 
 def _numbers(configs: list[Config]) -> list[int]:
     """From 1 on, and equal for those whose Python objects compute the same."""
-    objects = [path for path, value in as_json(configs[0]).items() if isinstance(value, dict)]
+    objects = [
+        path for path, value in as_json(resolved(configs[0])).items() if isinstance(value, dict)
+    ]
     identities = [tuple(id(settings(config)[path]) for path in objects) for config in configs]
     if len(distinct := dict(zip(identities, configs, strict=True))) == 1:
         return [1] * len(configs)

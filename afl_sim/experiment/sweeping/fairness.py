@@ -1,75 +1,74 @@
-"""What is settled before any cell trains, so that the cells can be compared."""
+"""Before any cell trains: each is what its name says, and none is favoured."""
 
 import contextlib
 import dataclasses
 import logging
-import pathlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from afl_sim.base import errors
 from afl_sim.core.columns import ROUND_COLUMNS
+from afl_sim.experiment.settings import idle
 from afl_sim.experiment.settings.build import assemble
-from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone, with_brought
+from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.experiment.storage.description import as_json
-from afl_sim.experiment.storage.folder import Folder
+from afl_sim.experiment.storage.description import Description, is_open
 from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.experiment.sweeping import choosing, marks
-from afl_sim.experiment.sweeping.cells import Cell
+from afl_sim.experiment.sweeping.cells import Cell, settings_in
 from afl_sim.experiment.sweeping.view import View
 
 _log = logging.getLogger(__name__)
 _VALIDATION = "data.validation_fraction"
-_OF_PROBLEM = (
-    "num_clients data.partition data.alpha data.shards_per_client privacy.epsilon privacy.delta "
-    "privacy.noise_multiplier attack.name attack.fraction attack.clients attack.strength "
-    "attack.speed"
-)
+Stored = Mapping[str, Description]  # of the cells that have begun, by their folders
 
 
-def with_timed_steps(cells: Sequence[Cell]) -> list[Cell]:
-    """Where the algorithms bring different local work, each step costs time, so none is free."""
-    given, used = (
-        [_local_work(own(cell.config)) for cell in cells] for own in (clone, with_brought)
-    )
-    is_open = (_has_clocks(c.config) and c.config.schedule.latency_per_step is None for c in cells)
-    if not (all(is_open) and given.count(given[0]) == len(cells) > used.count(used[0])):
-        return list(cells)
-    _log.info("The algorithms differ in their steps, so the cells get schedule.latency_per_step.")
-    completed = [dataclasses.replace(cell, config=clone(cell.config)) for cell in cells]
-    for cell in completed:
-        cell.config.schedule.latency_per_step = True
-    return completed
-
-
-def _has_clocks(config: Config) -> bool:
-    return config.schedule.arrivals is config.schedule.delays is None
-
-
-def check_axis(cells: Sequence[Cell], against: str) -> None:
-    """Refuses an axis that some cell lacks, or on which more local work may come for free."""
-    if against.startswith("bytes") and not all(_counts_bytes(cell.config) for cell in cells):
-        problem = f"is {against}, which needs count_bytes or a bandwidth in every config."
-        raise errors.ArgumentError("against", problem)
-    works = [_local_work(with_brought(cell.config)) for cell in cells]
-    differing = [path for work in works for path in work if work[path] != works[0].get(path)]
-    if against != "time" or not differing:
-        return
-    for config in (cell.config for cell in cells):
-        own = config.schedule
-        if not _has_clocks(config) and own.latency_per_step is not False:
-            choice = (
-                f"false, since schedule.{'arrivals' if own.arrivals else 'delays'} fixes the times"
+def check_names(cells: Sequence[Cell], reuse: Reuse) -> None:
+    kinds = list({(cell.name, cell.tuned): cell for cell in cells}.values())
+    titles = list({cell.name: cell.title for cell in cells}.values())
+    for twice in (title for title in titles if titles.count(title) > 1):
+        raise errors.InputError(f"The sweep has the row {twice} more than once.")
+    if len({cell.used.algorithm.name for cell in kinds}) > 1:
+        for cell in filter(_replaces_its_namesake, kinds):
+            raise errors.InputError(
+                f"algorithm.aggregator would replace the rule of {cell.used.algorithm.name} too. "
+                'Give yours a name in its place: config.algorithm.methods = {"mine": rule}.'
             )
-        elif own.devices is None and own.latency_per_step is None:
-            choice = "true if a job's time follows its steps, or to false if not"
-        else:
-            continue
-        raise errors.InputError(
-            f"The cells differ in {differing[0]} and are compared against time: set "
-            f"schedule.latency_per_step to {choice}, or use --against=round."
-        )
+    causes: dict[str, list[idle.Idle | None]] = {}
+    for cell in kinds:
+        paths, used = {*cell.varied, *settings_in(cell.tuned)}, cell.used
+        if paths & idle.NEED_THE_DATA:
+            with contextlib.suppress(errors.InputError):  # the cell will report that itself
+                used = assemble(cell.config, reuse).config
+        for path in sorted(paths):
+            causes.setdefault(path, []).append(idle.find(used).get(path))
+    for path, own in causes.items():
+        if own[0] and all(own):
+            raise errors.InputError(
+                f"The cells differ in {path}, which has no effect {own[0].where}."
+            )
+
+
+def _replaces_its_namesake(cell: Cell) -> bool:
+    own = cell.config.algorithm
+    is_named = own.name == cell.name or "algorithm.name" in cell.varied | settings_in(cell.tuned)
+    return bool(own.aggregator and own.name and is_named)
+
+
+def check_releases(cells: Sequence[Cell], stored: Stored) -> None:
+    """Refuses new cells beside ones that keep an earlier release's default, if they would not."""
+    new = [cell for cell in cells if cell.folder not in stored]
+    kept = {
+        path: value
+        for cell in cells
+        for path, value in stored.get(cell.folder, {}).get("earlier_defaults", {}).items()
+        if is_open(cell.config, path)
+    }
+    for path, value in kept.items():
+        if any(is_open(cell.config, path) for cell in new):
+            raise errors.InputError(
+                f"The stored cells keep {path}={value} from an earlier release, and new ones would "
+                "not. Set that for all, or use a new `workdir`."
+            )
 
 
 def check_metric(metric: str, cells: Sequence[Cell], reuse: Reuse) -> None:
@@ -86,8 +85,14 @@ def check_metric(metric: str, cells: Sequence[Cell], reuse: Reuse) -> None:
 
 def check_candidates(cells: Sequence[Cell], view: View, reuse: Reuse) -> None:
     """Refuses to tune what decides the score itself, since the easiest scoring would win."""
-    for title, configs in _candidates(cells).items():
-        first, *others = map(_problem, configs)
+    for group in _candidates(cells).values():
+        title, configs = group[0].shown, [cell.config for cell in group]
+        if any(config.stop.accuracy for config in configs):
+            problem = (
+                "would end each candidate by the test set. Give it as `target`, and stop by time."
+            )
+            raise errors.ArgumentError("stop.accuracy", problem)
+        first, *others = (marks.problem(cell.used) for cell in group)
         differing = [path for path in first if any(own.get(path) != first[path] for own in others)]
         if differing == ["model.loss"]:
             found = [_columns(config, reuse) for config in configs]
@@ -102,61 +107,41 @@ def check_candidates(cells: Sequence[Cell], view: View, reuse: Reuse) -> None:
             )
 
 
-def _problem(config: Config) -> dict[str, Any]:
-    values = as_json(config)
-    found = marks.scoring(values, "validation_loss") | {k: values[k] for k in _OF_PROBLEM.split()}
-    return found | {"privacy": config.privacy.clip is not None}
-
-
-def with_validation(cells: Sequence[Cell], root: pathlib.Path) -> list[Cell]:
-    """If the sweep tunes, every cell gets validation examples, so that all train on as many."""
-    fractions = [cell.config.data.validation_fraction for cell in cells]
-    if all(fractions) or not _candidates(cells):
+def with_validation(cells: Sequence[Cell], stored: Stored) -> list[Cell]:
+    """If every row is tuned, each holds the same share out. If only some are, the user says so."""
+    fractions, tuned = [cell.used.data.validation_fraction for cell in cells], _candidates(cells)
+    if all(fractions) or not tuned:
         return list(cells)
     if any(f"{_VALIDATION}=" in cell.name + cell.tuned for cell in cells):
         raise errors.ArgumentError(_VALIDATION, "must be above 0 in a sweep that tunes.")
-    fraction, completed = max(fractions) or VALIDATION_FRACTION, []
-    for cell in cells:
-        config = cell.config
-        if not config.data.validation_fraction:
-            if _is_stored_without_validation(root / cell.folder):
-                raise errors.InputError(
-                    f"{root} holds runs with {_VALIDATION}=0, which could only be tuned on the "
-                    "test set. Its runs and tables stay as they are: use a new --workdir."
-                )
-            config = clone(config)
-            config.data.validation_fraction = fraction
-        completed.append(dataclasses.replace(cell, config=config))
-    _log.info("To tune without the test set, the cells get %s=%g.", _VALIDATION, fraction)
+    lacking = [cell for cell, own in zip(cells, fractions, strict=True) if not own]
+    for cell in lacking:
+        if cell.folder in stored and not stored_settings(stored[cell.folder])[_VALIDATION]:
+            raise errors.InputError(
+                f"The stored runs have {_VALIDATION}=0, and could only be tuned on the test set. "
+                "They and their tables stay as they are: use a new `workdir`."
+            )
+    for cell in lacking:
+        if cell.name not in tuned or set(fractions) - {0, VALIDATION_FRACTION}:
+            raise errors.InputError(
+                f"Tuning holds examples out, so {cell.shown} would train on others than the rest. "
+                f"Set {_VALIDATION}={max(fractions) or VALIDATION_FRACTION:g} for all."
+            )
+    _log.info(
+        "To tune without the test set, the cells get %s=%g.", _VALIDATION, VALIDATION_FRACTION
+    )
+    completed = [dataclasses.replace(cell, config=clone(cell.config)) for cell in cells]
+    for cell in completed:
+        cell.config.data.validation_fraction = VALIDATION_FRACTION
     return completed
 
 
-def _candidates(cells: Sequence[Cell]) -> dict[str, list[Config]]:
-    """For each name with several candidates, a config of each."""
-    by_name: dict[str, dict[str, Config]] = {}
+def _candidates(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
+    """For each name with several candidates, a cell of each."""
+    by_name: dict[str, dict[str, Cell]] = {}
     for cell in cells:
-        by_name.setdefault(cell.title, {}).setdefault(cell.tuned, cell.config)
+        by_name.setdefault(cell.name, {}).setdefault(cell.tuned, cell)
     return {name: list(own.values()) for name, own in by_name.items() if len(own) > 1}
-
-
-def _is_stored_without_validation(path: pathlib.Path) -> bool:
-    with contextlib.suppress(errors.InputError):  # a damaged cell will report that itself
-        if stored := Folder(path).description():
-            return not stored_settings(stored)[_VALIDATION]
-    return False
-
-
-def _counts_bytes(config: Config) -> bool:
-    rates = config.schedule.upload, config.schedule.download, config.schedule.devices
-    return config.count_bytes or any(rate is not None for rate in rates)
-
-
-def _local_work(config: Config) -> dict[str, int]:
-    """The settings that decide the number of steps in a job."""
-    client = config.client
-    if client.epochs is None:
-        return {"client.steps": client.steps}
-    return {"client.epochs": client.epochs, "client.batch_size": client.batch_size}
 
 
 def _columns(config: Config, reuse: Reuse) -> set[str] | None:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from afl_sim import algorithms
 from afl_sim.base import declarations, errors
-from afl_sim.experiment.settings import extras
-from afl_sim.experiment.settings.config import Config, resolved
+from afl_sim.experiment.settings import extras, methods
+from afl_sim.experiment.settings.config import Config, resolved, settings_of_methods
 from afl_sim.experiment.settings.config_files import load_with_flags
-from afl_sim.experiment.sweeping.cells import SEEDS, Cell, label_of
+from afl_sim.experiment.sweeping.cells import SEEDS, Cell
 
 _MAX_CELLS = 100_000
 
@@ -28,7 +28,7 @@ def make_cells(
     _check(varied, tuned)
     seeds = [grid for grid in varied if grid.path in SEEDS]
     cells, used = [], set()
-    for variant in _choices([grid for grid in varied if grid not in seeds]):
+    for variant in _variants([grid for grid in varied if grid not in seeds]):
         name = _describe(variant)
         # `get_config` may have no default for an argument that is tuned.
         first = [(g.path, g.values[0]) for g in tuned if g.path.startswith(extras.PREFIX)]
@@ -38,7 +38,7 @@ def make_cells(
         for choice in _choices([*own, *seeds]):
             # Loaded for each cell, since a function in the file may refer to its own config.
             config = load_with_flags(file, [*overrides, *variant.items(), *choice.items()])
-            cells.append(Cell(name, _describe(choice), config, label_of(name)))
+            cells.append(Cell(name, _describe(choice), config, is_derived=True))
     for place in range(len(tuned)):
         if place not in used:
             raise errors.InputError(f"--tune={tune[place]} applies to no cell of this sweep.")
@@ -49,7 +49,7 @@ def _parse(flag: str, texts: Sequence[str]) -> list[_Grid]:
     grids: list[_Grid] = []
     for text in texts:
         name, _, values = text.partition("=")
-        condition, _, path = name.rpartition(":") if flag == "tune" else ("", "", name)
+        condition, _, path = name.rpartition(":")
         grid = _Grid(_split(condition), path.removeprefix("config."), _split(values))
         if not grid.values or grid[:2] in [other[:2] for other in grids]:
             raise errors.InputError(f"--{flag} takes NAME=VALUE, once for a name, not {text!r}.")
@@ -64,16 +64,33 @@ def _split(text: str) -> list[str]:
 def _check(varied: list[_Grid], tuned: list[_Grid]) -> None:
     if both := {grid.path for grid in tuned} & {*SEEDS, *(grid.path for grid in varied)}:
         raise errors.InputError(f"{min(both)} cannot be tuned: it is varied, or a seed.")
-    known = [value for grid in varied if grid.path not in SEEDS for value in grid.values]
-    for value in (value for grid in tuned for value in grid.only_for if value not in known):
-        hint = errors.suggestion(value, known)
-        raise errors.InputError(f"--tune is for {value!r}, which no --vary has.{hint}")
+    if any(grid.only_for and grid.path in SEEDS for grid in varied):
+        raise errors.InputError("--vary gives seeds to all rows alike, so leave out the colon.")
+    compared = [grid for grid in varied if grid.path not in SEEDS]
+    general = [grid for grid in compared if not grid.only_for]
+    for flag, grids, sources in (("vary", varied, general), ("tune", tuned, compared)):
+        known = [value for grid in sources for value in grid.values]
+        for value in (value for grid in grids for value in grid.only_for if value not in known):
+            hint = errors.suggestion(value, known)
+            raise errors.InputError(f"--{flag} is for {value!r}, which no --vary has.{hint}")
     most = {
         grid.path: len(grid.values)
         for grid in sorted([*varied, *tuned], key=lambda g: len(g.values))
     }
     if math.prod(most.values()) > _MAX_CELLS:
         raise errors.InputError(f"A sweep may have at most {_MAX_CELLS:,} cells.")
+
+
+def _variants(varied: list[_Grid]) -> Iterator[dict[str, str]]:
+    """A grid for certain values divides their rows further, or replaces a general one there."""
+    seen = []
+    for general in _choices([grid for grid in varied if not grid.only_for]):
+        for own in _choices(
+            [grid for grid in varied if set(grid.only_for) & set(general.values())]
+        ):
+            if (variant := general | own) not in seen or not own:
+                seen.append(variant)
+                yield variant
 
 
 def _applying(tuned: list[_Grid], variant: dict[str, str], config: Config) -> list[_Grid]:
@@ -90,11 +107,12 @@ def _applying(tuned: list[_Grid], variant: dict[str, str], config: Config) -> li
 def _has_setting(config: Config, path: str) -> bool:
     """Only the rules' own settings are not common to all configs."""
     section, _, name = path.partition(".")
-    declared = declarations.by_name(algorithms)
-    if section != "algorithm" or not any(name in own for own in declared.values()):
+    own = resolved(config).algorithm
+    declared = [*declarations.by_name(algorithms).values(), settings_of_methods(config.algorithm)]
+    if section != "algorithm" or not any(name in known for known in declared):
         return True
-    setting = declared.get(str(resolved(config).algorithm.name), {}).get(name)
-    return bool(setting and (setting.of_client or config.algorithm.aggregator is None))
+    setting = methods.settings(own.name, own.methods).get(name)
+    return bool(setting and (setting.of_client or own.aggregator is None))
 
 
 def _choices(grids: list[_Grid]) -> Iterator[dict[str, str]]:

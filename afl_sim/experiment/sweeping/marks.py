@@ -2,12 +2,12 @@
 
 import collections
 import math
-import statistics
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from afl_sim.experiment.settings.config import brought_by_algorithm, settings
+from afl_sim.experiment.settings.config import Config, settings
 from afl_sim.experiment.settings.datasets import DRAWN, pretrained_source
+from afl_sim.experiment.storage.description import as_json, is_open
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.choosing import Outcome
 
@@ -15,47 +15,43 @@ _OF_EXAMPLES = (
     "data.name data.path data.label_column data.text_column "
     "data.prompt_column data.split_column data.test_fraction data.image_size "
     "data.missing data.synthetic_alpha data.synthetic_beta data.synthetic_features "
-    "data.group_column data.time_column data.window data.synthetic_examples model.ignore_label"
+    "data.group_column data.time_column data.window data.synthetic_examples model.ignore_label "
+    "data.keep_classes"
 )
-
-
-class _End(NamedTuple):
-    """Where a finished run ended, and the setting that ended it."""
-
-    limit: str
-    round: int
-    time: float
-    trace: str | None  # the file of arrivals, if all of it was replayed
+_OF_PROBLEM = (
+    "num_clients data.partition data.alpha data.shards_per_client privacy.epsilon privacy.delta "
+    "privacy.noise_multiplier attack.name attack.fraction attack.clients attack.strength "
+    "attack.speed stop.rounds stop.time"
+)
+_OF_CLIENTS = (
+    "arrivals delays rate_sigma mean_latencies latency latency_shape latency_per_step "
+    "one_draw_per_job latency_by_label dropout availability period online_fraction windows upload "
+    "download devices"
+)
 
 
 def notes(groups: Sequence[Sequence[Outcome]], metric: str, last: int) -> list[str]:
     """A text for each row of a comparison, which is empty if all is as a reader expects."""
     runs = [[o.run for o in group if o.run and o.metrics is not None] for group in groups]
-    furthest = _furthest([_end(run) for own in runs for run in own])
     texts = []
-    compared = zip(_scored_otherwise(runs, metric), _shorter_in_time(runs), strict=True)
-    for group, own, (scored, shorter) in zip(groups, runs, compared, strict=True):
+    for group, scored, twin in zip(
+        groups, _scored_otherwise(runs, metric), _twins(groups), strict=True
+    ):
         faults = collections.Counter(outcome.fault(metric, last) for outcome in group)
         marks = [f"{n} of {len(group)} {fault}" for fault, n in faults.items() if fault]
-        marks += _short(own, furthest, len(group))
-        marks += filter(None, [shorter])
-        marks += _unsound(group, metric)
-        marks += _of_earlier_releases(own)
-        if scored:
-            marks.append(f"scored with {', '.join(scored)}")
+        marks += [*_short(group), *_unsound(group, metric), *_of_earlier_releases(group)]
+        marks += [f"scored with {', '.join(scored)}"] if scored else []
+        marks += [f"the same runs as {twin}"] if twin else []
         texts.append("; ".join(marks))
     return texts
 
 
-def _shorter_in_time(runs: Sequence[Sequence[Run]]) -> list[str]:
-    """Where names bring their own schedules, equally many rounds are not equally long runs."""
-    configs = [own[0].config for own in runs if own]
-    if len({repr(brought_by_algorithm(config)) for config in configs}) < 2:
-        return [""] * len(runs)
-    ends = [[end.time for end in map(_end, own) if end.limit == "stop.rounds"] for own in runs]
-    times = [statistics.mean(own) if own else 0 for own in ends]
-    note = "ran until time {:.3g}, and another until {:.3g}: compare by stop.time"
-    return [note.format(own, max(times)) if 0 < own < 0.9 * max(times) else "" for own in times]
+def problem(config: Config) -> dict[str, Any]:
+    """The settings that make the task harder or easier, whatever the method. It is resolved."""
+    values = as_json(config)
+    paths = [*_OF_PROBLEM.split(), *(f"schedule.{name}" for name in _OF_CLIENTS.split())]
+    found = scoring(values, "validation_loss") | {path: values[path] for path in paths}
+    return found | {"privacy": config.privacy.clip is not None}
 
 
 def scoring(values: Mapping[str, Any], column: str) -> dict[str, Any]:
@@ -91,43 +87,31 @@ def _setting(path: str, value: Any) -> str:
     return f"its own {path}" if isinstance(value, dict) else f"{path}={value}"
 
 
-def _end(run: Run) -> _End:
-    reason, last = run.summary["reason"], run.metrics.iloc[-1]
-    if not reason.startswith("stop."):
-        return _End("its schedule", int(last["round"]), last["time"], run.config.schedule.arrivals)
-    limit = reason.split()[0]
-    time = run.config.stop.time if limit == "stop.time" else None
-    return _End(limit, int(last["round"]), time or last["time"], None)
+def _twins(groups: Sequence[Sequence[Outcome]]) -> Iterator[str | None]:
+    """An earlier row with the same bytes in all rows of metrics: what differs had no effect."""
+    seen: dict[tuple[int, ...], str] = {}
+    for group in groups:
+        files = [o.run.path / "metrics.jsonl" for o in group if o.run and o.has_trained]
+        key = tuple(hash(file.read_bytes()) for file in files)
+        yield seen.get(key) if key else None
+        seen.setdefault(key, group[0].cell.shown)
 
 
-def _furthest(ends: Sequence[_End]) -> set[_End]:
-    """The few ends that a short run falls behind, so that not all pairs need be compared."""
-    kinds = collections.defaultdict(list)
-    for end in ends:
-        kinds[end.limit, end.trace].append(end)
-    by_round = {max(own, key=lambda end: end.round) for own in kinds.values()}
-    return by_round | {max(own, key=lambda end: end.time) for own in kinds.values()}
-
-
-def _is_behind(end: _End, other: _End) -> bool:
-    """Whether `other` ran on, measured as the limit that ended it measures."""
-    if end.trace and end.trace == other.trace:
-        return False
-    if other.limit == "stop.time" or (end.limit == "stop.time" and other.limit != "stop.rounds"):
-        return end.time < other.time
-    return end.round < other.round
-
-
-def _short(runs: Sequence[Run], furthest: Collection[_End], count: int) -> Iterator[str]:
-    rounds = collections.defaultdict(list)
-    for end in map(_end, runs):
-        # With stop.accuracy the test set chose the end, also that of the longest run.
-        if end.limit == "stop.accuracy" or any(_is_behind(end, other) for other in furthest):
-            rounds[end.limit].append(end.round)
+def _short(group: Sequence[Outcome]) -> Iterator[str]:
+    """All had the same budget, but a run may not have used it."""
+    rounds, finished = collections.defaultdict(list), [o for o in group if o.metrics is not None]
+    for outcome in finished:
+        limit = outcome.reason.split()[0] if outcome.reason.startswith("stop.") else "its schedule"
+        stop = outcome.config.stop
+        has_budget = (stop.rounds, stop.time) != (None, None) or limit == "stop.accuracy"
+        if has_budget and limit not in ("stop.rounds", "stop.time"):
+            rounds[limit].append(int(outcome.final("round", 1)))
     for limit, own in rounds.items():
         when = f"round {own[0]}" if len(set(own)) == 1 else f"rounds {min(own)} to {max(own)}"
-        share = "" if len(own) == count else f"{len(own)} of {count} "
+        share = "" if len(own) == len(group) else f"{len(own)} of {len(group)} "
         yield f"{share}ended early at {when}, by {limit}"
+    if idle := sum(not outcome.has_trained for outcome in finished):
+        yield f"{idle} of {len(group)} made no round, and kept version 0"
 
 
 def _unsound(group: Sequence[Outcome], metric: str) -> Iterator[str]:
@@ -139,10 +123,14 @@ def _unsound(group: Sequence[Outcome], metric: str) -> Iterator[str]:
         yield f"{count} of {len(group)} ended with no finite test loss"
 
 
-def _of_earlier_releases(runs: Sequence[Run]) -> Iterator[str]:
-    if any(run.config.test_shared_model for run in runs):
+def _of_earlier_releases(group: Sequence[Outcome]) -> Iterator[str]:
+    if any(outcome.config.test_shared_model for outcome in group):
         yield "scores the server's model"
-    kept = [item for run in runs for item in run.earlier_defaults.items()]
+    kept = dict.fromkeys(
+        f"{path}={value}"
+        for outcome in group
+        for path, value in (outcome.run.earlier_defaults if outcome.run else {}).items()
+        if is_open(outcome.cell.config, path)
+    )
     if kept:
-        named = dict.fromkeys(f"{path}={value}" for path, value in kept)
-        yield f"keeps the earlier defaults {', '.join(named)}"
+        yield f"keeps the earlier defaults {', '.join(kept)}"

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from afl_sim.core.columns import ROUND_COLUMNS
 from afl_sim.experiment import plots
-from afl_sim.experiment.sweeping import choosing, marks, typesetting
+from afl_sim.experiment.sweeping import captions, choosing, marks, sites, typesetting
 from afl_sim.experiment.sweeping.cells import label_of, settings_in
 from afl_sim.experiment.sweeping.choosing import Outcome, curves, finals
 from afl_sim.experiment.sweeping.view import View, direction
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _LEGEND_WIDTH = 36  # characters
+_SENDING_NOTHING = ("local", "centralized")
+FILES = [
+    f"{name}.{suffix}"
+    for name in ("comparison", "cells", "by_client", "grid", "differences")
+    for suffix in ("csv", "md", "tex", "png", "pdf")
+]
 
 
 def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "pd.DataFrame":
@@ -35,22 +42,20 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
     by_name: dict[str, dict[str, list[Outcome]]] = {}
     for outcome in outcomes:
         cell = outcome.cell
-        by_name.setdefault(cell.title, {}).setdefault(cell.tuned, []).append(outcome)
+        by_name.setdefault(cell.name, {}).setdefault(cell.tuned, []).append(outcome)
     candidates = [list(groups.values()) for groups in by_name.values()]
     chosen = [choosing.best(own, column, sign, view) for own in candidates]
-    edges = []
-    for own, group in zip(candidates, chosen, strict=True):
-        if curves(group, column, view.last):
+    target, notes = _target(chosen, metric, view), marks.notes(chosen, metric, view.last)
+    tuned_on = column if max(map(len, candidates)) > 1 else None
+    rows, edges = [], []
+    for own, group, note in zip(candidates, chosen, notes, strict=True):
+        rows.append(_row(group, metric, target, view, tuned_on) | {"notes": note})
+        if choosing.is_ranked(own, column, view.last):
             edges += choosing.at_edges(own, group)
+        elif len(own) > 1:
+            rows[-1]["tuned"] = ""
     for line in edges:
         _log.warning("%s", line)
-    target = _target(chosen, metric, view)
-    tuned_on = column if max(map(len, candidates)) > 1 else None
-    notes = marks.notes(chosen, metric, view.last)
-    rows = [
-        _row(group, metric, target, view, tuned_on) | {"notes": note}
-        for group, note in zip(chosen, notes, strict=True)
-    ]
     cells = pd.DataFrame(
         {"name": o.cell.title, "tuned": o.cell.tuned, "folder": o.folder, "status": o.status}
         | {"reason": o.reason}
@@ -61,45 +66,50 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
     labels = _labels(chosen)
     shown = [_for_readers(row, label, rows) for row, label in zip(rows, labels, strict=True)]
     drawn = [curves(group, metric, view.last) for group in chosen]
-    shortest = min((len(frame) for own in drawn for frame in own), default=view.last)
-    caption = _caption(rows, metric, target, view, shortest)
-    if all(outcome.cell.config.schedule.latency_per_step for outcome in outcomes):
-        caption += " A job's time follows its local steps."
-    if tuned_on:
-        caption += _tuning_caption(outcomes, tuned_on)
+    caption = captions.of_results(chosen, target, view) + captions.of_what_is_common(chosen, shown)
+    caption += captions.of_tuning(outcomes, tuned_on) if tuned_on else ""
     label = "tab:" + re.sub(r"[^A-Za-z0-9]+", "-", directory.absolute().name)
+    is_contest = len({repr(marks.problem(group[0].config)) for group in chosen}) == 1
+    best = _best(shown, metric, view) if is_contest else set()
     texts = {
         "comparison.csv": typesetting.csv([_flat(row) for row in rows]),
         "cells.csv": typesetting.csv(cells.to_dict("records")),
         "comparison.md": typesetting.markdown(shown, [caption, *edges]),
-        "comparison.tex": typesetting.latex(shown, caption, label, _best(shown, metric, view)),
+        "comparison.tex": typesetting.latex(shown, caption, label, best),
     }
+    of_sites = {own: sites.scores(group, metric) for own, group in zip(labels, chosen, strict=True)}
     of_clients = (
-        f"Each client's {plots.words(metric)} at the end, over the same seeds. A dash means "
-        "that some run has none, as when a client's test examples are of one class."
+        f"Each client's {plots.words(metric)} at the end, over the same seeds. A seed has none "
+        "where a client's test rows cannot give one, as with an AUC of one class."
     )
     for name, table, words in (
-        ("by_client", _by_client(chosen, labels, metric, view), of_clients),
+        ("by_client", sites.table(of_sites, view), of_clients),
         ("grid", _grid(rows, metric), caption),
     ):
-        for stale in ("csv", "md", "tex"):
-            (directory / f"{name}.{stale}").unlink(missing_ok=True)
         if table:
             texts[f"{name}.csv"] = typesetting.csv([_flat(row) for row in table])
             texts[f"{name}.md"] = typesetting.markdown(table, [words])
             texts[f"{name}.tex"] = typesetting.latex(table, words, f"{label}-{name[-6:]}")
-    for name, text in texts.items():
-        (directory / name).write_text(text, encoding="utf-8")
     legend = [
         f"{label}\n({textwrap.fill(note, _LEGEND_WIDTH)})" if note else label
         for label, note in zip(labels, notes, strict=True)
     ]
-    groups = dict(zip(legend, drawn, strict=True))
-    figure = plots.comparison(
+    groups, figures = dict(zip(legend, drawn, strict=True)), {}
+    if differences := list(sites.differences(of_sites, chosen, metric)):
+        texts["differences.csv"] = typesetting.csv(differences)
+        figures["differences"] = sites.picture(differences, labels, metric)
+    figures["comparison"] = plots.comparison(
         groups, view.against, metric, band=view.band, center=view.center, yscale=view.yscale
     )
-    figure.savefig(directory / "comparison.png", dpi=150)
-    figure.savefig(directory / "comparison.pdf", metadata={"CreationDate": None})
+    if max(map(len, chosen)) > 1:
+        figures["comparison"].legends[0].set_title(f"{view.center} and {view.band} of the seeds")
+    for stale in FILES:
+        (directory / stale).unlink(missing_ok=True)
+    for name, text in texts.items():
+        (directory / name).write_text(text, encoding="utf-8")
+    for name, figure in figures.items():
+        figure.savefig(directory / f"{name}.png", dpi=150)
+        figure.savefig(directory / f"{name}.pdf", metadata={"CreationDate": None})
     return cells
 
 
@@ -126,56 +136,52 @@ def _grid(rows: list[dict[str, Any]], metric: str) -> list[dict[str, Any]]:
     return list(table.values())
 
 
-def _by_client(
-    chosen: list[list[Outcome]], labels: list[str], metric: str, view: View
-) -> list[dict[str, Any]]:
-    """A row for each client that the data names, with a column for each row of the comparison."""
-    rows: dict[str, dict[str, Any]] = {}
-    for group, label in zip(chosen, labels, strict=True):
-        runs = [o.run for o in group if o.run and o.metrics is not None]
-        if len(runs) < len(group) or not all((run.path / "clients.json").exists() for run in runs):
-            continue
-        frames, name = [run.by_client() for run in runs], metric.removeprefix("test_")
-        for client in frames[0].index if name in frames[0] else ():
-            values = np.array([frame[name].get(client, math.nan) for frame in frames])
-            rows.setdefault(client, {})[label] = view.spread(values)
-    blank = dict.fromkeys(labels, view.spread(np.zeros(0)))
-    return [{"client": client} | blank | row for client, row in rows.items()]
-
-
 def _labels(chosen: list[list[Outcome]]) -> list[str]:
     short = [group[0].cell.shown for group in chosen]
     return short if len(set(short)) == len(short) else [group[0].cell.title for group in chosen]
 
 
 def _target(chosen: list[list[Outcome]], metric: str, view: View) -> float | None:
-    """By default, the highest whole percent of accuracy that all sound rows reach by training."""
+    """By default, the highest whole percent below the final accuracy of every sound run."""
     if view.target is not None or min(direction(metric), view.sign) <= 0:
         return view.target
+    stops = [o.config.stop.accuracy for group in chosen for o in group if o.ended_by_test_set]
+    if stops and metric == "test_accuracy":
+        return min(filter(None, stops))
     whole = [group for group in chosen if curves(group, metric, view.last)]
     clean = [group for group in whole if not any(outcome.has_skipped for outcome in group)]
-    frames = [frame for group in clean or whole for frame in curves(group, metric, view.last)]
-    if not frames:
+    if not whole:
         return None
-    target = float(np.floor(100 * min(frame[metric].max() for frame in frames) + 1e-9) / 100)
-    return None if any((f[metric][f["round"] == 0] >= target).any() for f in frames) else target
+    lowest = min(finals(group, metric, view.last).min() for group in clean or whole)
+    target = (math.ceil(100 * lowest - 1e-6) - 1) / 100
+    frames = [frame for group in clean or whole for frame in curves(group, metric, view.last)]
+    is_free = target <= 0 or any((f[metric][f["round"] == 0] >= target).any() for f in frames)
+    return None if is_free else target
 
 
 def _row(
     group: list[Outcome], metric: str, target: float | None, view: View, tuned_on: str | None
 ) -> dict[str, Any]:
-    row: dict[str, Any] = {"name": group[0].cell.title}
-    row |= {"tuned": group[0].cell.tuned} if tuned_on or group[0].cell.tuned else {}
+    cell, config = group[0].cell, group[0].config
+    row: dict[str, Any] = {"name": cell.title}
+    row |= {"tuned": cell.tuned} if tuned_on or cell.tuned else {}
+    row["schedule"] = captions.schedule(config)
     row |= {"runs": len(group), "finished": sum(o.metrics is not None for o in group)}
-    row[metric] = view.spread(finals(group, metric, view.last))
+    # A run that the test set has stopped has a time to that accuracy, and no final score.
+    scored = (
+        [] if any(o.ended_by_test_set for o in group) and metric not in ROUND_COLUMNS else group
+    )
+    row[metric] = view.spread(finals(scored, metric, view.last))
     if metric == "grad_norm_sq":  # which is also small for a network that has died
-        row["full_loss"] = view.spread(finals(group, "full_loss", view.last))
+        row["full_loss"] = view.spread(finals(scored, "full_loss", view.last))
     if target is not None:
         sign = view.sign
         frames = [plots.with_axis(f, view.against) for f in curves(group, metric, view.last)]
         times = np.array([f[view.against][sign * f[metric] >= sign * target].min() for f in frames])
         row |= {"target": target, "reached": int(np.isfinite(times).sum()) if frames else math.nan}
         row[f"{view.against}_to_target"] = view.spread(times)
+    arrivals = finals(group, "arrivals", 1) * (config.algorithm.name not in _SENDING_NOTHING)
+    row["uploads"] = round(arrivals.mean()) if len(arrivals) else math.nan
     return row | ({"tuned_on": tuned_on} if tuned_on else {})
 
 
@@ -199,6 +205,9 @@ def _for_readers(row: dict[str, Any], label: str, rows: list[dict[str, Any]]) ->
         hidden |= {"runs", "finished"}
     if not any(own.get("reached", math.nan) < own["runs"] for own in rows):
         hidden.add("reached")
+    for name in ("schedule", "uploads"):
+        if len({own[name] for own in rows if own[name] == own[name]}) < 2:
+            hidden.add(name)
     if not any(own["notes"] for own in rows):
         hidden.add("notes")
     first = {"name": label}
@@ -206,31 +215,3 @@ def _for_readers(row: dict[str, Any], label: str, rows: list[dict[str, Any]]) ->
     if any(own.get("tuned") for own in rows):
         first["tuned"] = label_of(row.get("tuned", ""), keep_names=True)
     return first | {name: value for name, value in row.items() if name not in {"name", *hidden}}
-
-
-def _caption(
-    rows: list[dict[str, Any]], metric: str, target: float | None, view: View, shortest: int
-) -> str:
-    counts = {row["runs"] for row in rows}
-    when = "at the end" if view.last == 1 else f"over the last {view.last} evaluations"
-    if shortest < view.last:
-        when += f" (a run has only {shortest})"
-    text = f"The {plots.words(metric)} {when}"
-    if counts != {1}:
-        figures = "mean and deviation" if view.center == "mean" else "median and quartiles"
-        text += f", as the {figures} over {min(counts) if len(counts) == 1 else 'the'} seeds"
-    return text + ("." if target is None else f". The target is {target:g}.")
-
-
-def _tuning_caption(outcomes: Sequence[Outcome], column: str) -> str:
-    configs = [outcome.cell.config for outcome in outcomes]
-    fractions = sorted({config.data.validation_fraction for config in configs})
-    shares = " or ".join(f"{100 * fraction:g}%" for fraction in fractions)
-    text = f" Settings were tuned on {plots.words(column)}"
-    if column.startswith("validation_"):
-        text += f", for which {shares} of the training examples were held out of every run."
-    else:
-        text += ", with the runs that are shown."
-    if any(config.privacy.clip is not None for config in configs):
-        text += " A run's epsilon does not cover that choice."
-    return text

@@ -15,18 +15,18 @@ import jax
 from afl_sim.base import errors, tables
 from afl_sim.drivers.scan import side_by_side
 from afl_sim.drivers.sharing import SweepCache
-from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.running import runner
 from afl_sim.experiment.settings.build import assemble
 from afl_sim.experiment.settings.config import Config, clone
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.experiment.storage.description import as_json
+from afl_sim.experiment.storage.description import as_json, with_earlier_defaults
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
-from afl_sim.experiment.sweeping import crew, fairness, report, slurm
-from afl_sim.experiment.sweeping.cells import Cell, label_of
+from afl_sim.experiment.sweeping import budgets, crew, fairness, folders, report, slurm
+from afl_sim.experiment.sweeping.cells import Cell
 from afl_sim.experiment.sweeping.choosing import Outcome, listed_metric
 from afl_sim.experiment.sweeping.differences import differences
+from afl_sim.experiment.sweeping.moments import Moments
 from afl_sim.experiment.sweeping.view import View
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def run_sweep(
     center: str = "mean",
     yscale: str | None = None,
     minimize: bool | None = None,
+    retrain: bool = False,
 ) -> "pd.DataFrame":
     """Runs what is missing of each config in a folder of its own, and writes the comparison.
 
@@ -62,19 +63,21 @@ def run_sweep(
         configs: a list, in which configs that differ only in seeds are averaged. Or such lists by
             name; where one differs in more than seeds, its best setting stands for the name. That
             is chosen on `metric` or, if that is of the test set, on validation examples, which
-            are held out of every cell that has none.
+            are held out of every cell if all names are tuned.
         workdir: holds the run folders, the picture and the tables.
         against: the picture's axis: `time`, `arrivals`, `round`, `bytes`, `bytes_up` or
             `bytes_down`.
-        target: the value whose first reaching is tabled. By default, an accuracy that all reach.
+        target: the value whose first reaching is tabled. By default, one that all end above.
         slurm: runs a job array, with these parameters of submitit's `SlurmExecutor`.
         metric: the column to compare. By default the first that `model.metrics` lists, or else
             `test_accuracy`, or else `test_loss`.
-        last: a run's result is the mean of this many of its last rows.
+        last: a run's result is the mean over this many of the last common evaluations.
         band: what the picture shows of the seeds: their `range`, `deviation` or `quartiles`.
         center: the `mean` or the `median` of the seeds, in the picture, the tables and the tuning.
         yscale: of the picture: `linear` or `log`.
         minimize: whether less of `metric` is better. By default its name decides.
+        retrain: trains those cells anew whose code, settings or data have changed, and moves their
+            folders into `replaced`. Otherwise such a sweep is refused.
 
     Returns:
         A row for each cell, with its `folder`, `status`, last `round` and result.
@@ -89,10 +92,12 @@ def run_sweep(
     else:
         configs = list(configs)
         cells = [
-            Cell(n, "", c, label_of(n)) for n, c in zip(differences(configs), configs, strict=True)
+            Cell(n, "", c, is_derived=True)
+            for n, c in zip(differences(configs), configs, strict=True)
         ]
     view = View(against, target, metric, last, band, center, yscale, minimize)
-    return run_cells(cells, workdir, view, slurm)
+    errors.BOOLEAN.check(retrain=retrain)
+    return run_cells(cells, workdir, view, slurm, retrain)
 
 
 def run_cells(
@@ -100,6 +105,7 @@ def run_cells(
     workdir: tables.Path,
     view: View,
     slurm_parameters: Mapping[str, Any] | None,
+    retrain: bool,
     arguments: Sequence[str] | None = None,
 ) -> "pd.DataFrame":
     """With the `arguments` of the command, further processes may help."""
@@ -111,8 +117,11 @@ def run_cells(
         twice = next(name for name in names if names.count(name) > 1)
         raise errors.InputError(f"The sweep has the cell {twice} more than once.")
     root, reuse = Folder(workdir), Reuse(SweepCache())
-    cells, view = _settled(cells, view, root)
+    stored = folders.stored(cells, root)
+    cells, view = _settled(cells, view, stored)
+    fairness.check_names(cells, reuse)
     fairness.check_candidates(cells, view, reuse)
+    _check_budgets(cells, view, stored, reuse)
     if view.metric:
         fairness.check_metric(view.metric, cells, reuse)
     elif view.target is not None and not (model := cells[0].config.model).task and not model.loss:
@@ -126,19 +135,25 @@ def run_cells(
     with root.locked():
         calls = _calls(cells, root)
         # All are checked first, so that a sweep that is refused changes nothing.
-        todo = [(config, path) for config, path in calls if not _is_finished(config, path, reuse)]
+        finished, changed = folders.survey(calls, reuse, needs_report=view.metric is not None)
+        if changed:
+            folders.require_leave(changed, len(cells), retrain)
+            kept = {name: own for name, own in stored.items() if name not in changed}
+            _check_budgets(cells, view, kept, reuse)
+            folders.set_aside(changed, root)
+        todo = [(config, path) for config, path in calls if path not in finished]
         if array_parameters is not None and todo:
             ended = slurm.run_array(_run_cell, todo, root.path / "slurm", array_parameters)
             results = {path: result for (_, path), result in zip(todo, ended, strict=True)}
         else:
             results = _run_with_crew(calls, todo, reuse, arguments)
-        outcomes = []
+        outcomes, moments = [], Moments.common_to(cells)
         for cell, (_, path) in zip(cells, calls, strict=True):
             status, reason = results.get(path) or ("finished", Run(path).summary["reason"])
             if status != "finished":
                 _log.warning("%s: %s: %s", path.name, status, reason)
             run = None if status == "failed" else Run(path)
-            outcomes.append(Outcome(cell, path.name, status, reason, run))
+            outcomes.append(Outcome(cell, path.name, status, reason, run, moments))
         with root.writing():
             return report.write(outcomes, root.path, view)
 
@@ -147,16 +162,28 @@ def run_share(
     cells: Sequence[Cell], workdir: tables.Path, view: View, share: int, count: int
 ) -> None:
     """As a helper of another process, which holds the folder and has checked the cells."""
-    calls = _calls(_settled(cells, view, Folder(workdir))[0], Folder(workdir))
+    calls = _calls(_settled(cells, view, {})[0], Folder(workdir))
     own = itertools.chain(*_groups(calls)[share::count])
     _run_here([call for call in own if not call[1].exists()], Reuse(SweepCache()))
 
 
-def _settled(cells: Sequence[Cell], view: View, root: Folder) -> tuple[list[Cell], View]:
+def _settled(cells: Sequence[Cell], view: View, stored: fairness.Stored) -> tuple[list[Cell], View]:
     view = dataclasses.replace(view, metric=view.metric or listed_metric(cells))
-    cells = fairness.with_timed_steps(cells)
-    fairness.check_axis(cells, view.against)
-    return cells if view.tunes_on_metric else fairness.with_validation(cells, root.path), view
+    return list(cells) if view.tunes_on_metric else fairness.with_validation(cells, stored), view
+
+
+def _check_budgets(
+    cells: Sequence[Cell], view: View, stored: fairness.Stored, reuse: Reuse
+) -> None:
+    """With the defaults that each cell will really have."""
+    fairness.check_releases(cells, stored)
+    as_begun = [
+        dataclasses.replace(cell, config=with_earlier_defaults(cell.config, stored[cell.folder]))
+        if cell.folder in stored
+        else cell
+        for cell in cells
+    ]
+    budgets.check(as_begun, view.against, reuse)
 
 
 def _calls(cells: Sequence[Cell], root: Folder) -> list[_Call]:
@@ -223,16 +250,6 @@ def _side_by_side(calls: list[_Call], reuse: Reuse) -> list[side_by_side.Trained
             engines, states = [sim.engine for sim in sims], [sim.init() for sim in sims]
             return side_by_side.train(engines, states, stop.rounds, stop.time)
     return list(alone)
-
-
-def _is_finished(config: Config, path: pathlib.Path, reuse: Reuse) -> bool:
-    folder = Folder(path)
-    try:
-        stored = folder.description()
-        checkpoints.latest(folder.checkpoints)
-    except errors.InputError:
-        return False  # a damaged cell is reported as failed, and the rest go on
-    return stored is not None and runner.is_finished(config, folder, stored, reuse)
 
 
 def _run_cell(

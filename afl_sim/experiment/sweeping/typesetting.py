@@ -70,6 +70,8 @@ def _cells(
     def cell(row: dict[str, Any], column: str) -> str:
         if isinstance(value := row[column], str):
             return text(value)
+        if isinstance(value, int):
+            return f"{value:,}"
         mean, *spread = value if isinstance(value, tuple) else (value, math.nan)
         if math.isnan(mean):
             return "-"

@@ -1,0 +1,120 @@
+"""Before any cell trains: all get the same budget, in a unit of time that the user has chosen."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from afl_sim.base import errors
+from afl_sim.experiment.settings import idle
+from afl_sim.experiment.settings.build import assemble
+from afl_sim.experiment.settings.config import Config, is_given
+from afl_sim.experiment.settings.reuse import Reuse
+from afl_sim.experiment.storage.description import as_json
+from afl_sim.experiment.sweeping.cells import Cell
+from afl_sim.timing.events import UnansweredError
+
+_OF_SIZE = ("schedule.buffer_size", "schedule.policy", "schedule.deadline", "algorithm.groups")
+_OF_NO_ROUND = ("schedule.seed", "schedule.reply", "schedule.sample_size")
+
+
+def check(cells: Sequence[Cell], against: str, reuse: Reuse) -> None:
+    """One line asks for all that is missing."""
+    if against.startswith("bytes") and not all(idle.counts_bytes(cell.used) for cell in cells):
+        problem = f"is {against}, which needs count_bytes or a bandwidth in every config."
+        raise errors.ArgumentError("against", problem)
+    for path in ("stop.rounds", "stop.time"):
+        limits = [{path: getattr(cell.used.stop, path.removeprefix("stop."))} for cell in cells]
+        if _differing(limits) and not all(path in cell.varied for cell in cells):
+            raise errors.InputError(f"The cells differ in {path}. Give all of them the same stop.")
+    if against == "round":  # which is then the budget that was asked for
+        return
+    questions = [*_of_rounds(cells, against, reuse), *_of_local_work(cells, against)]
+    if questions:
+        listed = "; and in ".join(questions)
+        raise errors.InputError(f'The cells differ in {listed}. Or use `against="round"`.')
+
+
+def _differing(facts: Sequence[dict[str, Any]]) -> str | None:
+    """The first name with two values, among those facts that have it."""
+    first: dict[str, Any] = {}
+    return next((k for own in facts for k, v in own.items() if first.setdefault(k, v) != v), None)
+
+
+def _of_rounds(cells: Sequence[Cell], against: str, reuse: Reuse) -> Iterator[str]:
+    kinds = list({(cell.name, cell.tuned): cell for cell in cells}.values())
+    path = _differing([_round(cell.used, against) for cell in kinds])
+    by_rounds = [cell for cell in cells if cell.used.stop.rounds is not None]
+    if not path and against == "time" and by_rounds and any(map(_has_bandwidth, kinds)):
+        path = _differing([_transfers(cell.config, reuse) for cell in kinds])
+    if not path:
+        return
+    if cut := next((cell for cell in by_rounds if _may_end_by_rounds(cell, reuse)), None):
+        steps = ["stop.time"] * (cut.used.stop.time is None)
+        steps += ["stop.rounds=None"] * is_given(cut.config, "stop.rounds")
+        yield f"{path}, so equal rounds are no equal budget: set {' and '.join(steps)}"
+    if against == "time" and any(c.used.eval_every > 1 and not c.used.eval_interval for c in kinds):
+        yield f"{path}, so eval_every would score some less often: set eval_interval"
+
+
+def _round(used: Config, against: str) -> dict[str, Any]:
+    """The settings that decide a round's arrivals and, against time, how long it takes."""
+    values = as_json(used)
+    if against != "time":
+        return {path: values[path] for path in _OF_SIZE}
+    paths = [*_OF_SIZE, *(path for path in values if path.startswith("schedule."))]
+    unused = {*_OF_NO_ROUND, *idle.find(used)}
+    found = {k: values[k] for k in [*paths, "num_clients"] if k not in unused}
+    found["attack.speed"] = used.attack.speed if used.attack.name else 1
+    if used.schedule.latency_per_step or used.schedule.devices:
+        found |= _local_work(used)
+    return found | ({"client.batch_size": used.client.batch_size} if used.schedule.devices else {})
+
+
+def _has_bandwidth(cell: Cell) -> bool:
+    own = cell.used.schedule
+    return any(rate is not None for rate in (own.upload, own.download, own.devices))
+
+
+def _transfers(config: Config, reuse: Reuse) -> dict[str, Any]:
+    with contextlib.suppress(errors.InputError):  # the cell will report that itself
+        sim = assemble(config, reuse).simulation
+        if sim.schedule.traits.has_transfers or sim.algorithm.baseline:
+            return {"the bytes that a job sends": sim.parts.job_bytes}
+    return {}
+
+
+def _may_end_by_rounds(cell: Cell, reuse: Reuse) -> bool:
+    stop = cell.used.stop
+    if stop.time is None or stop.rounds is None:
+        return True
+    try:
+        schedule = assemble(cell.config, reuse).simulation.schedule
+        return len(schedule.statistics(stop.rounds, time=stop.time).commit_time) == stop.rounds
+    except UnansweredError:
+        return True
+    except errors.InputError:  # the cell will report that itself
+        return False
+
+
+def _of_local_work(cells: Sequence[Cell], against: str) -> Iterator[str]:
+    """More of it may come for free, or not, and that decides who wins."""
+    if against != "time" or not (path := _differing([_local_work(cell.used) for cell in cells])):
+        return
+    for own in (cell.config.schedule for cell in cells):
+        fixed = "arrivals" if own.arrivals else "delays" if own.delays is not None else None
+        if fixed and own.latency_per_step is not False:
+            choice = f"false, since schedule.{fixed} fixes the times"
+        elif own.devices is None and own.latency_per_step is None:
+            choice = "true if each step takes time, or to false if all jobs take as long"
+        else:
+            continue
+        yield f"{path}: set schedule.latency_per_step to {choice}"
+        return
+
+
+def _local_work(config: Config) -> dict[str, Any]:
+    """The settings that decide the number of steps in a job."""
+    client = config.client
+    if client.epochs is None:
+        return {"client.epochs": None, "client.steps": client.steps}
+    return {"client.epochs": client.epochs, "client.batch_size": client.batch_size}

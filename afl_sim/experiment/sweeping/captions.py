@@ -1,0 +1,80 @@
+"""What a comparison's table says of all its rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from afl_sim.experiment import plots
+from afl_sim.experiment.settings import naming, schedules
+from afl_sim.experiment.settings.config import Config
+from afl_sim.experiment.sweeping.choosing import Outcome
+from afl_sim.experiment.sweeping.view import View
+
+
+def of_results(groups: Sequence[Sequence[Outcome]], target: float | None, view: View) -> str:
+    frames = [o.metrics for group in groups for o in group if o.metrics is not None]
+    stops = {(o.config.stop.rounds, o.config.stop.time) for group in groups for o in group}
+    (rounds, time), *others = stops
+    reasons = {o.reason.split()[0] for group in groups for o in group if o.metrics is not None}
+    when = "at the end"
+    if not others and time is not None and "stop.rounds" not in reasons:
+        when = f"at time {time:g}"
+    elif not others and rounds is not None and "stop.time" not in reasons:
+        when = f"after {rounds:,} rounds"
+    if view.last > 1:
+        shortest = min(map(len, frames), default=view.last)
+        fewer = f" (a run has only {shortest})" * (shortest < view.last)
+        when = f"over the last {view.last} common evaluations{fewer}, ending {when}"
+    text = f"The {plots.words(str(view.metric))} {when}"
+    if (counts := set(map(len, groups))) != {1}:
+        figures = "mean and deviation" if view.center == "mean" else "median and quartiles"
+        text += f", as the {figures} over {min(counts) if len(counts) == 1 else 'the'} seeds"
+    return text + ("." if target is None else f". The target is {target:g}.")
+
+
+def schedule(config: Config) -> str:
+    """As in `sync, B=5, 10 steps`."""
+    own, client = config.schedule, config.client
+    count, unit = (client.epochs, "epoch") if client.epochs else (client.steps, "step")
+    size = [] if own.policy in schedules.WAITING else [f"B={own.buffer_size}"]
+    return ", ".join([naming.schedule(config), *size, f"{count} {unit}{'s' * (count != 1)}"])
+
+
+def of_what_is_common(groups: Sequence[Sequence[Outcome]], rows: list[dict[str, Any]]) -> str:
+    """Whatever neither a row's name nor a column says."""
+    configs, facts = [group[0].config for group in groups], []
+    methods = {naming.method(config) for config in configs}
+    if len(methods) == 1 and not all(min(methods) in row["name"] for row in rows):
+        facts.append(f"The method is {min(methods)}.")
+    if "schedule" not in rows[0]:
+        facts.append(f"The schedule is {schedule(configs[0])}.")
+    clocks = [config.schedule for config in configs]
+    if all(own.latency_per_step for own in clocks):
+        facts.append("A job's time follows its local steps.")
+    elif not any(own.latency_per_step or own.devices for own in clocks):
+        works = {(config.client.steps, config.client.epochs) for config in configs}
+        facts += ["A job takes as long whatever its steps."] * (len(works) > 1)
+    if "uploads" in rows[0]:
+        is_free = not any(map(_pays_for_sending, groups))
+        free = ", and are free: without a bandwidth, sending takes no time" * is_free
+        facts.append(f"Uploads count the updates that the server took{free}.")
+    return "".join(f" {fact}" for fact in facts)
+
+
+def _pays_for_sending(group: Sequence[Outcome]) -> bool:
+    own, frame = group[0].config.schedule, group[0].metrics
+    has_table = own.devices is not None and frame is not None and "bytes_up" in frame
+    return has_table or own.upload is not None or own.download is not None
+
+
+def of_tuning(outcomes: Sequence[Outcome], column: str) -> str:
+    configs = [outcome.config for outcome in outcomes]
+    fractions = sorted({config.data.validation_fraction for config in configs})
+    shares = " or ".join(f"{100 * fraction:g}%" for fraction in fractions)
+    text = f" Settings were tuned on {plots.words(column)}"
+    if column.startswith("validation_"):
+        text += f", for which {shares} of the training examples were held out of every run."
+    else:
+        text += ", with the runs that are shown."
+    if any(config.privacy.clip is not None for config in configs):
+        text += " A run's epsilon does not cover that choice."
+    return text
