@@ -32,7 +32,7 @@ class Algorithm(Record):
         aggregator: the server's rule.
         upload_bytes: the size of an update, for a compressor of your own.
         baseline: set by `local` and `centralized`, which change the schedule.
-        made_for: set by `with_defaults`: the settings of the schedule that it belongs with.
+        made_for: set by `with_defaults`: the settings that it belongs with.
 
     Examples:
         >>> from afl_sim.aggregators import median
@@ -49,7 +49,7 @@ class Algorithm(Record):
 def with_defaults(
     settings: Mapping[str, Any],
 ) -> Callable[[Callable[Arguments, Algorithm]], Callable[Arguments, Algorithm]]:
-    """Gives a method's function the schedule or the local work that belongs to it.
+    """Gives a method the schedule or the local work that belongs to it.
 
     Args:
         settings: values by their dotted names. They hold in a config that names the method, unless
@@ -62,10 +62,12 @@ def with_defaults(
         ...     return Algorithm(client, mean(divisor=1))
     """
     errors.Accepts("a dict", lambda v: isinstance(v, Mapping)).check(settings=settings)
-    paths = (path.partition(".") for path in settings)
-    made_for = tuple((k, settings[f"{own}.{k}"]) for own, _, k in paths if own == "schedule")
+    made_for = tuple(settings.items())
 
     def decorate(function: Callable[Arguments, Algorithm]) -> Callable[Arguments, Algorithm]:
+        if isinstance(rule := function, Aggregator):
+            return decorate(lambda client: Algorithm(client, rule))
+
         @functools.wraps(function)
         def make(*args: Arguments.args, **given: Arguments.kwargs) -> Algorithm:
             made = function(*args, **given)
@@ -81,7 +83,10 @@ def lacking(algorithm: Algorithm, schedule: Schedule) -> dict[str, tuple[Any, An
     """Where this schedule is known not to be the algorithm's: the value wanted, and that found."""
     found = dict.fromkeys(["mode", "policy", "max_staleness"]) | dict(schedule.traits.settings)
     found["buffer_size"] = schedule.buffer_size
-    wanted = {k: schedule.num_clients if v == "all" else v for k, v in algorithm.made_for}
+    wanted = {
+        path.removeprefix("schedule."): schedule.num_clients if value == "all" else value
+        for path, value in algorithm.made_for
+    }
     return {k: (value, found[k]) for k, value in wanted.items() if found.get(k, value) != value}
 
 

@@ -62,16 +62,16 @@ def with_two_classes(
 
     A row or group with another class crosses over, and where it can, one goes back in its place.
     """
-    test, rng = test.copy(), Stream.CLASSES.rng(seed)
-    units = np.arange(len(y)) if groups is None else groups
+    test, units = test.copy(), np.arange(len(y)) if groups is None else groups
     sizes, order = np.bincount(units), np.argsort(clients, kind="stable")
-    for rows in np.split(order, np.cumsum(np.bincount(clients))[:-1]):
+    for client, rows in enumerate(np.split(order, np.cumsum(np.bincount(clients))[:-1])):
         if fraction * len(rows) < 1.5:  # one test row cannot have two classes
             continue
-        for side in (True, True, False):  # the test side may begin empty
+        for turn, side in enumerate((True, True, False)):  # the test side may begin empty
             here, there = rows[test[rows] == side], rows[test[rows] != side]
             if len(classes := np.unique(y[here])) > 1:
                 continue
+            rng = Stream.CLASSES.rng(seed, client, turn)  # which no other client's labels move
             # A class must stay on the other side too, and a group must be this client's alone.
             others = there[~np.isin(y[there], classes)]
             for unit in rng.permutation(np.unique(units[others]))[:_UNITS_TRIED]:

@@ -61,6 +61,9 @@ def test_a_number_of_rounds_that_would_cut_one_row_short_is_refused(make, flags,
     flags = *flags, "--vary=algorithm.name=fedbuff,asgd", *TIMED
     assert "set stop.rounds=None" in refused(*flags, "--config.stop.rounds=5", module=sweep)
     assert "set eval_interval" in refused(*flags, "--config.eval_every=10", module=sweep)
+    assert "set eval_interval" in refused(*flags, "--config.stop.patience=2", module=sweep)
+    assert "set stop.time" in refused(*flags[:-2], "--config.stop.patience=2", module=sweep)
+    assert "differ in eval_interval" in refused(*flags, "--vary=eval_interval=1,2", module=sweep)
     succeeds(*flags, "--config.stop.rounds=100000", module=sweep)
     with pytest.raises(afl.InputError, match=r"differ in stop\.rounds"):
         afl.run_sweep({"mine": make(), "theirs": make(stop__rounds=2)}, tmp_path / "t")
@@ -181,7 +184,6 @@ def test_more_rows_do_not_reach_a_target_sooner(make, tmp_path):
     [
         ([{"eval_every": 1}, {"eval_every": 4}], [16, 20, 24]),
         ([{"eval_every": 2}, {"eval_every": 3}], [12, 18, 24]),
-        ([{"eval_interval": 1.0}, {"eval_interval": 4.0}, {}], [16, 20, 24]),
     ],
 )
 def test_last_is_the_same_stretch_for_every_row(settings, rounds, make, tmp_path):
@@ -218,6 +220,10 @@ def test_a_varied_setting_without_effect_is_refused(grid, flags):
 def test_rows_that_nothing_told_apart_say_so(make, tmp_path):
     afl.run_sweep([make(algorithm__name=name) for name in ("ca2fl", "fedvarp")], tmp_path / "s")
     assert table(tmp_path / "s")["notes"][1] == "the same runs as ca2fl"
+    deaf = {"deaf": lambda client: afl.algorithms.fedavg(client.replace(learning_rate=0.1))}
+    configs = [make(algorithm__methods=deaf, client__learning_rate=rate) for rate in (0.01, 1)]
+    afl.run_sweep({"mine": configs}, tmp_path / "t")
+    assert table(tmp_path / "t")["tuned"].isna().all()
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,7 @@ def test_a_named_method_brings_its_own_schedule_and_may_be_an_aggregator(tmp_pat
     def params(name, **settings):
         config = afl.Config()
         config.algorithm.methods = {"eager": eager, "even": afl.aggregators.buffered(average)}
+        config.algorithm.methods["same"] = lambda client: afl.algorithms.ringmaster(client)
         config.algorithm.name = name
         for path, value in settings.items():
             setattr(config.algorithm, path, value)
@@ -97,6 +98,7 @@ def test_a_named_method_brings_its_own_schedule_and_may_be_an_aggregator(tmp_pat
         return sim.run(sim.init(), 5)[0].params
 
     assert_close(params(None, server_learning_rate=0.5), params("asgd", server_learning_rate=0.5))
+    assert_close(params("same"), params("ringmaster"))
     assert_close(params("even"), params("fedbuff", staleness_weight="constant"))
 
 
@@ -121,6 +123,17 @@ def test_a_bad_name_or_setting_is_refused(flags, message, study):
         ({"a,b": afl.aggregators.median()}, "no comma"),
         ({"mine": lambda client: afl.aggregators.median()}, "must return an afl.Algorithm"),
         ({"mine": lambda client, gain: None}, "algorithm.gain must be set"),
+        ({"mine": average}, "buffered first"),
+        ({"mine": lambda: None}, "functions `client"),
+        ({"mine": lambda client: afl.algorithms.fedavg(client.replace(steps=50))}, "with_defaults"),
+        (
+            {"mine": afl.with_defaults({"client.stpes": 1})(afl.aggregators.median())},
+            "client.steps",
+        ),
+        (
+            {"mine": afl.with_defaults({"schedule.buffer_size": 0})(afl.aggregators.median())},
+            "not 0",
+        ),
     ],
 )
 def test_a_bad_method_is_refused(methods, message, tmp_path):
@@ -163,6 +176,8 @@ def test_a_label_shows_all_that_makes_a_bundled_method_another(tmp_path):
     ]
     afl.run_sweep(configs, tmp_path / "t")
     assert labels(tmp_path / "t") == ["area + halved", "mifa + halved"]
+    afl.run_sweep({"fedavg": small_config(tmp_path)}, tmp_path / "u")
+    assert labels(tmp_path / "u") == ["fedavg (ran plain)"]
 
 
 def test_a_setting_can_be_varied_for_one_row(tmp_path):
@@ -172,6 +187,9 @@ def test_a_setting_can_be_varied_for_one_row(tmp_path):
     assert labels(tmp_path / "s") == ["fedbuff", "fedavg, sync", "fedavg, async"]
     modes = pd.read_csv(tmp_path / "s/comparison.csv")["schedule"].tolist()
     assert modes == [f"{mode}, B=5, 3 steps" for mode in ("async", "sync", "async")]
+    assert "not used by fedavg" in refused(
+        *flags, "--config.algorithm.staleness_decay=1", module=sweep
+    )
     assert "Did you mean 'fedavg'?" in refused(*flags, "--vary=fedagv:client.steps=1", module=sweep)
 
 

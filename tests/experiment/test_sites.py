@@ -39,6 +39,13 @@ def test_a_split_keeps_both_classes_on_both_sides_of_each_site(per_patient, tmp_
     assert lacking > 5
 
 
+def test_one_sites_labels_do_not_move_anothers_rows(tmp_path):
+    for seed in range(8):
+        files = (write_sites(tmp_path / f"{n}.csv", {"a": n, "b": 2, "c": 2}) for n in (2, 15))
+        first, second = (afl.data.read(file, seed=seed) for file in files)
+        assert np.array_equal(*(own.train["x"][own.clients > 0] for own in (first, second)))
+
+
 @pytest.mark.slow
 def test_a_site_shows_the_seeds_that_have_an_auc(tmp_path, figures):
     file = write_sites(tmp_path / "t.csv", {"a": 1, "b": 10, "c": 15, "d": 20})

@@ -111,7 +111,7 @@ def test_tuning_chooses_on_validation_data_and_says_so(study, tmp_path, caplog):
         losses = [own["test_loss"] for own in rows(folder / "extra.gain=1,seed=0")]
         assert row["test_loss"] == pytest.approx(np.mean(losses[-3:]))
         assert f"tuned on validation loss, for which {share} of the training examples" in output
-        assert "extra.gain for plain + custom algorithm.transform, 1, is the largest" in caplog.text
+        assert "extra.gain for plain + algorithm.transform, 1, is the largest" in caplog.text
 
 
 def test_a_best_value_inside_its_grid_gets_no_warning(tmp_path, caplog):

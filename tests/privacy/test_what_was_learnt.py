@@ -7,6 +7,7 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_same_bits, blobs, refused, small_config, steps
 from test_accounting import asynchronous, simulation
@@ -66,6 +67,33 @@ def test_the_rows_decide_and_not_the_names_of_files(make, tmp_path):
         with pytest.raises(afl.InputError, match=r"not at hand.*set privacy\.public_initial"):
             start(unknown, slice(120, 240))
         start(unknown, slice(120, 240), privacy__public_initial=True)
+
+
+@pytest.mark.slow
+def test_a_source_is_found_out_through_other_columns_and_other_files(make, tmp_path):
+    def table(name, frame):
+        frame.to_csv(tmp_path / name, index=False)
+        return str(tmp_path / name)
+
+    def start(name, frame, source_settings=(), after=lambda: None, **settings):
+        config = make(data__path=table(f"{name}.csv", frame), **dict(source_settings))
+        source = str(afl.run_experiment(config, tmp_path / name).path)
+        after()
+        afl.build(make(data__path=private, model__initial=source, **PRIVATE, **settings))
+
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(
+        {"a": rng.normal(size=100), "b": rng.normal(size=100), "label": [0, 1] * 50}
+    )
+    private = table("private.csv", rows)
+    with pytest.raises(afl.InputError, match="has learnt 80 of these 80"):
+        start("wide", rows.assign(z=rng.random(100)), {"data__ignore_columns": "z"})
+    with pytest.raises(afl.InputError, match="not at hand"):
+        start("replaced", rows, after=lambda: table("replaced.csv", rows.assign(a=-rows["a"])))
+    with pytest.raises(afl.InputError, match=r"data\.reference would make epsilon false"):
+        start("part", rows[:70], data__reference=str(tmp_path / "part.csv"))
+    private = table("private.csv", 1 * (rows > 0))  # whose four kinds of rows anyone may have
+    start("coarse", 1 * (-rows < 0)[::-1], privacy__public_initial=True)
 
 
 def test_given_parameters_must_be_declared_public():

@@ -231,13 +231,21 @@ def _algorithm(whole: Config, client: Client) -> Algorithm:
             raise errors.ArgumentError(path, problem)
         if name in known and value is None:
             if known[name].default is inspect.Parameter.empty:
-                raise errors.ArgumentError(path, f"must be set, as {whose} has no default for it.")
+                problem = f"must be set, as {whose} has no default for it."
+                hint = " A function of the buffer goes into afl.aggregators.buffered first."
+                raise errors.ArgumentError(path, problem + hint * (name == "arrivals"))
             setattr(config, name, known[name].default)
     make = methods.find(config.name, config.methods)
     algorithm = make(client, **{name: getattr(config, name) for name in known})
     if not isinstance(algorithm, Algorithm):
         problem = f"{config.name} must return an afl.Algorithm(client, aggregator)"
         raise errors.InputError(f"algorithm.methods: {problem}, not {type(algorithm).__name__}.")
+    for name in ("steps", "epochs", "batch_size"):
+        if (value := getattr(algorithm.client, name)) != getattr(client, name):
+            raise errors.InputError(
+                f"{config.name} sets client.{name} itself, unseen by the settings and by a sweep. "
+                f'Leave it, and write @afl.with_defaults({{"client.{name}": {value}}}).'
+            )
     rule = config.aggregator or algorithm.aggregator
     if config.error_feedback:
         algorithm = algorithm.replace(client=error_feedback(algorithm.client, config.transform))

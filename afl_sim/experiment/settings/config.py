@@ -728,7 +728,13 @@ def with_brought(config: Config) -> Config:
     if named:  # a run knows of no method but its own, so that it outlasts edits to the others
         name = config.algorithm.name = name or next(iter(named))
         config.algorithm.methods = {name: named[name]} if name in named else None
-    own = brought_by_algorithm(config)
+    own, known = brought_by_algorithm(config), accepted(config) if named else {}
+    for path, value in own.items() if named else ():
+        if path not in known:
+            raise errors.InputError(
+                f"with_defaults names no setting {path}.{errors.suggestion(path, known)}"
+            )
+        known[path].check(**{path: value})
     overridden = {path for _, paths in _unused(config) for path in paths.split()}
     overridden |= {path for path in own if is_given(config, path)}
     if config.schedule.sample_size is not None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.data import Dataset, layouts, mapped, preprocessing
+from afl_sim.data import Dataset, copies, layouts, mapped, preprocessing
 from afl_sim.data.dataset import Batch, Notes
 from afl_sim.experiment.settings.config import Config
 from afl_sim.models import ends
@@ -175,6 +175,5 @@ def choose_scaling(
 
 
 def _is_the_data(x: np.ndarray, dataset: Dataset) -> bool:
-    train, test = dataset.train["x"], dataset.test["x"]
-    same_size = len(x) in (len(train), len(train) + len(test))
-    return same_size and not set(map(bytes, mapped.sample(train))).difference(map(bytes, x))
+    ours = copies.fingerprints(mapped.sample(x))
+    return copies.are_mostly_among(ours, set(copies.fingerprints(dataset.train["x"])))

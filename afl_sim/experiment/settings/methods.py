@@ -1,5 +1,6 @@
 """The bundled algorithms and the users' own, which a config finds by their names alike."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from afl_sim import algorithms
 from afl_sim.aggregators import Aggregator
 from afl_sim.base import errors
 from afl_sim.base.declarations import Setting, declared
+from afl_sim.clients import Client
 from afl_sim.experiment.settings import extras
 
 OF_EVERY_ALGORITHM = (
@@ -24,7 +26,8 @@ OF_EVERY_ALGORITHM = (
 def _is_entry(name: Any, method: Any) -> bool:
     is_free = name not in algorithms.__all__ and str(name).lower() not in ("none", "null")
     is_name = isinstance(name, str) and re.fullmatch(r"[^,:=\s]([^,:=]*[^,:=\s])?", name)
-    return bool(is_name and is_free and (callable(method) or isinstance(method, Aggregator)))
+    takes_client = callable(method) and inspect.signature(method).parameters
+    return bool(is_name and is_free and (takes_client or isinstance(method, Aggregator)))
 
 
 METHODS = errors.Accepts(
@@ -46,9 +49,12 @@ def find(name: str | None, methods: Any) -> Callable[..., algorithms.Algorithm]:
 
 
 def defaults(name: str | None, methods: Any) -> dict[str, Any]:
-    """Those that `with_defaults` gave it for other sections."""
+    """Those that `with_defaults` gave to it, or to the bundled method that it is built on."""
     function = find(name, methods)
-    return getattr(getattr(function, "func", function), "defaults", {})
+    if name in of_user(methods) and not hasattr(function, "defaults"):
+        with contextlib.suppress(Exception):  # its faults show when it is built
+            return dict(function(Client()).made_for)
+    return getattr(function, "defaults", {})
 
 
 def settings(name: str | None, methods: Any) -> dict[str, Setting]:

@@ -17,12 +17,12 @@ def method(config: Config) -> str:
         shown = (f"{path.partition('.')[2]}={value}" for path, (value, _) in changed.items())
         name += f" ({'; '.join(shown)})"
     parts = [_function(values[path], path) for path in _CHANGE_A_METHOD if values[path]]
-    return " + ".join([name, *parts])
+    return " + ".join([name, *parts, *["error feedback"] * config.algorithm.error_feedback])
 
 
 def _function(function: Any, path: str) -> str:
     name = getattr(function, "__name__", "")
-    return name if name.isidentifier() else f"custom {path}"
+    return name if name.isidentifier() else path
 
 
 def departures(config: Config) -> dict[str, tuple[Any, Any]]:

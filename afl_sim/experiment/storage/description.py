@@ -20,6 +20,7 @@ from afl_sim.data import Data
 from afl_sim.data.mapped import Mapped, contiguous
 from afl_sim.drivers.machines import count_cores
 from afl_sim.experiment.checkpointing.checkpoints import FORMAT_VERSION
+from afl_sim.experiment.settings import provenance
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.settings.config import (
     Config,
@@ -76,6 +77,7 @@ def describe(built: Built, given: Config, stored: Description | None) -> Descrip
                 contents[path] = hashlib.file_digest(file, "sha256").hexdigest()
     if built.dataset.reference and "data.reference" not in contents:  # a folder
         contents["data.reference"] = _digest(*map(contiguous, built.dataset.reference.values()))
+    source = built.config.data.path
     versions = {"afl_sim": afl_sim.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _PACKAGES}
     objects = [path for path, value in values.items() if isinstance(value, dict)]
@@ -93,6 +95,7 @@ def describe(built: Built, given: Config, stored: Description | None) -> Descrip
         "earlier_defaults": (stored or {}).get("earlier_defaults", {}),
         "noise_multiplier": built.simulation.privacy and built.simulation.privacy.noise_multiplier,
         "contents": contents,
+        "data_stamp": provenance.stamp(source) if source and "data" in contents else None,
         "frozen": weights.digests(built.simulation.parts.training.task.frozen),
         "computations": computations.digest_all(built.simulation, objects, earlier),
         "report_source": _source_of(built.config.report),

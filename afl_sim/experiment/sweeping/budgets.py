@@ -1,6 +1,7 @@
 """Before any cell trains: all get the same budget, in a unit of time that the user has chosen."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ def check(cells: Sequence[Cell], against: str, reuse: Reuse) -> None:
         limits = [{path: getattr(cell.used.stop, path.removeprefix("stop."))} for cell in cells]
         if _differing(limits) and not all(path in cell.varied for cell in cells):
             raise errors.InputError(f"The cells differ in {path}. Give all of them the same stop.")
+    if _differing([{"eval_interval": cell.used.eval_interval} for cell in cells]):
+        raise errors.InputError("The cells differ in eval_interval. Give all of them the same.")
     if against == "round":  # which is then the budget that was asked for
         return
     questions = [*_of_rounds(cells, against, reuse), *_of_local_work(cells, against)]
@@ -48,12 +51,17 @@ def _of_rounds(cells: Sequence[Cell], against: str, reuse: Reuse) -> Iterator[st
         path = _differing([_transfers(cell.config, reuse) for cell in kinds])
     if not path:
         return
-    if cut := next((cell for cell in by_rounds if _may_end_by_rounds(cell, reuse)), None):
+    patient = (c for c in cells if c.used.stop.patience and c.used.stop.time is None)
+    cut_short = (cell for cell in by_rounds if _may_end_by_rounds(cell, reuse))
+    if cut := next(itertools.chain(patient, cut_short), None):
         steps = ["stop.time"] * (cut.used.stop.time is None)
         steps += ["stop.rounds=None"] * is_given(cut.config, "stop.rounds")
         yield f"{path}, so equal rounds are no equal budget: set {' and '.join(steps)}"
-    if against == "time" and any(c.used.eval_every > 1 and not c.used.eval_interval for c in kinds):
-        yield f"{path}, so eval_every would score some less often: set eval_interval"
+    for own in (cell.used for cell in kinds if not cell.used.eval_interval):
+        if own.stop.patience or (own.eval_every > 1 and against == "time"):
+            setting = "stop.patience" if own.stop.patience else "eval_every"
+            yield f"{path}, so {setting} would count unequal rounds: set eval_interval"
+            break
 
 
 def _round(used: Config, against: str) -> dict[str, Any]:

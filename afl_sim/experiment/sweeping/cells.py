@@ -5,6 +5,7 @@ import functools
 import hashlib
 import re
 
+from afl_sim import algorithms
 from afl_sim.experiment.settings import naming
 from afl_sim.experiment.settings.config import Config, resolved
 
@@ -33,7 +34,7 @@ class Cell:
         if self.name in ("", self.used.algorithm.name):
             return method
         if not self.is_derived:
-            return self.name
+            return f"{self.name} (ran {method})" if self.name in algorithms.__all__ else self.name
         parts = self.name.split(", ")
         titled = (
             f"algorithm.name={method}" if own.startswith(_OF_METHOD) else own for own in parts

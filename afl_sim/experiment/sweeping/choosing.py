@@ -107,9 +107,16 @@ def best(candidates: Sequence[list[Outcome]], column: str, sign: int, view: View
 
 
 def is_ranked(candidates: Sequence[list[Outcome]], column: str, last: int) -> bool:
-    """Whether anything speaks for one of them. At version 0, all are the same."""
-    sound = (group for group in candidates if curves(group, column, last))
-    return any(outcome.has_trained for group in sound for outcome in group)
+    """Whether anything speaks for one. At version 0, or by an unused setting, all are equal."""
+    sound = [group for group in candidates if curves(group, column, last)]
+    are_equal = len(sound) == len(candidates) > 1 and len(set(map(identity, sound))) == 1
+    return not are_equal and any(outcome.has_trained for group in sound for outcome in group)
+
+
+def identity(group: Sequence[Outcome]) -> tuple[int, ...]:
+    """Equal for runs with the same bytes in all their rows."""
+    files = [o.run.path / "metrics.jsonl" for o in group if o.run and o.has_trained]
+    return tuple(hash(file.read_bytes()) for file in files)
 
 
 def at_edges(candidates: Sequence[list[Outcome]], chosen: list[Outcome]) -> list[str]:

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from afl_sim.base import errors
 from afl_sim.core.columns import ROUND_COLUMNS
-from afl_sim.experiment.settings import idle
+from afl_sim.experiment.settings import idle, methods
 from afl_sim.experiment.settings.build import assemble
-from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone
+from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone, settings
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import Description, is_open
 from afl_sim.experiment.storage.migrations import stored_settings
@@ -33,6 +33,14 @@ def check_names(cells: Sequence[Cell], reuse: Reuse) -> None:
                 f"algorithm.aggregator would replace the rule of {cell.used.algorithm.name} too. "
                 'Give yours a name in its place: config.algorithm.methods = {"mine": rule}.'
             )
+    for cell in (cell for cell in kinds if "algorithm.name" in cell.varied):
+        own = cell.used.algorithm
+        takes = {*methods.OF_EVERY_ALGORITHM, *methods.settings(own.name, own.methods)}
+        for path, value in settings(cell.config).items():
+            if value is not None and path.removeprefix("algorithm.") not in (path, *takes):
+                raise errors.ArgumentError(
+                    path, f"is not used by {own.name}. Give it only to the rows that have it."
+                )
     causes: dict[str, list[idle.Idle | None]] = {}
     for cell in kinds:
         paths, used = {*cell.varied, *settings_in(cell.tuned)}, cell.used
@@ -41,10 +49,10 @@ def check_names(cells: Sequence[Cell], reuse: Reuse) -> None:
                 used = assemble(cell.config, reuse).config
         for path in sorted(paths):
             causes.setdefault(path, []).append(idle.find(used).get(path))
-    for path, own in causes.items():
-        if own[0] and all(own):
+    for path, found in causes.items():
+        if found[0] and all(found):
             raise errors.InputError(
-                f"The cells differ in {path}, which has no effect {own[0].where}."
+                f"The cells differ in {path}, which has no effect {found[0].where}."
             )
 
 

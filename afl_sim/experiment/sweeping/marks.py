@@ -9,7 +9,7 @@ from afl_sim.experiment.settings.config import Config, settings
 from afl_sim.experiment.settings.datasets import DRAWN, pretrained_source
 from afl_sim.experiment.storage.description import as_json, is_open
 from afl_sim.experiment.storage.results import Run
-from afl_sim.experiment.sweeping.choosing import Outcome
+from afl_sim.experiment.sweeping.choosing import Outcome, identity
 
 _OF_EXAMPLES = (
     "data.name data.path data.label_column data.text_column "
@@ -91,8 +91,7 @@ def _twins(groups: Sequence[Sequence[Outcome]]) -> Iterator[str | None]:
     """An earlier row with the same bytes in all rows of metrics: what differs had no effect."""
     seen: dict[tuple[int, ...], str] = {}
     for group in groups:
-        files = [o.run.path / "metrics.jsonl" for o in group if o.run and o.has_trained]
-        key = tuple(hash(file.read_bytes()) for file in files)
+        key = identity(group)
         yield seen.get(key) if key else None
         seen.setdefault(key, group[0].cell.shown)
 

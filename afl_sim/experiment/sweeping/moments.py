@@ -20,19 +20,19 @@ _SHARES = np.append(0, 0.98 ** np.arange(700)[::-1])
 
 class Moments(NamedTuple):
     every: int  # the rounds that every cell evaluates
-    interval: float  # the longest `eval_interval`, or 0
+    interval: float  # the `eval_interval` of all, or 0
 
     @classmethod
     def common_to(cls, cells: Sequence[Cell]) -> "Moments":
-        every = math.lcm(*(cell.used.eval_every for cell in cells if not cell.used.eval_interval))
-        return cls(every, max(cell.used.eval_interval or 0 for cell in cells))
+        every = math.lcm(*(cell.used.eval_every for cell in cells))
+        return cls(every, cells[0].used.eval_interval or 0)
 
     def rows(self, run: Run) -> Any:
         """Of a finished run. At a time, that is the row of the model which the server then held."""
         import pandas as pd
 
         frame, limit = run.metrics, run.config.stop.time
-        if not run.config.eval_interval:
+        if not self.interval:
             is_common = [own % self.every == 0 for own in frame["round"].tolist()[:-1]]
             frame = frame[[*is_common, True]]
         had_all_time = not run.summary["reason"].startswith(("stop.rounds", "stop.accuracy"))

@@ -90,12 +90,12 @@ def differences(
                 if (b := baseline[client].get(seeds)) and a.examples == b.examples
                 if math.isfinite(a.value - b.value)
             ]
-            if pairs:
+            if client in own:
                 mean, margin = _interval(pairs, is_share=direction(metric) > 0)
                 yield {
                     **{"client": client, "name": label, "minus": first, "difference": mean},
                     **{"low": mean - margin, "high": mean + margin, "seeds": len(pairs)},
-                    "test_rows": round(np.mean([a.examples for a, _ in pairs])),
+                    "test_rows": round(np.mean([a.examples for a in own[client].values()])),
                 }
 
 
@@ -106,6 +106,8 @@ def _interval(pairs: list[tuple[Score, Score]], is_share: bool) -> tuple[float, 
     """
     from scipy.stats import t
 
+    if not pairs:
+        return math.nan, math.nan
     values, squares = np.array([a.value - b.value for a, b in pairs]), []
     for a, b in pairs:
         if a.jackknife is not None and b.jackknife is not None and (n := len(a.jackknife)) > 1:
@@ -142,7 +144,8 @@ def picture(found: list[dict[str, Any]], labels: list[str], metric: str) -> "Fig
             axis.errorbar(x, y, xerr=margins, fmt=marker, color=f"C{index}", capsize=2, ms=5)
         )
     axis.axvline(0, color="black", linewidth=0.8)
-    ticks = [f"{client}\n{sizes[client]:,} test rows" for client in clients]
+    scored = {row["client"] for row in found if row["seeds"]}
+    ticks = [f"{k}\n{sizes[k]:,} test rows" + ", no value" * (k not in scored) for k in clients]
     axis.set_yticks(range(len(clients)), ticks, parse_math=False, size=9)
     axis.set_ylim(len(clients) - 0.5, -0.5)
     text = f"{plots.words(metric)} minus that of {found[0]['minus']}, with a 95% interval"
