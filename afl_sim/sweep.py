@@ -8,6 +8,7 @@ Running it again finishes what is missing. docs/sweeps.md has more.
 """
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,8 @@ def _command(argv: Sequence[str], started: float) -> int:
     values, overrides = cli.parse(_FLAGS, argv, __doc__)
     if not values.workdir:
         raise errors.InputError("A sweep needs --workdir=DIR.")
+    # Or the first process would take three quarters of a GPU that its helpers share.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     view = View(**{field.name: getattr(values, field.name) for field in dataclasses.fields(View)})
     cells = grids.make_cells(values.config, overrides, values.vary, values.tune)
     if values.share:

@@ -134,5 +134,6 @@ class Server:
     def losses(self, jobs):
         return np.array([job.loss for job in jobs])
 
-    def probe(self, clients):
+    def probe(self, clients, power=1):
+        """A client's examples are all alike, so every mean of their losses is the same."""
         return np.array([self.loss(client, self.x) for client in clients])

@@ -59,7 +59,11 @@ def asgd(w, rate, means):
 
 
 def delay_adaptive(w, rate, means):
-    return _at_every_arrival(w, lambda i, g, t: rate * g * min(1, w.n / max(t, 1)))
+    w.start_all()
+    while True:
+        i, g, t = w.next()
+        w.start(i)
+        yield w.step(-rate * g * min(1, w.n / max(t, 1)))
 
 
 def dc_asgd(w, rate, means, compensation):

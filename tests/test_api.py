@@ -115,6 +115,7 @@ def test_experiments_use_no_private_attribute_of_the_core():
     allowed = {
         "_file",
         "_neighbours",
+        "_redraw",
         "_of_methods",
         "_replace",
         "_asdict",

@@ -30,12 +30,13 @@ def asgd(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm
     return Algorithm(client, _sum(server_learning_rate))
 
 
-@with_defaults(AT_EVERY_ARRIVAL)
+@with_defaults(AT_EVERY_ARRIVAL | {"schedule.reply": "before"})
 @checked
 def delay_adaptive(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algorithm:
     """x += eta * delta * N / max(N, t) (Mishchenko et al. 2022, arXiv 2206.07638).
 
-    This is the step of the paper's experiments. Its theorems cap the step by other constants.
+    This is the step of the paper's experiments, in whose code a worker gets x before its gradient
+    is applied. The paper's algorithm replies after, and its theorems cap the step otherwise.
     """
 
     def weight(count: jax.Array, arrival: Arrival) -> jax.Array:

@@ -69,8 +69,15 @@ def text(column: Any, *, required: bool = False) -> np.ndarray:
 
 
 def names(column: Any, *, required: bool = False) -> np.ndarray:
+    """A tab or another odd space in a cell makes no new name."""
     distinct, codes = factorize(text(column, required=required))
-    return np.array(list(map(whole, distinct)), object)[codes]
+    known = set(distinct)
+    bare = [re.sub(r"[\t\n\u200b\ufeff]", "", name) for name in distinct]
+    spaced = [re.sub(r"\s*[^\S ]\s*", " ", name) for name in distinct]
+    plain = [
+        next(filter(known.__contains__, own)) for own in zip(bare, spaced, distinct, strict=True)
+    ]
+    return np.array(list(map(whole, plain)), object)[codes]
 
 
 def whole(name: str) -> str:

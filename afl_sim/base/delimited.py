@@ -22,6 +22,7 @@ class Request(NamedTuple):
     verbatim: bool = False
     column_names: Sequence[str] | None = None
     encoding: str = "utf-8"
+    sheet: str | int | None = None
 
 
 class _Layout(NamedTuple):

@@ -86,8 +86,8 @@ def _is_number(value: Any) -> bool:
     return real and -1e300 < value < 1e300
 
 
-def suggestion(typed: object, names: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(typed).lower(), list(names), n=1)
+def suggestion(typed: object, names: Iterable[str], likeness: float = 0.75) -> str:
+    close = difflib.get_close_matches(str(typed).lower(), list(names), n=1, cutoff=likeness)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

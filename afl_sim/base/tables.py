@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from afl_sim.base import cells, delimited, errors
+from afl_sim.base import cells, delimited, errors, json_tables, workbooks
 from afl_sim.base.delimited import Request
 
 Path = os.PathLike[str] | str
@@ -44,12 +44,14 @@ def read(source: Any, required: Sequence[str], request: Request | None = None) -
         frames = [
             own.dropna(how="all") if own.iloc[:, 0].hasnans else own for own in frames if own.size
         ]
-    frames = [_named(frame, required, request.wanted) for frame in frames if len(frame)]
+    notes: list[str] = []
+    frames = [_named(frame, required, request.wanted, notes) for frame in frames if len(frame)]
     if not frames:
         name = source[0].parent if isinstance(source, list) else source
         raise errors.InputError(f"{name!s:.200}: needs a header and at least one row below it.")
     table = pd.concat(frames) if frames[1:] else frames[0]
     table = table if isinstance(source, pd.DataFrame) else _without_summaries(table)
+    table.attrs["notes"] = [*notes[:3], *table.attrs.get("notes", ())]
     table.attrs["partial"] = {
         name: f"{frames[0].index[0][0]} and {frame.index[0][0]}"
         for frame in frames[1:]
@@ -59,8 +61,6 @@ def read(source: Any, required: Sequence[str], request: Request | None = None) -
 
 
 def _read_files(paths: list[pathlib.Path], request: Request) -> list[Any]:
-    import pandas as pd
-
     frames, texts, sparse = [], list[Any](), list[Any]()
     errors.check_size(paths[0].parent, 4 * sum(p.stat().st_size for p in paths if p.exists()))
     for path in paths:
@@ -69,15 +69,9 @@ def _read_files(paths: list[pathlib.Path], request: Request) -> list[Any]:
             if kind == "parquet":
                 frames.append(_read_parquet(path))
             elif kind == "xlsx":
-                sheet = pd.read_excel(path, header=None, dtype=object, keep_default_na=False)
-                texts.append((path, sheet.to_csv(header=False, index=False).encode()))
+                texts.append((path, workbooks.as_csv(path, request)))
             elif kind == "json":
-                content = _content(path, request.encoding).strip()
-                lines = bool(re.match(rb"\{.*\}\s*(\n|$)", content))
-                options = {"dtype": False, "convert_dates": False, "precise_float": True}
-                found = pd.read_json(io.BytesIO(content), lines=lines, **options)
-                if any(isinstance(cell, dict) for cell in found.iloc[:1].to_numpy().ravel()):
-                    found = pd.json_normalize(found.to_dict("records"))
+                found = json_tables.read(_content(path, request.encoding), request.wanted)
                 frames.append(_numbered(found, path))
             else:
                 content = _content(path, request.encoding)
@@ -114,7 +108,11 @@ def _read_parquet(path: pathlib.Path) -> Any:
     with pyarrow.parquet.ParquetFile(path) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         errors.check_size(path, sum(group.total_byte_size for group in groups))
-        return _numbered(file.read().to_pandas(), path)
+        frame = (table := file.read()).to_pandas()
+    for name in frame.select_dtypes(float):
+        if frame[name].abs().max() >= json_tables.EXACT:  # whole numbers beside a null, as ids
+            frame[name] = table[str(name)].to_pandas(integer_object_nulls=True).to_numpy()
+    return _numbered(frame, path)
 
 
 def _read_sparse(files: list[tuple[pathlib.Path, bytes]], request: Request) -> list[Any]:
@@ -136,6 +134,8 @@ def _read_sparse(files: list[tuple[pathlib.Path, bytes]], request: Request) -> l
 
 def _numbered(frame: Any, source: object) -> Any:
     frame = frame.reset_index(drop=not any(frame.index.names))
+    for name in frame.select_dtypes("timedelta"):
+        frame[name] = frame[name].dt.total_seconds()
     return frame.set_axis(cells.places([source], [1], [len(frame)]))
 
 
@@ -148,15 +148,25 @@ def require(path: object, given: Sequence[str], required: Sequence[str]) -> None
         raise errors.InputError(f"{path}: no column {absent[0]!r} among {shown!r:.120}.{hint}")
 
 
-def _named(frame: Any, required: Sequence[str], wanted: Collection[str]) -> Any:
-    """A column without a name goes if it is empty. In front, it is called `unnamed: 0`."""
+def _named(frame: Any, required: Sequence[str], wanted: Collection[str], notes: list[str]) -> Any:
+    """A column without a name goes if it is empty or beside a sheet's table.
+
+    In front, it is called `unnamed: 0`."""
     path, given = frame.index[0][0], [cells.tidy(str(name)).lower() for name in frame.columns]
     require(path, given, required)
-    names: dict[str, int] = {}
+    names, has_strays = dict[str, int](), False
     for place, name in enumerate(given):
         if name in names and name in wanted:
             raise errors.InputError(f"{path}: more than one column is named {name!r}.")
         if not name and not (filled := frame.iloc[:, place].notna()).any():
+            continue
+        if not name and any(given[:place]) and kind_of(pathlib.Path(path)) == "xlsx":
+            if 2 * filled.sum() > len(filled):
+                raise errors.InputError(f"{path}: column {place + 1} has values, but no name.")
+            notes.append(
+                f"{path}: {filled.sum():,} cells in the unnamed column {place + 1} were left out."
+            )
+            has_strays = True
             continue
         if not name and any(given[:place]):
             raise errors.InputError(
@@ -165,7 +175,8 @@ def _named(frame: Any, required: Sequence[str], wanted: Collection[str]) -> Any:
             )
         name = name or f"unnamed: {place}"
         names[f"{name} ({given[:place].count(name) + 1})" if name in names else name] = place
-    return frame.iloc[:, list(names.values())].set_axis(list(names), axis=1)
+    frame = frame.iloc[:, list(names.values())].set_axis(list(names), axis=1)
+    return frame.dropna(how="all") if has_strays else frame
 
 
 def _without_summaries(table: Any) -> Any:

@@ -10,7 +10,7 @@ from afl_sim.base.records import Tree, to_host
 from afl_sim.base.tracing import traced
 from afl_sim.clients.job import Training
 from afl_sim.data.dataset import Batch
-from afl_sim.models import broadcasts
+from afl_sim.models import broadcasts, filler
 from afl_sim.models.task import REAL, example_losses, example_metrics
 
 
@@ -52,8 +52,4 @@ def _check_short_batches(training: Training, model: tuple[Tree, Tree]) -> None:
     )
     pairs = zip(*(map(to_host, jax.tree.leaves(own)) for own in (first, second)), strict=True)
     if not all(np.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in pairs):
-        raise errors.InputError(
-            "With client.epochs, a short last batch is filled with repeats, and this model or loss "
-            "mixes a batch's examples, as a sown mean does. Only Flax's BatchNorm can leave the "
-            "repeats out. Use client.steps."
-        )
+        raise errors.InputError(filler.LEAKS)

@@ -177,12 +177,14 @@ class Evaluator:
         filled = np.resize(rows, (math.ceil(len(rows) / size), size))
         return [EvalBatch(_PROBE, own, None) for own in filled]
 
-    def combine_probe(self, clients: list[int], scores: list[Scores]) -> np.ndarray:
+    def combine_probe(self, clients: list[int], scores: list[Scores], power: float) -> np.ndarray:
         places = np.repeat(np.arange(len(clients)), self.data.sizes[clients])
         scores = jax.device_get(scores)
         values = {k: np.concatenate([s[k] for s in scores])[: len(places)] for k in scores[0]}
         weights = values.get(WEIGHTS, np.ones(len(places)))
-        return _by_group(places, weights, {"loss": values["loss"]})[0]["loss"]
+        return _by_group(places, weights, {"loss": values["loss"] ** power})[0]["loss"] ** (
+            1 / power
+        )
 
     def _set(self, name: str) -> Batch:
         if name == _PROBE:

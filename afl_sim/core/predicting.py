@@ -13,10 +13,17 @@ from afl_sim.models.task import frozen_argument
 def predictor(
     training: Training, initial: tuple[Tree, Tree], trained: Any, kept: Kept | None
 ) -> Predictor:
+    if (task := training.task).module is None:
+        raise errors.InputError("A predictor needs a Flax model, or a task with `module`.")
+    module = task.module(*model(training, initial, trained, kept), *frozen_argument(task))
+    return Predictor(module, training.data, task.postprocess)
+
+
+def model(
+    training: Training, initial: tuple[Tree, Tree], trained: Any, kept: Kept | None
+) -> tuple[Tree, Tree]:
     """`trained` has `params` and `stats` like the `initial` ones. `kept` makes it a client's."""
     task, client = training.task, training.client
-    if task.module is None:
-        raise errors.InputError("A predictor needs a Flax model, or a task with `module`.")
     arrays = weights.by_name(trained.params, trained.stats)
     weights.check_frozen(getattr(trained, "frozen", {}), task.frozen or {}, "The trained model")
     if missing := weights.by_name(*initial).keys() - arrays.keys():
@@ -25,8 +32,7 @@ def predictor(
     if kept:
         params = client.personal(params, kept.state) if client.personal else params
         stats = kept.stats if client.keeps_stats else stats
-    module = task.module(params, stats, *frozen_argument(task))
-    return Predictor(module, training.data, task.postprocess)
+    return params, stats
 
 
 def require_shared_model(client: Any) -> None:

@@ -22,3 +22,9 @@ def are_mostly_among(ours: Sequence[int], theirs: Container[int]) -> bool:
     """Beyond chance: rows of a few categories would also repeat among themselves."""
     distinct = set(ours)
     return 2 * sum(own in theirs for own in distinct) > len(ours)
+
+
+def groups(x: Any) -> np.ndarray | None:
+    """A number for each distinct example, if any are equal."""
+    codes = np.unique(fingerprints(x), return_inverse=True)[1]
+    return codes if codes.max() + 1 < len(codes) else None

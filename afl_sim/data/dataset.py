@@ -38,6 +38,7 @@ class Dataset:
         times: of the training examples, if the latest are to be held out.
         encoding: how a table's rows became `x`, as plain data.
         reference: the examples of `data.reference`, encoded likewise.
+        is_split_drawn: whether the files gave no test examples of their own.
     """
 
     train: Batch
@@ -55,6 +56,7 @@ class Dataset:
     times: np.ndarray | None = None
     encoding: dict[str, Any] | None = None
     reference: Batch | None = None
+    is_split_drawn: bool = False
 
 
 @dataclasses.dataclass
@@ -77,6 +79,8 @@ def naming(source: object) -> Iterator[None]:
     """Puts the file's name before a complaint about its arrays."""
     try:
         yield
+    except errors.ArgumentError:
+        raise
     except errors.InputError as error:
         raise errors.InputError(f"{source}: {error}") from None
 

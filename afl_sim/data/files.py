@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import errors, tables
-from afl_sim.data import client_files, folders
-from afl_sim.data.dataset import Dataset, check_splits, naming
+from afl_sim.data import client_files, folders, splits
+from afl_sim.data.dataset import Dataset, Notes, check_splits, naming
 from afl_sim.data.idx_files import read_idx_folder
 from afl_sim.data.npz_files import read_npz
 from afl_sim.data.options import Options
@@ -23,8 +23,8 @@ def read(path: tables.Path, **options: Any) -> Dataset:
             with `seed` for the split. `tokenize` is `texts -> lists of ids`, in place of
             characters. `numeric_labels=True` keeps labels that are numbers as they are, for
             regression. With False, an `.npz` may also spell its classes as -1 and 1, as one-hot
-            rows, or in the shape (n, 1). `default_image_size` is `() -> image_size`, and is
-            called for images only.
+            rows, or in the shape (n, 1). Without an `image_size`, `prepare_image` takes each
+            of PIL's images in RGB, and gives its bytes in the shape (height, width, 3).
     """
     own, path = Options(**options), pathlib.Path(path).expanduser()
     if not path.exists():
@@ -36,7 +36,7 @@ def read(path: tables.Path, **options: Any) -> Dataset:
         dataset = from_table(path, own)
         if own.image_size and not (dataset.encoding and "side" in dataset.encoding["columns"][0]):
             raise errors.ArgumentError("image_size", f"is set, but {path} has no column of images.")
-        return dataset
+        return _with_known_classes(dataset, path, own) if not own.numeric_labels else dataset
     if own.image_size and kind != folders.IMAGES:
         raise errors.ArgumentError("image_size", f"is set, but {path} holds arrays.")
     if files:
@@ -51,9 +51,11 @@ def read(path: tables.Path, **options: Any) -> Dataset:
         dataset = read_idx_folder(path)
     else:
         dataset = read_npz(path, own.numeric_labels is False, own.floats)
+    if own.numeric_labels is False or kind == folders.IMAGES:  # else numbers may be amounts
+        dataset = _with_known_classes(dataset, path, own)
     if own.reference is None:
         return dataset
-    public = read(own.reference, **options | {"reference": None})
+    public = read(own.reference, **options | {"reference": None, "unseen_classes": True})
     with naming(own.reference):
         check_splits(public.train, dataset.test)
     reference = public.train
@@ -62,6 +64,13 @@ def read(path: tables.Path, **options: Any) -> Dataset:
         labels = np.array([codes.get(name, -1) for name in public.class_names])
         reference = {**reference, "y": labels[reference["y"]]}
     return dataclasses.replace(dataset, reference=reference)
+
+
+def _with_known_classes(dataset: Dataset, path: pathlib.Path, options: Options) -> Dataset:
+    notes = Notes(list(dataset.notes))
+    with naming(path):
+        splits.check_classes(dataset, options, notes)
+    return dataclasses.replace(dataset, notes=notes.lines)
 
 
 def is_table(path: tables.Path | None) -> bool:

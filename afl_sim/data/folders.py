@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 
 from afl_sim.base import errors, tables
+from afl_sim.data import splits
 
 IDX, LEAF, HDF5, NPZ, TABLE = "idx", "leaf", "hdf5", "npz", "table"
 IMAGES, NPY = "images", "npy"
-SPLITS = ("train", "test", "validation", "valid", "val", "dev")
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECASE)
+_PLAIN_TEXT = ("", ".txt", ".data", ".dat", ".tab", ".train", ".test")
 _IMAGE = re.compile(r"[^.].*\.(png|jpe?g|jfif|bmp|gif|webp|tiff?|p[bgp]m)", re.IGNORECASE)
+_ABOUT = re.compile("read.?me|licen[cs]e|index", re.IGNORECASE)
 _HIDDEN = (".", "__MACOSX", "@eaDir")
 _MAX_DEPTH = 6  # which also ends a loop of links
 
@@ -31,16 +32,23 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
         return IDX, {}
     if any(entry.name.lower() == "x_train.npy" for entry in entries):
         return NPY, {}
-    inner = [entry for entry in entries if entry.name.lower() in SPLITS and entry.is_dir()]
+    inner = [entry for entry in entries if splits.of_folder(entry.name) and entry.is_dir()]
+    listed = [file for own in inner for file in sorted(own.iterdir())] or entries
+    listed = [file for file in listed if file.is_file() and not file.name.startswith(".")]
+    named = (split for split, _ in splits.of_files([file.name for file in listed]))
+    given = {
+        f: splits.of_folder(f.parent.name) if inner else s
+        for f, s in zip(listed, named, strict=True)
+    }
     found: dict[str, dict[pathlib.Path, str | None]] = {}
-    for file in [file for own in inner for file in sorted(own.iterdir())] or entries:
-        if file.is_file() and not file.name.startswith(".") and (own := _kind(file)):
-            words = _SPLIT_WORD.findall(file.parent.name if inner else file.name)
-            format_ = tables.kind_of(file) if own == TABLE else own
-            found.setdefault(str(format_), {})[file] = words[-1].lower() if words else None
+    for file, split in given.items():
+        if own := _kind(file):
+            found.setdefault(str(tables.kind_of(file) if own == TABLE else own), {})[file] = split
     has_arrays = found.keys() & {LEAF, HDF5, NPZ, "parquet"}
     if not has_arrays and _has_classes_of_images(path, sum(map(len, found.values()))):
         return IMAGES, {}
+    if found.keys() <= {"json"} and (texts := _plain_tables(given, bool(found))):
+        found["csv"] = texts
     if len(found) > 1:
         found.pop("json", None)  # which then describes the other files
     if len(found) != 1:
@@ -51,15 +59,25 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
             "x_train.npy and the like, or images in a folder for each class."
         )
     ((kind, files),) = found.items()
-    kind, splits = kind if kind in (LEAF, HDF5, NPZ) else TABLE, set(files.values())
-    if kind == TABLE and "train" not in splits and "test" not in splits:
-        files, splits = dict.fromkeys(files), {None}  # a client may be called Val
-    if kind != TABLE or splits != {None}:
-        if missing := [s for s in SPLITS[: 1 if kind == TABLE else 2] if s not in splits]:
+    kind, seen_splits = kind if kind in (LEAF, HDF5, NPZ) else TABLE, set(files.values())
+    if kind == TABLE and not seen_splits & {"train", "test"}:
+        files, seen_splits = dict.fromkeys(files), {None}  # a client may be called Val
+    if kind != TABLE or seen_splits != {None}:
+        if missing := [s for s in ("train", "test")[: 1 + (kind != TABLE)] if s not in seen_splits]:
             raise errors.InputError(f"{path}: has no {missing[0]} files, by their name or folder.")
         if stray := [file for file, split in files.items() if not split]:
             raise errors.InputError(f"{stray[0]}: is for neither train nor test. Move it away.")
     return kind, files
+
+
+def _plain_tables(
+    given: dict[pathlib.Path, str | None], has_others: bool
+) -> dict[pathlib.Path, str | None]:
+    """Files such as train.txt. Where they give a split, any others are notes about the data."""
+    texts = {file: split for file, split in given.items() if file.suffix.lower() in _PLAIN_TEXT}
+    if "train" in texts.values():
+        return {file: split for file, split in texts.items() if split}
+    return {} if has_others else {k: v for k, v in texts.items() if not _ABOUT.match(k.name)}
 
 
 def walk(folder: pathlib.Path, *within: str) -> Iterator[tuple[tuple[str, ...], bool]]:
@@ -80,7 +98,7 @@ def _has_classes_of_images(folder: pathlib.Path, num_tables: int) -> bool:
     try:
         for count, place in enumerate(places, 1):
             classes.add(place[-1].lower())
-            if count > num_tables and len(classes) > 1 and classes - set(SPLITS):
+            if count > num_tables and len(classes) > 1 and not all(map(splits.of_folder, classes)):
                 return True
     except errors.InputError:
         if not num_tables:
@@ -101,9 +119,12 @@ def _kind(file: pathlib.Path) -> str | None:
     return {".h5": HDF5, ".hdf5": HDF5, ".npz": NPZ}.get(suffix) or (tables.kind_of(file) and TABLE)
 
 
-def client_in_name(file: pathlib.Path, has_split: bool) -> str:
-    """The name without its split. It is empty for a mere shard, such as train-00001-of-00004."""
-    name = re.sub(r"\.\w+(\.(gz|bz2|xz|zip))?$", "", file.name, flags=re.IGNORECASE)
-    name = _SPLIT_WORD.sub("", name).strip("-_. ") if has_split else name
-    is_numbered = tables.kind_of(file) == "parquet" and re.fullmatch(r"(data.)?0\d{3,}", name)
-    return "" if is_numbered or re.search(r"\d+-of-\d+|^part-\d+", name) else name
+def clients_in_names(files: dict[pathlib.Path, str | None]) -> dict[pathlib.Path, str]:
+    """The names without their splits. One is empty for a mere shard, as train-00001-of-00004."""
+    stems = [re.sub(r"\.\w+(\.(gz|bz2|xz|zip))?$", "", file.name, flags=re.I) for file in files]
+    found = {}
+    for file, stem, (_, rest) in zip(files, stems, splits.of_files(stems), strict=True):
+        name = rest.strip("-_. +") if files[file] else stem
+        is_numbered = tables.kind_of(file) == "parquet" and re.fullmatch(r"(data.)?0\d{3,}", name)
+        found[file] = "" if is_numbered or re.search(r"\d+-of-\d+|^part-\d+", name) else name
+    return found

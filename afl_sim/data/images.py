@@ -7,8 +7,8 @@ import itertools
 import math
 import os
 import pathlib
-import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,14 +16,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from afl_sim.base import errors, tables
-from afl_sim.data import cache, folders, holdouts, mapped
-from afl_sim.data.dataset import Dataset, Notes, encode, from_arrays, with_test_clients
+from afl_sim.data import cache, copies, folders, mapped, splits
+from afl_sim.data.dataset import Dataset, Notes, encode, from_arrays, naming, with_test_clients
 from afl_sim.data.options import Options
 
 MIXED = "To scale all images to one size, set data.image_size"
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-_SPLIT = re.compile(rf"(?:.*[-_ ])?({'|'.join(folders.SPLITS)})(?:ing)?(?:[-_ ]?(?:set|data))?")
 _IMAGES_AT_ONCE = 64
+Sizing = int | Callable[[Image.Image], np.ndarray] | None  # a side, or a model's own processor
 
 
 class _Example(NamedTuple):
@@ -35,35 +35,36 @@ class _Example(NamedTuple):
 
 def read_images(folder: pathlib.Path, options: Options) -> Dataset:
     notes = Notes()
-    examples = _choose_splits(_examples(folder, notes), notes)
-    files, owners, splits, labels = (np.array(own, object) for own in zip(*examples, strict=True))
+    examples = np.array(_examples(folder, notes), object)
+    used, given = splits.as_given(examples[:, 2], "images", notes)
+    files, owners, _, labels = examples[used].T
     y, class_names = encode(labels)
     for first, second in itertools.pairwise(sorted(class_names, key=str.lower)):
         if first.lower() == second.lower():
             raise errors.InputError(
                 f"{folder}: the classes {first!r} and {second!r} differ only in letter case."
             )
-    if not (test := splits != "train").any():
-        codes, drawing = encode(owners)[0], (options.test_fraction, options.seed)
-        test = holdouts.split(codes, *drawing, None, None)
-        if options.keep_classes:
-            test = holdouts.with_two_classes(test, y, codes, None, *drawing)
-        notes.add(f"{test.sum():,} of {len(test):,} images were held out for testing, at random.")
-    if test.all() or not test.any():
-        raise errors.InputError(f"{folder}: needs at least one train image and one test image.")
-    if unseen := sorted(set(labels[test]) - set(labels[~test])):
-        problem = f"No training image has the classes {', '.join(unseen):.200}."
-        if (splits != "train").any():  # a misspelt folder would lower the accuracy
-            advice = "Name the test folders as those of train, or remove them."
-            raise errors.InputError(f"{folder}: {problem} {advice}")
-        notes.warn(problem)
-    x = _decoded(folder, files.tolist(), options.side_of_images())
+    x, groups = _decoded(folder, files.tolist(), options.sizing), None
+    if options.group_column is None and (groups := copies.groups(x)) is not None:
+        notes.add(f"{len(groups) - groups.max() - 1:,} copies stay on their originals' side.")
+    with naming(folder):
+        ties = splits.Ties(encode(owners)[0], groups, classes=y)
+        test = splits.test_examples(given, ties, "images", options, notes)
     clients = owners[~test] if all(owners[~test]) else None
     dataset = from_arrays(x[~test], y[~test], x[test], y[test], clients)
     if clients is not None:
         notes.add("The folders above the classes are the clients.")
         dataset = with_test_clients(dataset, owners[test], notes)
-    return dataclasses.replace(dataset, class_names=class_names, notes=notes.lines)
+    return dataclasses.replace(
+        dataset,
+        class_names=class_names,
+        notes=notes.lines,
+        groups=None if groups is None else groups[~test],
+        is_split_drawn=given is None,
+        fitted=None
+        if groups is None or given is not None
+        else "the choice of copies that stay together, without data.group_column=False,",
+    )
 
 
 def _examples(folder: pathlib.Path, notes: Notes) -> list[_Example]:
@@ -92,18 +93,22 @@ def _layout(
     folder: pathlib.Path, places: collections.Counter[tuple[str, ...]]
 ) -> dict[tuple[str, ...], tuple[str, str, str]]:
     """The client, split and class of each folder that holds the images of a class."""
-    levels = (i for own in places for i, name in enumerate(own[:-1]) if _split(name) == "train")
+    levels = (
+        i for own in places for i, name in enumerate(own[:-1]) if splits.of_folder(name) == "train"
+    )
     level = min(levels, default=None)
-    if level is None and any(_split(name) == "test" for own in places for name in own[:-1]):
+    if level is None and any(
+        splits.of_folder(name) == "test" for own in places for name in own[:-1]
+    ):
         raise errors.InputError(f"{folder}: has a folder test, but no train with classes in it.")
     depths = collections.Counter[int]()
     for place, count in places.items():
-        if level is None or (place[level + 1 :] and _split(place[level]) == "train"):
+        if level is None or (place[level + 1 :] and splits.of_folder(place[level]) == "train"):
             depths[len(place)] += count
     depth, layout = depths.most_common(1)[0][0], {}
     parents = {place[:end] for place in places for end in range(depth) if len(place) == depth}
     for place in places:
-        split = "train" if level is None else _split(place[min(level, len(place) - 1)])
+        split = "train" if level is None else splits.of_folder(place[min(level, len(place) - 1)])
         owners = tuple(name for i, name in enumerate(place[:-1]) if i != level)
         is_loose = place in parents or (level is not None and len(place) <= level + bool(split))
         is_loose |= level == 0 and len(place) == 1
@@ -128,37 +133,22 @@ def _layout(
     }
 
 
-def _split(name: str) -> str | None:
-    match = _SPLIT.fullmatch(name.lower())
-    return match and (match[1] if match[1] in ("train", "test") else "validation")
-
-
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
 
 
-def _choose_splits(examples: list[_Example], notes: Notes) -> list[_Example]:
-    """Without test images, those for validation serve."""
-    counts = collections.Counter(example.split for example in examples)
-    if counts["validation"] and counts["test"]:
-        notes.add(f"The {counts['validation']:,} validation images were left out.")
-        return [example for example in examples if example.split != "validation"]
-    if counts["validation"]:
-        notes.add("The validation images are the test set.")
-    return examples
-
-
-def _decoded(folder: pathlib.Path, files: list[str], side: int | None) -> Any:
+def _decoded(folder: pathlib.Path, files: list[str], side: Sizing) -> Any:
     """All images in one array, which serves any split."""
     stamps = [(file.removeprefix(str(folder)), _stamp(file)) for file in files]
+    sized = cache_key(side)
     with contextlib.suppress(OSError, errors.InputError):
-        return mapped.load(cache.entry([folder], side, stamps, ".npy"))
+        return mapped.load(cache.entry([folder], sized, stamps, ".npy"))
     mode = "RGB" if any(map(_is_coloured, files)) else "L"
     shape = (len(files), *_read(files[0], mode, side).shape)
     is_large = math.prod(shape) > mapped.MAX_LOADED_BYTES
     if is_large or sum(stamp[0] for _, stamp in stamps) >= cache.MIN_BYTES:
         try:
-            path = cache.entry([folder], side, stamps, ".npy")
+            path = cache.entry([folder], sized, stamps, ".npy")
             with cache.writing(path) as file:
                 header = {"descr": "|u1", "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(file, header)
@@ -171,6 +161,14 @@ def _decoded(folder: pathlib.Path, files: list[str], side: int | None) -> Any:
                     f"{error.strerror}. Set XDG_CACHE_HOME to a folder with room."
                 ) from error
     return np.fromiter(_read_all(files, mode, side, shape[1:]), (np.uint8, shape[1:]), len(files))
+
+
+def cache_key(side: Sizing) -> Any:
+    """A processor is known by what it makes of one image."""
+    if not callable(side):
+        return side
+    noise = np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)
+    return zlib.crc32(side(Image.fromarray(noise)).tobytes())
 
 
 def _stamp(file: str) -> tuple[int, int, int]:
@@ -193,13 +191,13 @@ def _is_coloured(file: str) -> bool:
         return not is_grey(image)
 
 
-def _read(file: str, mode: str, side: int | None) -> np.ndarray:
+def _read(file: str, mode: str, side: Sizing) -> np.ndarray:
     with _opened(file) as image:
         return pixels(ImageOps.exif_transpose(image), mode, side)
 
 
 def _read_all(
-    files: list[str], mode: str, side: int | None, shape: tuple[int, ...]
+    files: list[str], mode: str, side: Sizing, shape: tuple[int, ...]
 ) -> Iterator[np.ndarray]:
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for start in range(0, len(files), _IMAGES_AT_ONCE):
@@ -217,7 +215,7 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA") or image.mode[0] in "IF"
 
 
-def pixels(image: Image.Image, mode: str, side: int | None) -> np.ndarray:
+def pixels(image: Image.Image, mode: str, side: Sizing) -> np.ndarray:
     """Bytes in that mode. With a `side`, the largest square in the centre, at that size."""
     if image.mode[0] in "IF":
         values = np.asarray(image)
@@ -225,6 +223,8 @@ def pixels(image: Image.Image, mode: str, side: int | None) -> np.ndarray:
             raise ValueError("its pixels are not whole numbers of 8 or 16 bits")
         image = Image.fromarray((values >> 8).astype(np.uint8))
     image.info.pop("transparency", None)
+    if callable(side):
+        return side(image.convert("RGB"))
     image = image.convert(mode)
     if side:
         width, height = (side * length // min(image.size) for length in image.size)

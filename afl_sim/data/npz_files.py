@@ -77,6 +77,8 @@ def read_npz(path: pathlib.Path, as_classes: bool, floats: Any) -> Dataset:
             if "client" not in arrays or owners.shape != (len(dataset.test["y"]),):
                 raise errors.InputError("client_test needs client, and one for each test example.")
             dataset = with_test_clients(dataset, owners, notes)
+        if marks := [name for name in dataset.client_names or () if name.lower() in cells.MISSING]:
+            raise errors.InputError(f"the client {marks[0]!r} is a missing value, unless renamed.")
         if marks := [name for name in dataset.class_names or () if name.lower() in cells.MISSING]:
             raise errors.InputError(
                 f"the label {marks[0]!r} is a missing value. Remove those examples, or rename the "

@@ -2,10 +2,12 @@
 
 import codecs
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from afl_sim.base import cells, errors, tables
 
@@ -39,12 +41,14 @@ class Options:
     encoding: str = "utf-8"
     test_fraction: float = 0.2
     keep_classes: bool = True
+    unseen_classes: bool = False
+    sheet: str | int | None = None
     missing: str | None = None
     reference: tables.Path | None = None
     window: int | None = None
     sequence_length: int | None = None
     image_size: int | None = None
-    default_image_size: Callable[[], int] | None = None
+    prepare_image: Callable[[Any], np.ndarray] | None = None
     numeric_labels: Any = None
     seed: int = 0
     tokenize: Callable[[Sequence[str]], Sequence[Sequence[int]]] | None = None
@@ -66,16 +70,13 @@ class Options:
             if name := getattr(self, f"{role}_column"):
                 setattr(self, f"{role}_column", cells.tidy(name).lower())
         self.floats = jax.dtypes.canonicalize_dtype(float)
-
-    def side_of_images(self) -> int | None:
-        """Only for data that are images, as the default may need a download."""
-        if self.image_size:
-            return int(self.image_size)
-        return self.default_image_size() if self.default_image_size else None
+        self.sizing = self.image_size or self.prepare_image
 
 
 def column_names(given: Names | None, known: Collection[str] = ()) -> list[str]:
-    """In lower case. One of the `known` names may have a comma in it."""
+    """In lower case. One of the `known` names may have a comma, or repeat a name as `id (2)`."""
     if isinstance(given, str):
         given = [given] if cells.tidy(given).lower() in known else given.split(",")
-    return [cells.tidy(name).lower() for name in given or ()]
+    names = [cells.tidy(name).lower() for name in given or ()]
+    twins = (own for own in known if re.sub(r" \(\d+\)$", "", own) in names and own not in names)
+    return [*names, *twins] if all(name in known for name in names) else names

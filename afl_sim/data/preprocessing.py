@@ -55,14 +55,15 @@ def as_json(preprocess: Any) -> Any:
     if not isinstance(preprocess, functools.partial):
         return "bytes" if preprocess is scale_bytes else None
     shift, scale, padding = preprocess.args
-    figures = {"shift": shift.tolist(), "scale": scale.tolist()}
+    figures = {"mean": shift.tolist(), "deviation": (1 / scale.astype(float)).tolist()}
     return figures | {"type": shift.dtype.name, "padding": padding}
 
 
 def from_json(stored: Any) -> Callable[[Batch], Batch] | None:
     if not isinstance(stored, dict):
         return stored and scale_bytes
-    shift, scale = (np.array(stored[key], stored["type"]) for key in ("shift", "scale"))
+    figures = stored["mean"], 1 / np.array(stored["deviation"])
+    shift, scale = (np.array(own, stored["type"]) for own in figures)
     return functools.partial(_standardized, shift, scale, stored["padding"])
 
 

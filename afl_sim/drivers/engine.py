@@ -100,10 +100,12 @@ class Engine:
         batches = self.parts.evaluator.batches(state, only_clients=True)
         return batches, self._score_now(state, batches)
 
-    def probe(self, state: State, clients: list[int], executor: Executor | None = None) -> Any:
+    def probe(
+        self, state: State, clients: list[int], executor: Executor | None = None, power: float = 1
+    ) -> Any:
         batches = self.parts.evaluator.probe_batches(clients)
         scores = self._score_now(state, batches, executor or self._batched)
-        return self.parts.evaluator.combine_probe(clients, scores)
+        return self.parts.evaluator.combine_probe(clients, scores, power)
 
     def scoring_calls(self, state: State, batches: list[EvalBatch]) -> list[Callable[[], Scores]]:
         """One for each batch, so that they can run side by side."""

@@ -12,11 +12,12 @@ from flax import nnx
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, names_of
 from afl_sim.base.tracing import traced
+from afl_sim.data import Data
 from afl_sim.data.dataset import Batch
 from afl_sim.models import ends, linen_models, losses, modes, nnx_models, summaries
 from afl_sim.models.losses import Score
 from afl_sim.models.predictor import Bound
-from afl_sim.models.task import LOGITS, REAL, Task
+from afl_sim.models.task import LOGITS, Task
 
 IGNORED_LABEL = errors.whole(-(2**31), 2**31 - 1)
 METRICS = summaries.NAMES | errors.Accepts(
@@ -35,6 +36,7 @@ def flax_task(
     loss: Score | str | None = None,
     metrics: Mapping[str, Score] | Sequence[str] | None = None,
     input_dtype: Any = "float32",
+    further_inputs: modes.Example | None = None,
     ignore_label: int | None = None,
     trainable: Any = None,
     class_weight: Sequence[float] | None = None,
@@ -50,8 +52,11 @@ def flax_task(
             module, whose weights are version 0; a Linen module; or a `torch.nn.Module`, whose
             weights are version 0 too, and which gets images with their channels first.
         input_shape: of one example. Linen and PyTorch need it, and `input_dtype`.
+        further_inputs: a batch's other arrays reach the model's arguments of their names. For a
+            Linen module, this gives each one's shape and type, as in `{"context": ((3,), float)}`.
         loss: `(outputs, y) -> losses`, or `cross_entropy` (the default), `binary_cross_entropy`,
-            `mse` or `mae`. The first two also report `accuracy`, and the last two each other.
+            `mse` or `mae`. The first two also report `accuracy`, and the last two each other. It
+            may also be a loss of PyTorch's.
         metrics: more such functions by name, or a list of metrics of the whole set: `auc`, `f1`,
             `macro_f1`, `balanced_accuracy` and `perplexity`.
         ignore_label: positions with this label count in neither the loss nor the metrics.
@@ -69,15 +74,20 @@ def flax_task(
     (IGNORED_LABEL | errors.NONE).check(ignore_label=ignore_label)
     (TRAINABLE | errors.NONE).check(trainable=trainable)
     (METRICS | errors.NONE).check(metrics=metrics)
-    if summaries.listed(metrics) and loss in ("mse", "mae"):
+    known = losses.describe(loss, ignore_label)
+    if summaries.listed(metrics) and known.name in ("mse", "mae"):
         raise errors.ArgumentError("metrics", f"are for classification, and the loss is {loss}.")
-    if "perplexity" in summaries.listed(metrics) and loss not in (None, "cross_entropy"):
+    if "perplexity" in summaries.listed(metrics) and (known.name != "cross_entropy" or known.score):
         raise errors.ArgumentError("metrics", "has perplexity, which needs the loss cross_entropy.")
     if modes.is_torch(model):
         from afl_sim.pytorch.modules import Converted
 
         model = Converted(model)
-    init, apply = as_functions(model, input_shape, input_dtype)
+    if isinstance(model, modes.Foreign) and callable(loss) and known.score is loss:
+        known = known._replace(score=model.in_jax("model.loss", loss))
+    if isinstance(model, modes.Foreign) and isinstance(metrics, Mapping):
+        metrics = {k: model.in_jax(f"model.metrics[{k!r}]", v) for k, v in metrics.items()}
+    init, apply = as_functions(model, {"x": (input_shape, input_dtype), **(further_inputs or {})})
     if is_nnx := not (is_linen(model) or isinstance(model, modes.Foreign)):
         nnx_models.warn_of_inner_modes(model)
     if trainable is None and isinstance(model, modes.Foreign):
@@ -93,30 +103,33 @@ def flax_task(
 
     def module(params: Tree, stats: Tree) -> nnx.Module:
         own = nnx_models.for_evaluation(model, params, stats) if is_nnx else None
-        return own or Bound(
-            apply, params, stats, model if isinstance(model, modes.Foreign) else None
-        )
+        source = model if isinstance(model, modes.Foreign) else None
+        return own or Bound(apply, params, stats, source, input_names(model))
 
-    def check(params: Tree, stats: Tree, batch: Batch) -> None:
-        x, key = jnp.zeros_like(batch["x"]), jax.random.key(0)
+    def check(params: Tree, stats: Tree, like: Batch, data: Data, has_short_batches: bool) -> None:
+        batch, key = jax.tree.map(jnp.zeros_like, like), jax.random.key(0)
 
         def outputs(train: bool, *model: Any) -> Any:
             return apply(*model, key, train).outputs
 
         with traced("model.module"):
             traces = [
-                jax.make_jaxpr(outputs, 0)(train, params, stats, x) for train in (True, False)
+                jax.make_jaxpr(outputs, 0)(train, params, stats, batch) for train in (True, False)
             ]
-        takes_logits = loss in (None, "cross_entropy", "binary_cross_entropy")
+        takes_logits = (
+            known.name in ("cross_entropy", "binary_cross_entropy") and known.takes_logits
+        )
         if takes_logits and any(ends.gives_probabilities(own.jaxpr) for own in traces):
             raise errors.InputError(
                 "model.module ends in a sigmoid or softmax, but the loss takes logits. Remove "
                 "that last step, or give a model.loss that takes probabilities."
             )
         if is_nnx:
-            nnx_models.refuse_writes(model, params, stats, x)
+            nnx_models.refuse_writes(model, params, stats, batch)
+        if isinstance(model, modes.Foreign):
+            model.check(data, has_short_batches)
 
-    task = supervised(init, apply, loss, metrics, ignore_label, class_weight, label_scale)
+    task = supervised(init, apply, known, metrics, ignore_label, class_weight, label_scale)
     return task.replace(trainable=trainable, module=module, check=check)
 
 
@@ -135,32 +148,36 @@ def is_linen(model: Any) -> bool:
     return not isinstance(model, nnx.Module) and hasattr(model, "init_with_output")
 
 
-def as_functions(
-    model: Any, input_shape: tuple[int, ...] | None, input_dtype: Any
-) -> tuple[modes.Init, modes.Apply]:
+def input_names(model: Any) -> frozenset[str]:
+    is_built = is_linen(model) or isinstance(model, modes.Foreign)
+    return modes.input_names(model) if is_built else nnx_models.input_names(model)
+
+
+def as_functions(model: Any, example: modes.Example) -> tuple[modes.Init, modes.Apply]:
     with traced("model.module"):
         if not (is_linen(model) or isinstance(model, modes.Foreign)):
             return nnx_models.as_functions(model)
-        if input_shape is None:
+        if example["x"][0] is None:
             raise errors.ArgumentError("input_shape", "is needed for a Linen or PyTorch module.")
         if isinstance(model, modes.Foreign):
-            return model.functions(tuple(input_shape), input_dtype)
-        return linen_models.as_functions(model, input_shape, input_dtype)
+            return model.functions(example)
+        return linen_models.as_functions(model, example)
 
 
 def supervised(
     init: modes.Init,
     apply: modes.Apply,
-    loss: Score | str | None,
+    loss: losses.Loss,
     metrics: Any = None,
     ignore_label: int | None = None,
     class_weight: Sequence[float] | None = None,
     label_scale: tuple[Any, Any] | None = None,
 ) -> Task:
-    named = {"loss": loss} if callable(loss) else losses.NAMED[loss or "cross_entropy"]
+    named = losses.NAMED.get(loss.name or "", {}) | ({"loss": loss.score} if loss.score else {})
     of_set = {name: summaries.NAMED[name] for name in summaries.listed(metrics)}
     objective, scores = named["loss"], {**named, **({} if of_set else metrics or {})}
     postprocess = label_scale and (lambda outputs: losses.in_units(outputs, *label_scale))
+    postprocess = postprocess or loss.adapt
     if label_scale:
         objective = losses.standardized(objective, *label_scale)
     if class_weight is not None:
@@ -171,9 +188,11 @@ def supervised(
 
     def train(params: Tree, stats: Tree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Tree]:
         with traced("model.module"):
-            outputs, stats, sown = apply(params, stats, batch["x"], key, True, batch.get(REAL))
+            outputs, stats, sown = apply(params, stats, batch, key, True)
         with traced("model.loss"):
-            values = objective(outputs, batch["y"])
+            values = objective(loss.adapt(outputs) if loss.adapt else outputs, batch["y"])
+        if loss.class_weight is not None:
+            values = losses.as_weighted_mean(values, loss.class_weight, batch, ignore_label)
         for penalty in jax.tree.leaves(sown):
             if jnp.size(penalty) != 1:
                 raise errors.InputError(
@@ -185,10 +204,10 @@ def supervised(
 
     def evaluate(params: Tree, stats: Tree, batch: Batch) -> dict[str, jax.Array]:
         with traced("model.module"):
-            outputs = apply(params, stats, batch["x"], jax.random.key(0), False).outputs
+            outputs = apply(params, stats, batch, jax.random.key(0), False).outputs
         values, outputs = {}, postprocess(outputs) if postprocess else outputs
         if of_set.keys() - {"perplexity"}:
-            several = loss == "binary_cross_entropy"
+            several = loss.name == "binary_cross_entropy"
             values[LOGITS] = losses.logits_of_set(outputs, batch["y"], several)
         for name, score in scores.items():
             with traced("model.loss" if name == "loss" else f"model.metrics[{name!r}]"):

@@ -36,20 +36,16 @@ def find(source: str | os.PathLike[str], name: str) -> pathlib.Path:
     return pathlib.Path(cached)
 
 
-def read_config(source: str | os.PathLike[str], name: str = "config.json") -> dict[str, Any]:
-    with errors.reading(path := find(source, name), "JSON"):
+def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
+    with errors.reading(path := find(source, "config.json"), "JSON"):
         return dict(json.loads(path.read_bytes()))
 
 
-def image_size(source: str | os.PathLike[str]) -> int:
-    """The side of the images that the model was trained on."""
-    settings = read_config(source, "preprocessor_config.json")
-    size = settings.get("crop_size") or settings.get("size") or 224
-    return int(min(size.values()) if isinstance(size, dict) else size)
-
-
 class Tokenizer:
-    """`texts -> their ids`, without special tokens. It reads its files when it is first used."""
+    """`texts -> their ids`, without special tokens. It reads its files when it is first used.
+
+    It serves GPT-2, which needs neither PyTorch nor `transformers`.
+    """
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self._source = source

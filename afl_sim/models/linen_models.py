@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import linen
 
 from afl_sim.base.records import Tree, names_of
-from afl_sim.models import modes
+from afl_sim.data.dataset import Batch
+from afl_sim.models import filler, modes
 
 
 @dataclasses.dataclass
@@ -56,14 +56,12 @@ class _Streams:
             vars(module).pop("make_rng", None), vars(module).pop("has_rng", None)
 
 
-def as_functions(model: Any, shape: tuple[int, ...], dtype: Any) -> tuple[modes.Init, modes.Apply]:
-    """`shape` and `dtype` are those of one example."""
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
+def as_functions(model: Any, example: modes.Example) -> tuple[modes.Init, modes.Apply]:
     in_mode, streams = {train: _in_mode(model, train) for train in (False, True)}, _Streams()
 
     def variables(key: jax.Array, train: bool, **options: Any) -> dict[str, Tree]:
-        x, (args, kwargs) = jnp.zeros((1, *shape), dtype), _arguments(model, train, key)
-        return dict(in_mode[train].init(streams.keys(key, train), x, *args, **kwargs, **options))
+        args, kwargs = _arguments(model, modes.zeros(example, 1), train, key)
+        return dict(in_mode[train].init(streams.keys(key, train), *args, **kwargs, **options))
 
     def shapes(train: bool) -> Any:
         return jax.eval_shape(lambda key: variables(key, train), jax.random.key(0))
@@ -83,26 +81,33 @@ def as_functions(model: Any, shape: tuple[int, ...], dtype: Any) -> tuple[modes.
         return found.pop("params"), {name: tree for name, tree in found.items() if name not in sown}
 
     def apply(
-        params: Tree, stats: Tree, x: jax.Array, key: jax.Array, train: bool, real: Any = None
+        params: Tree, stats: Tree, batch: Batch, key: jax.Array, train: bool
     ) -> modes.Applied:
-        def masked(call: Callable[..., Any], args: Any, options: Any, context: Any) -> Any:
-            is_norm = isinstance(context.module, linen.BatchNorm)
-            if real is not None and is_norm and context.method_name == "__call__" and args:
-                options = modes.with_mask(real, args[0], options)
-            return call(*args, **options)
+        def call(batch: Batch, masking: filler.Masking | None) -> modes.Applied:
+            def masked(method: Callable[..., Any], args: Any, options: Any, context: Any) -> Any:
+                is_norm = isinstance(context.module, linen.BatchNorm)
+                if masking and is_norm and context.method_name == "__call__" and args:
+                    options = masking(context.module.path, args[0], options)
+                return method(*args, **options)
 
-        args, kwargs = _arguments(model, train, key)
-        kwargs |= {"rngs": streams.keys(key, train), "mutable": [*stats, *penalties]}
-        with linen.intercept_methods(masked):
-            outputs, after = in_mode[train].apply({"params": params, **stats}, x, *args, **kwargs)
-        return modes.Applied(outputs, {n: after[n] for n in stats}, list(map(after.get, penalties)))
+            args, kwargs = _arguments(model, batch, train, key)
+            kwargs |= {"rngs": streams.keys(key, train), "mutable": [*stats, *penalties]}
+            with linen.intercept_methods(masked):
+                outputs, after = in_mode[train].apply({"params": params, **stats}, *args, **kwargs)
+            sown = list(map(after.get, penalties))
+            return modes.Applied(outputs, {name: after[name] for name in stats}, sown)
+
+        return filler.left_out(call, batch) if stats else call(batch, None)
 
     return init, apply
 
 
-def _arguments(model: Any, train: bool, key: jax.Array) -> tuple[list[Any], dict[str, Any]]:
+def _arguments(
+    model: Any, batch: Batch, train: bool, key: jax.Array
+) -> tuple[list[Any], dict[str, Any]]:
     """By position where that is possible, as the `static_argnums` of `linen.remat` need."""
-    args, kwargs = [], modes.arguments(model, train, key)
+    args = [batch["x"]]
+    kwargs = {**modes.further_inputs(model, batch), **modes.arguments(model, train, key)}
     for name, parameter in modes.parameters(model).items():
         if name not in kwargs or parameter.kind is parameter.KEYWORD_ONLY:
             break

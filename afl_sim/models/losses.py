@@ -1,7 +1,8 @@
 """Losses and metrics: functions `(outputs, y) -> a value for each label`."""
 
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ import numpy as np
 import optax
 
 from afl_sim.base import errors, records
+from afl_sim.data.dataset import Batch
+from afl_sim.models.task import REAL
 
 Score = Callable[[Any, jax.Array], jax.Array]
 
@@ -32,21 +35,21 @@ def accuracy(logits: Any, y: jax.Array) -> jax.Array:
 
 def binary_cross_entropy(logits: Any, y: jax.Array) -> jax.Array:
     """Each label is 0 or 1, or a probability, and has an output of its own."""
-    logits = _like_labels(logits, y)
+    logits = like_labels(logits, y)
     losses = optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype))
     return jnp.where((y >= 0) & (y <= 1), losses, jnp.nan)
 
 
 def binary_accuracy(logits: Any, y: jax.Array) -> jax.Array:
-    return (_like_labels(logits, y) > 0) == (y > 0.5)
+    return (like_labels(logits, y) > 0) == (y > 0.5)
 
 
 def squared_error(outputs: Any, y: jax.Array) -> jax.Array:
-    return (_like_labels(outputs, y) - y) ** 2
+    return (like_labels(outputs, y) - y) ** 2
 
 
 def absolute_error(outputs: Any, y: jax.Array) -> jax.Array:
-    return jnp.abs(_like_labels(outputs, y) - y)
+    return jnp.abs(like_labels(outputs, y) - y)
 
 
 # Each loss that has a name, with the metrics that come with it.
@@ -59,8 +62,46 @@ NAMED: dict[str, dict[str, Score]] = {
 LOSS = errors.one_of(NAMED) | errors.FUNCTION
 
 
+class Loss(NamedTuple):
+    """What any value of `model.loss` comes to."""
+
+    name: str | None  # of the loss whose labels and metrics it shares
+    score: Score | None = None  # in place of that one's own
+    adapt: Callable[[Any], Any] | None = None  # the model's outputs as that one takes them
+    class_weight: Sequence[float] | None = None  # which a batch's mean divides by, as in PyTorch
+    takes_logits: bool = True
+
+
+def describe(loss: Any, ignore_label: int | None = None) -> Loss:
+    if not callable(loss):
+        return Loss(loss or "cross_entropy")
+    if "torch" not in sys.modules:
+        return Loss(None, loss)
+    from afl_sim.pytorch import losses
+
+    return losses.describe(loss, ignore_label)
+
+
+def as_named(loss: Any, ignore_label: int | None) -> Any:
+    """The name of the loss that takes the same labels, if there is one."""
+    return loss and (describe(loss, ignore_label).name or loss)
+
+
 def weighted(score: Score, class_weight: Sequence[float]) -> Score:
     return lambda outputs, y: score(outputs, y) * jnp.array(class_weight)[y.astype(jnp.int32)]
+
+
+def as_weighted_mean(
+    values: jax.Array, class_weight: Sequence[float], batch: Batch, ignored: int | None
+) -> jax.Array:
+    """Their mean over the batch is then the sum of w * loss over the sum of w."""
+    y = batch["y"].astype(jnp.int32)
+    if y.size != len(y):
+        raise errors.InputError("A weight in model.loss needs one class for each example.")
+    y, real = y.ravel(), batch.get(REAL, True)
+    weights = jnp.array(class_weight)[y]
+    mean = weights.mean(where=real & (jnp.ones(len(y), bool) if ignored is None else y != ignored))
+    return values.ravel() * weights / jnp.where(mean > 0, mean, 1)
 
 
 def in_units(outputs: Any, mean: Any, deviation: Any) -> jax.Array:
@@ -130,7 +171,7 @@ def _as_classes(outputs: Any, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def _like_labels(outputs: Any, y: jax.Array) -> jax.Array:
+def like_labels(outputs: Any, y: jax.Array) -> jax.Array:
     outputs = _one_array(outputs)
     if [n for n in outputs.shape if n != 1] != [n for n in y.shape if n != 1]:
         raise errors.InputError(

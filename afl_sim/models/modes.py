@@ -7,13 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from afl_sim.base import errors
 from afl_sim.base.records import Tree
+from afl_sim.data import Data
+from afl_sim.data.dataset import Batch
 
 Init = Callable[[jax.Array], tuple[Tree, Tree]]  # key -> (params, stats)
-# (params, stats, x, key, train, real=None) -> Applied. `real` is false for a batch's filler.
-Apply = Callable[..., "Applied"]
+Apply = Callable[..., "Applied"]  # of (params, stats, batch, key, train)
+Example = Mapping[str, tuple[Any, Any]]  # the shape and type of x, and of any further input
 
 _IN_TRAINING = ("train", "training", "is_training", "is_train")
 _IN_EVALUATION = ("deterministic", "use_running_average", "inference")
@@ -24,8 +27,24 @@ class Foreign(abc.ABC):
     """A model of another library."""
 
     @abc.abstractmethod
-    def functions(self, shape: tuple[int, ...], dtype: Any) -> tuple["Init", "Apply"]:
-        """For examples of that shape and type."""
+    def functions(self, example: Example) -> tuple[Init, Apply]:
+        """For examples of those shapes and types."""
+
+    @abc.abstractmethod
+    def forward(self) -> Callable[..., Any]:
+        """The library's own function, for its signature."""
+
+    @abc.abstractmethod
+    def outputs(self, batch: Batch) -> Any:
+        """As the library itself computes them in evaluation."""
+
+    @abc.abstractmethod
+    def check(self, data: Data, has_short_batches: bool) -> None:
+        """Refuses it if it would not compute on that data what the library does."""
+
+    @abc.abstractmethod
+    def in_jax(self, setting: str, score: Callable[..., Any]) -> Callable[..., Any]:
+        """A loss or a metric that may be written in the library."""
 
     @abc.abstractmethod
     def trained(self) -> frozenset[str]:
@@ -51,14 +70,11 @@ class Applied(NamedTuple):
     sown_losses: Tree
 
 
-def with_mask(real: jax.Array, x: jax.Array, options: dict[str, Any]) -> dict[str, Any]:
-    """A BatchNorm's keyword arguments, with the filler of a short batch left out."""
-    if len(x) % len(real):
-        return options
-    mask = real.repeat(len(x) // len(real)).reshape(-1, *[1] * (x.ndim - 1))
-    if options.get("mask") is not None:
-        mask &= options["mask"].astype(bool)
-    return options | {"mask": mask}
+def zeros(example: Example, count: int) -> Batch:
+    return {
+        name: jnp.zeros((count, *shape), jax.dtypes.canonicalize_dtype(dtype))
+        for name, (shape, dtype) in example.items()
+    }
 
 
 def flags(train: bool) -> dict[str, bool]:
@@ -68,6 +84,17 @@ def flags(train: bool) -> dict[str, bool]:
 def parameters(module: Any) -> dict[str, inspect.Parameter]:
     """Those of `__call__` after the input."""
     return dict(list(inspect.signature(module.__call__).parameters.items())[1:])
+
+
+def input_names(module: Any) -> frozenset[str]:
+    """Those of a batch's arrays that it would take beside x. It never gets the labels."""
+    call = module.forward() if isinstance(module, Foreign) else module.__call__
+    return frozenset(list(inspect.signature(call).parameters)[1:]) - {"x", "y"}
+
+
+def further_inputs(module: Any, batch: Batch) -> Batch:
+    others = batch.keys() - {"x", "y"}
+    return {name: batch[name] for name in sorted(others and others & input_names(module))}
 
 
 def arguments(module: Any, train: bool, key: jax.Array) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """An NNX module as two pure functions."""
 
+import functools
 import inspect
 import logging
 from typing import Any
@@ -11,7 +12,8 @@ from flax import nnx
 
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, is_key, names_of
-from afl_sim.models import modes
+from afl_sim.data.dataset import Batch
+from afl_sim.models import filler, modes
 from afl_sim.models.weights import by_name
 
 _log = logging.getLogger(__name__)
@@ -28,14 +30,17 @@ def as_functions(model: Any) -> tuple[modes.Init, modes.Apply]:
         return params, _select(stats, like=constants)
 
     def apply(
-        params: Tree, stats: Tree, x: jax.Array, key: jax.Array, train: bool, real: Any = None
+        params: Tree, stats: Tree, batch: Batch, key: jax.Array, train: bool
     ) -> modes.Applied:
-        module = nnx.merge(graph, params, _reseed(streams, key), stats)
-        outputs = _call(module, x, key, train, real)
-        sown = nnx.state(module, _is_loss)
-        others = nnx.state(module, nnx.All(nnx.Intermediate, nnx.Not(_is_loss)))
-        modes.refuse_stray_losses(names_of(nnx.to_pure_dict(others, _value)))
-        return modes.Applied(outputs, _select(_parts(module)[2], like=stats), sown)
+        def call(batch: Batch, masking: filler.Masking | None) -> modes.Applied:
+            module = nnx.merge(graph, params, _reseed(streams, key), stats)
+            outputs = _call(module, batch, key, train, masking)
+            sown = nnx.state(module, _is_loss)
+            others = nnx.state(module, nnx.All(nnx.Intermediate, nnx.Not(_is_loss)))
+            modes.refuse_stray_losses(names_of(nnx.to_pure_dict(others, _value)))
+            return modes.Applied(outputs, _select(_parts(module)[2], like=stats), sown)
+
+        return filler.left_out(call, batch) if _norms(abstract) else call(batch, None)
 
     return init, apply
 
@@ -44,7 +49,7 @@ def _is_loss(path: Any, leaf: Any) -> bool:
     return "loss" in type(leaf).__name__.lower()
 
 
-def refuse_writes(model: Any, params: Tree, stats: Tree, x: jax.Array) -> None:
+def refuse_writes(model: Any, params: Tree, stats: Tree, batch: Batch) -> None:
     """Refuses a model whose call changes a parameter, since only an optimizer's changes last."""
     abstract, key = _abstract(model), jax.random.key(0)
     # These derive their layer's weights anew in each call.
@@ -56,7 +61,7 @@ def refuse_writes(model: Any, params: Tree, stats: Tree, x: jax.Array) -> None:
 
     def changes(params: Tree, stats: Tree) -> dict[str, jax.Array]:
         module = nnx.merge(nnx.graphdef(abstract), params, _reseed(_parts(abstract)[1], key), stats)
-        _call(module, x, key, True, None)
+        _call(module, batch, key, True, None)
         before, after = by_name(params, None), by_name(_parts(module)[0], None)
         return {
             name: (after[name] != value).any()
@@ -74,23 +79,60 @@ def refuse_writes(model: Any, params: Tree, stats: Tree, x: jax.Array) -> None:
             )
 
 
-def _call(module: nnx.Module, x: jax.Array, key: jax.Array, train: bool, real: Any) -> Any:
+def _call(module: nnx.Module, batch: Batch, key: jax.Array, train: bool, masking: Any) -> Any:
     _set_mode(module, train)
     arguments, rngs = modes.arguments(module, train, key), modes.parameters(module).get("rngs")
     has_streams = bool(_parts(module)[1]) if rngs else False
     if rngs and (rngs.default is inspect.Parameter.empty or (train and not has_streams)):
         arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 2**21))
-    for norm in _norms(module) if real is not None else ():
+    for _, part in nnx.iter_modules(module):
+        if isinstance(part, nnx.MultiHeadAttention) or not type(part).__module__.startswith(
+            "flax."
+        ):
+            object.__setattr__(part, "__class__", _keeping_what_is_sown(type(part)))
+    for place, norm in enumerate(_norms(module) if masking else ()):
         if isinstance(norm, nnx.BatchNorm):
-            object.__setattr__(norm, "__class__", _masking(type(norm), real))
-    return module(x, **arguments)
+            own = _masking(type(norm), functools.partial(masking, place))
+            object.__setattr__(norm, "__class__", own)
+    return module(batch["x"], **modes.further_inputs(module, batch), **arguments)
 
 
-def _masking(kind: Any, real: jax.Array) -> type:
+@functools.cache
+def _keeping_what_is_sown(kind: Any) -> type:
+    """`nnx.capture` must know each type beforehand, and would drop a loss of any other."""
+
+    def sow(
+        self: Any,
+        variable_type: Any,
+        name: str,
+        value: Any,
+        reduce_fn: Any = lambda earlier, value: (*earlier, value),
+        init_fn: Any = tuple,
+    ) -> bool:
+        if hasattr(self, "__captures__"):  # the model's own
+            return bool(kind.sow(self, variable_type, name, value, reduce_fn, init_fn))
+        if isinstance(variable_type, str):
+            variable_type = nnx.variable_type_from_name(variable_type, allow_register=True)
+        if not hasattr(self, name):
+            setattr(self, name, variable_type(reduce_fn(init_fn(), value)))
+        elif type(known := getattr(self, name)) is variable_type:
+            known.set_value(reduce_fn(known.get_value(), value))
+        else:
+            raise errors.InputError(f"model.module sows {name!r}, which names something else too.")
+        return True
+
+    return type(kind.__name__, (kind,), {"sow": sow})
+
+
+def _masking(kind: Any, masked: Any) -> type:
     def call(self: Any, x: jax.Array, *args: Any, **options: Any) -> Any:
-        return kind.__call__(self, x, *args, **modes.with_mask(real, x, options))
+        return kind.__call__(self, x, *args, **masked(x, options))
 
     return type(kind.__name__, (kind,), {"__call__": call})
+
+
+def input_names(model: Any) -> frozenset[str]:
+    return modes.input_names(_abstract(model))
 
 
 def matching(model: Any, wanted: Any) -> frozenset[str]:

@@ -10,6 +10,7 @@ from flax import nnx
 
 from afl_sim.base import cells, errors
 from afl_sim.data import Data
+from afl_sim.models import modes
 
 
 class Predictor(nnx.Module):
@@ -28,7 +29,11 @@ class Predictor(nnx.Module):
         self._features = tuple(data.feature_names or ())
         self._kinds = tuple((key, x.shape[1:], x.dtype) for key, x in data.test.items())
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any, **further: Any) -> Any:
+        taken = getattr(self.model, "input_names", None)
+        taken = modes.input_names(self.model) if taken is None else taken
+        if absent := [key for key, *_ in self._kinds if key in taken and key not in further]:
+            raise errors.InputError(f"The model also takes {absent[0]}: give it as {absent[0]}=...")
         x = jnp.asarray(self._by_name(x) if hasattr(x, "columns") else x)
         if not isinstance(x, jax.core.Tracer) and (gaps := ~np.isfinite(x)).any():
             raise errors.InputError(
@@ -50,7 +55,9 @@ class Predictor(nnx.Module):
                 f"{like.shape}, and not {x.dtype} {x.shape}."
             )
         batch["x"] = x if is_float else x.astype(like.dtype)
-        outputs = self.model(self._preprocess(batch)["x"])
+        inputs = self._preprocess(batch | {key: jnp.asarray(own) for key, own in further.items()})
+        with jax.default_matmul_precision("highest"):  # as in training
+            outputs = self.model(inputs["x"], **{key: inputs[key] for key in further})
         return self._postprocess(outputs) if self._postprocess else outputs
 
     def _by_name(self, frame: Any) -> np.ndarray:
@@ -65,23 +72,34 @@ class Predictor(nnx.Module):
         x = frame.to_numpy()
         return frame.to_numpy(float, na_value=np.nan) if x.dtype == object else x
 
-    def classify(self, x: Any) -> np.ndarray:
+    def classify(self, x: Any, **further: Any) -> np.ndarray:
         """The class name of each example in `x` or, for text, each position's next character."""
         if not self.class_names:
             raise errors.InputError("The data's labels have no class names: call the model itself.")
-        if np.isnan(outputs := np.asarray(self(x))).any():
+        if np.isnan(outputs := np.asarray(self(x, **further))).any():
             raise errors.InputError("The model gives NaN for some examples, which is no class.")
         has_one = outputs.ndim == 1 or outputs.shape[-1] == 1
-        places = (outputs > 0).reshape(len(outputs)) if has_one else outputs.argmax(axis=-1)
+        known = outputs[..., : len(self.class_names)]
+        places = (outputs > 0).reshape(len(outputs)) if has_one else known.argmax(axis=-1)
         return np.array(self.class_names, object)[places.astype(int)]
 
 
 class Bound(nnx.Module):
     """A model that only its `apply` can call, with its weights."""
 
-    def __init__(self, apply: Callable[..., Any], params: Any, stats: Any, source: Any) -> None:
+    def __init__(
+        self,
+        apply: Callable[..., Any],
+        params: Any,
+        stats: Any,
+        source: Any,
+        input_names: frozenset[str],
+    ) -> None:
         self._apply, self.params, self.stats = apply, nnx.data(params), nnx.data(stats)
         self.source = source  # if it is another library's
+        self.input_names = input_names
 
-    def __call__(self, x: jax.Array) -> Any:
-        return self._apply(self.params, self.stats, x, jax.random.key(0), False)[0]
+    def __call__(self, x: jax.Array, **further: Any) -> Any:
+        return self._apply(self.params, self.stats, {"x": x, **further}, jax.random.key(0), False)[
+            0
+        ]

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from afl_sim.base import errors
+from afl_sim.pytorch import graphs
 from afl_sim.pytorch.graphs import as_numpy
 from afl_sim.pytorch.layers import FIXED
 
@@ -20,51 +22,84 @@ _GRADIENT_TOLERANCE = 2e-2  # rounding may tip a ReLU or a maximum
 _KINDS = {"bernoulli": "bernoulli", "rand": "uniform", "randn": "normal"}
 
 
+class DiffersError(errors.InputError):
+    pass
+
+
 class _FixedDraws(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
-        if name == "native_dropout" and args[2]:
-            return args[0] / (1 - args[1]), torch.ones_like(result[1])
-        kind = _KINDS.get(name.removesuffix("_").removesuffix("_like"))
-        return result.fill_(FIXED[kind]) if kind else result
+        names = (own.name for own in function._schema.arguments)
+        given = {own.name: own.default_value for own in function._schema.arguments}
+        given |= dict(zip(names, args, strict=False)) | (kwargs or {})
+        match name.removesuffix("_").removesuffix("_like"):
+            case "native_dropout" if args[2]:
+                return args[0] / (1 - args[1]), torch.ones_like(result[1])
+            case "rrelu_with_noise" if given["training"]:
+                slope = _between(given["lower"], given["upper"])
+                return args[0] * given["noise"].copy_(torch.where(args[0] > 0, 1, slope))
+            case "uniform":
+                return result.fill_(_between(given["from"], given["to"]))
+            case "normal":
+                return result.fill_(FIXED["normal"]).mul_(given["std"]).add_(given["mean"])
+            case "exponential":
+                return result.fill_(FIXED["exponential"] / given["lambd"])
+            case "randint":
+                return result.fill_(given["high"] - 1)
+            case "randperm":
+                return torch.arange(len(result)).flip(0)
+            case kind:
+                return result.fill_(FIXED[_KINDS[kind]]) if kind in _KINDS else result
 
 
-def compare(
-    module: torch.nn.Module, x: torch.Tensor, arrays: dict[str, Any], ours: Callable[[Any], Any]
-) -> None:
-    """`ours` takes the module's `arrays`, and gives the outputs and the buffers that change.
+def _between(low: float, high: float) -> float:
+    return low + (high - low) * FIXED["uniform"]
+
+
+def call(module: torch.nn.Module, inputs: graphs.Inputs) -> Any:
+    try:
+        args, further = graphs.arguments({name: own.clone() for name, own in inputs.items()})
+        return module(*args, **further)
+    except Exception as error:
+        x = inputs["x"]
+        raise errors.InputError(
+            f"model.module fails on a batch of {x.dtype} {tuple(x.shape)}"
+            f"{graphs.where(error)}: {graphs.cause(error):.200}"
+        ) from error
+
+
+def compare(module: torch.nn.Module, inputs: graphs.Inputs, ours: Callable[[Any], Any]) -> None:
+    """`ours` takes the module's arrays, and gives the outputs and the buffers that change.
 
     Parameters that are all alike, such as a new adapter's zeros, are moved first, as they would
-    hide a fault. In training, the gradients are compared too.
+    hide a fault. In training, the gradients are compared too. `ours` may have further rows.
     """
     rng, module = np.random.default_rng(0), copy.deepcopy(module)
     trained = {name: own for name, own in module.named_parameters() if own.requires_grad}
     for own in (own for own in trained.values() if own.numel() and own.min() == own.max()):
         own.data += torch.from_numpy(rng.normal(0, 0.02, own.shape).astype(np.float32))
-    params, before = {name: as_numpy(own) for name, own in trained.items()}, _other_randomness()
-    with _FixedDraws():
-        outputs = torch.utils._pytree.tree_leaves(module(x.clone()))
-    if _other_randomness() != before:
-        raise errors.InputError(
-            "model.module draws from NumPy or `random`. Use torch.rand instead."
-        )
-    outputs = [own for own in outputs if own is not None]
+    params = {name: as_numpy(own) for name, own in trained.items()}
+    arrays = {name: as_numpy(own) for name, own in module.named_parameters()}
+    arrays |= {name: as_numpy(own.clone()) for name, own in module.named_buffers()}
+    outputs = _second_call(module, inputs)
     weights = [rng.standard_normal(own.shape, np.float32) for own in outputs]
 
     def weighted(params: Any, arrays: Any, weights: Any) -> Any:
         found, changed = ours(arrays | params)
-        leaves = [own for own in torch.utils._pytree.tree_leaves(found) if own is not None]
+        pairs = zip(_tensors(found), weights, strict=True)
+        leaves = [own[tuple(map(slice, like.shape))] for own, like in pairs]
         return sum((a * b).sum() for a, b in zip(leaves, weights, strict=True)), (leaves, changed)
 
     function = jax.value_and_grad(weighted, has_aux=True) if module.training else weighted
-    result = jax.jit(function)(params, arrays, weights)
+    with jax.default_matmul_precision("highest"):
+        result = jax.jit(function)(params, arrays, weights)
     (_, (found, changed)), gradients = result if module.training else (result, dict[str, Any]())
     for own, expected in zip(found, outputs, strict=True):
-        _require("outputs", own, as_numpy(expected), _TOLERANCE)
+        _require("outputs", own, as_numpy(expected))
     for name, own in changed.items():
-        _require(f"buffer {name!r}", own, as_numpy(module.get_buffer(name)), _TOLERANCE)
+        _require(f"buffer {name!r}", own, as_numpy(module.get_buffer(name)))
     total: Any = sum((a * torch.from_numpy(b)).sum() for a, b in zip(outputs, weights, strict=True))
     if gradients and total.requires_grad:
         total.backward()
@@ -79,12 +114,52 @@ def compare(
             )
 
 
-def _require(
-    what: str, found: Any, expected: np.ndarray, tolerance: float, floor: Any = 1e-6
-) -> None:
-    found, expected = np.asarray(found, float), np.asarray(expected, float)
-    if not np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected) + floor:
+def _second_call(module: torch.nn.Module, inputs: graphs.Inputs) -> list[torch.Tensor]:
+    """From the same buffers as the first. Whatever else a call changes would be frozen here."""
+    buffers = {name: own.clone() for name, own in module.named_buffers()}
+    before = _other_randomness()
+    with _FixedDraws():
+        with torch.no_grad():
+            first, counters = _tensors(call(module, inputs)), _plain_numbers(module)
+            for name, own in buffers.items():
+                module.get_buffer(name).copy_(own)
+        outputs = _tensors(call(module, inputs))
+    if _other_randomness() != before:
         raise errors.InputError(
+            "model.module draws from NumPy or `random`. Use torch.rand instead."
+        )
+    if not all(own.isfinite().all() for own in outputs):
+        raise errors.InputError("model.module gives NaN or infinity on the data, in PyTorch too.")
+    changed = [name for name, own in _plain_numbers(module).items() if own != counters.get(name)]
+    if changed or not all(is_close(a, as_numpy(b)) for a, b in zip(first, outputs, strict=True)):
+        raise errors.InputError(
+            f"model.module changes {min(changed, default='its outputs')} from call to call. Keep "
+            "such state in a buffer, with register_buffer."
+        )
+    return outputs
+
+
+def _plain_numbers(module: torch.nn.Module) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): float(own)
+        for path, part in module.named_modules()
+        for name, own in vars(part).items()
+        if isinstance(own, int | float) and own == own
+    }
+
+
+def _tensors(outputs: Any) -> list[Any]:
+    return [own for own in tree_leaves(outputs) if own is not None]
+
+
+def is_close(found: Any, expected: Any, tolerance: float = _TOLERANCE, floor: Any = 1e-6) -> bool:
+    found, expected = np.asarray(found, float), np.asarray(expected, float)
+    return bool(np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected) + floor)
+
+
+def _require(what: str, *compared: Any) -> None:
+    if not is_close(*compared):
+        raise DiffersError(
             f"In JAX, model.module's {what} would differ from PyTorch's. A custom "
             "autograd.Function, a hook or `.data` in a later layer can cause that."
         )

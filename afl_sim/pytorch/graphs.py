@@ -1,5 +1,6 @@
 """A module's graph from `torch.export`, and its evaluation in JAX."""
 
+import dataclasses
 import logging
 import operator
 import traceback
@@ -18,8 +19,10 @@ from afl_sim.base import errors
 from afl_sim.pytorch import layers, operators
 from afl_sim.pytorch.layers import Context
 
+Inputs = dict[str, Any]  # `x` comes first, and the others go by their names
 _KNOWN = {*operators.ELEMENTWISE, *operators.OTHERS, *layers.CHANNELS_LAST, *layers.OTHERS}
-_NOT_DECOMPOSED = {*layers.RECURRENT, "bilinear", "detach_copy", "elu", "linalg_vector_norm"}
+_NOT_DECOMPOSED = {*layers.RECURRENT, *layers.DRAWS, "bilinear", "bucketize"}
+_NOT_DECOMPOSED |= {"detach_copy", "elu", "linalg_solve", "linalg_vector_norm"}
 _STOP_GRADIENT = torch.ops.aten.detach_copy.default  # which, unlike `detach`, is not optimised away
 
 
@@ -29,16 +32,18 @@ class _Last(NamedTuple):
     array: Any
 
 
-def export(module: torch.nn.Module, x: torch.Tensor) -> Any:
+def export(module: torch.nn.Module, inputs: Inputs, setting: str = "model.module") -> Any:
     """In Core ATen's operators, for a batch of any size unless the module fixes it."""
-    quiet = logging.getLogger("torch")
-    level = quiet.level
+    quiet, laws = logging.getLogger("torch"), torch.distributions.Distribution
+    level, validates = quiet.level, laws._validate_args
     quiet.setLevel(logging.CRITICAL)
+    laws.set_default_validate_args(False)  # which branches on values
     try:
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
             shapes: Any = torch.export.ShapesCollection()
-            shapes[x] = {0: torch.export.Dim.AUTO}
-            program = torch.export.export(module, (x,), dynamic_shapes=shapes)
+            for own in torch.utils._pytree.tree_leaves(inputs):
+                shapes[own] = {0: torch.export.Dim.AUTO}
+            program = torch.export.export(module, *arguments(inputs), dynamic_shapes=shapes)
             _mark_stopped_gradients(program.graph_module)
             table = torch.export.default_decompositions()
             for own in list(table):
@@ -48,19 +53,33 @@ def export(module: torch.nn.Module, x: torch.Tensor) -> Any:
             if more := torch._decomp.get_decompositions([n.target for n in _unknown(program)]):
                 program = program.run_decompositions(more)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         raise errors.InputError(
-            f"model.module cannot be traced{where(error)}: {cause:.120}. Its shapes and branches "
-            "must not depend on values, as with .item(), x[mask] or packed sequences."
+            f"{setting} cannot be traced{where(error)}: {cause(error):.120}. Its shapes and "
+            "branches must not depend on values, as with .item(), x[mask] or packed sequences."
         ) from error
     finally:
         quiet.setLevel(level)
+        laws.set_default_validate_args(validates)
     for node in program.graph.nodes:
-        if _name(node.target) in ("nonzero", "_local_scalar_dense", "_assert_scalar"):
-            raise _refusal(node, "has a shape or a number that depends on values")
+        if name_of(node) in ("nonzero", "_local_scalar_dense", "_assert_scalar"):
+            raise refusal(node, "has a shape or a number that depends on values", setting)
     for node in _unknown(program):
-        raise _refusal(node, f"needs the operator {node.target}, which afl_sim lacks")
+        raise refusal(node, f"needs the operator {node.target}, which afl_sim lacks", setting)
     return program
+
+
+def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], Inputs]:
+    return (inputs["x"],), {name: own for name, own in inputs.items() if name != "x"}
+
+
+def cause(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def passes_through_torch(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    is_inside = any(own.filename.startswith(torch.__path__[0]) for own in frames)
+    return is_inside or "Tensor" in str(error) or "torch." in str(frames[-1].line)
 
 
 def where(error: BaseException) -> str:
@@ -73,35 +92,38 @@ def where(error: BaseException) -> str:
 
 def takes(program: Any, count: int) -> bool:
     """Whether it holds for a batch of that size."""
-    (name,) = program.graph_signature.user_inputs
-    (size,) = (node.meta["val"].shape[0] for node in program.graph.nodes if node.name == name)
-    is_free = isinstance(size, torch.SymInt) and not size.node.expr.is_number
-    if is_free and (bounds := program.range_constraints.get(size.node.expr)):
+    size = _batch_size(program)
+    if _is_free(size) and (bounds := program.range_constraints.get(size.node.expr)):
         return bool(max(count, 2) in bounds)
     return int(size) == count
 
 
 def evaluate(
-    program: Any, arrays: Mapping[str, Any], x: Any, is_last: bool, context: Context
+    program: Any, arrays: Mapping[str, Any], inputs: Inputs, is_last: bool, context: Context
 ) -> tuple[Any, dict[str, Any]]:
     """The outputs, and the buffers that have changed. With `is_last`, x has its channels last."""
     signature, nodes, values = program.graph_signature, list(program.graph.nodes), dict[Any, Any]()
+    given = torch.utils._pytree.tree_leaves(inputs)
+    given[0] = _Last(given[0]) if is_last else given[0]
+    has_fixed_size = not _is_free(_batch_size(program))
     for node, spec in zip(nodes, signature.input_specs, strict=False):
         if spec.kind == InputKind.USER_INPUT:
-            values[node] = _Last(x) if is_last else x
+            values[node] = given.pop(0)
         elif spec.target in arrays:
             values[node] = jnp.asarray(arrays[spec.target])
         else:
             values[node] = jnp.asarray(as_numpy(program.constants[spec.target]))
     for node in (node for node in nodes if node.op == "call_function"):
         args, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        own = context
+        if context.real is not None and "batch_norm" in (name_of(node) or ""):
+            axis = 0 if has_fixed_size else _batch_axis(node.args[0])
+            own = dataclasses.replace(context, batch_axis=axis)
         try:
-            values[node] = _call(node, list(args), dict(options), context)
+            values[node] = _call(node, list(args), dict(options), own)
         except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-            cause = str(error).partition("\n")[0]
-            raise _refusal(
-                node, f"uses {node.target} in a way that afl_sim lacks: {cause:.100}"
-            ) from error
+            problem = f"uses {node.target} in a way that afl_sim lacks: {cause(error):.100}"
+            raise refusal(node, problem) from error
     outputs, changed = [], {}
     for node, spec in zip(nodes[-1].args[0], signature.output_specs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
@@ -111,6 +133,21 @@ def evaluate(
         elif spec.kind != OutputKind.USER_INPUT_MUTATION:
             raise errors.InputError(f"model.module writes to its parameter {spec.target!r}.")
     return torch.utils._pytree.tree_unflatten(outputs, program.call_spec.out_spec), changed
+
+
+def _batch_size(program: Any) -> Any:
+    name = program.graph_signature.user_inputs[0]
+    return next(node.meta["val"].shape[0] for node in program.graph.nodes if node.name == name)
+
+
+def _is_free(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _batch_axis(node: Any) -> int | None:
+    """Among those other than the channels', if any of them grows with the batch."""
+    first, _, *others = node.meta["val"].shape
+    return next((axis for axis, size in enumerate([first, *others]) if _is_free(size)), None)
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -125,13 +162,15 @@ def _call(node: Any, args: list[Any], options: dict[str, Any], context: Context)
     name, stated = _name(node.target), node.meta.get("val")
     if node.target is operator.getitem:
         if args[1] >= len(args[0]) or args[0][args[1]] is None:
-            raise NotImplementedError("it takes a layer's further result, such as pooling indices")
+            raise NotImplementedError("it takes a layer's further result, such as its mean")
         return args[0][args[1]]
     if name is None:  # arithmetic on sizes
         return node.target(*args, **options)
     if name in layers.CHANNELS_LAST:
         first = args[0].array if isinstance(args[0], _Last) else jnp.moveaxis(args[0], 1, -1)
         result = layers.CHANNELS_LAST[name](context, first, *_plain(args[1:]))
+        if name.startswith("max_pool") and any(own.args[1] and own.users for own in node.users):
+            result = result[0], _Last(layers.places_of_maxima(first, *args[1:]))
         return [_Last(result[0]), *result[1:]] if isinstance(result, tuple) else _Last(result)
     ranks = {
         own.array.ndim if isinstance(own, _Last) else -jnp.ndim(own)
@@ -156,6 +195,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, _Last):
         return jnp.moveaxis(value.array, -1, 1)
     return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def name_of(node: Any) -> str | None:
+    return _name(node.target)
 
 
 def _name(target: Any) -> str | None:
@@ -189,7 +232,7 @@ def _mark_stopped_gradients(graph_module: Any) -> None:
     graph_module.recompile()
 
 
-def _refusal(node: Any, problem: str) -> errors.InputError:
+def refusal(node: Any, problem: str, setting: str = "model.module") -> errors.InputError:
     path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
     layer = f"layer {path!r} ({str(kind).rpartition('.')[2]})" if path else "own forward"
-    return errors.InputError(f"model.module's {layer} {problem}.")
+    return errors.InputError(f"{setting}'s {layer} {problem}.")

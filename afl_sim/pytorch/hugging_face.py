@@ -1,119 +1,161 @@
 """Pretrained models of `transformers`, with LoRA through PEFT."""
 
-import contextlib
-import os
-import warnings
-from collections.abc import Iterator, Mapping
+import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from afl_sim import pytorch
 from afl_sim.base import errors
-from afl_sim.models import hub
-from afl_sim.pytorch.modules import Converted, seeded
-
-pytorch.require("transformers", "peft")
-
-import peft  # noqa: E402
-import transformers  # noqa: E402
+from afl_sim.pytorch import processors
+from afl_sim.pytorch.modules import Converted
+from afl_sim.pytorch.seeds import seeded
 
 _KINDS = {  # the model's class, and PEFT's name for its task
     "tokens": ("AutoModelForCausalLM", "CAUSAL_LM"),
     "text": ("AutoModelForSequenceClassification", "SEQ_CLS"),
     "images": ("AutoModelForImageClassification", None),
 }
+_SAVED_BY_PEFT = ("classifier", "score")  # in each classifier of texts
 
 
-class _OnIds(torch.nn.Module):
-    """A text with a label is padded with -1. Other padding comes last, and so needs no mask."""
+class _OnTokens(torch.nn.Module):
+    """The padding comes last, and so needs no mask."""
 
-    def __init__(self, model: Any, is_masked: bool) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self._is_masked = model, is_masked
+        self.model = model
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        if not self._is_masked:
-            return self.model(input_ids=ids).logits
+        return self.model(input_ids=ids).logits
+
+
+class _OnTexts(torch.nn.Module):
+    """Takes ids that end in -1, and pads them as the tokenizer does."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__()
+        self.model, self._pads_left, one = model, tokenizer.padding_side == "left", tokenizer("a")
+        pairs = zip(one.input_ids, one.get("token_type_ids", ()), strict=False)
+        self._types = {token: kind for token, kind in pairs if kind}
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        if self._pads_left:
+            places = torch.arange(ids.shape[1]) + (ids >= 0).sum(1, keepdim=True)
+            ids = ids.gather(1, places % ids.shape[1])
         filled = torch.where(ids < 0, self.model.config.pad_token_id, ids)
-        return self.model(input_ids=filled, attention_mask=(ids >= 0).long()).logits
+        if self.model.config.is_encoder_decoder:
+            return self._at_the_end(filled, (ids >= 0).long())
+        types = sum(kind * (ids == token) for token, kind in self._types.items())
+        further = {"token_type_ids": types} if self._types else {}
+        return self.model(input_ids=filled, attention_mask=(ids >= 0).long(), **further).logits
+
+    def _at_the_end(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """BART and T5 pick the last end token with a mask, whose size no graph can know."""
+        own = getattr(self.model, "get_base_model", lambda: self.model)()
+        shifted = own._shift_right(ids) if hasattr(own, "_shift_right") else None
+        states = own.base_model(ids, attention_mask=mask, decoder_input_ids=shifted)[0]
+        ends = ((ids == own.config.eos_token_id) * torch.arange(ids.shape[1])).argmax(1)
+        return own.classification_head(states[torch.arange(ids.shape[0]), ends])
 
 
 class _OnImages(torch.nn.Module):
     """Takes values from 0 to 1, in colour or grey."""
 
-    def __init__(self, model: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, matrix: Any, shift: Any) -> None:
         super().__init__()
-        self.model, normalises = model, settings.get("do_normalize", True)
-        for name, neutral in (("image_mean", 0.0), ("image_std", 1.0)):
-            values = torch.tensor(settings.get(name, neutral) if normalises else neutral)
-            self.register_buffer(name, values.reshape(-1, 1, 1), persistent=False)
+        self.model = model
+        self.register_buffer("matrix", torch.tensor(matrix.T)[..., None, None], persistent=False)
+        self.register_buffer("shift", torch.tensor(shift)[:, None, None], persistent=False)
 
     def forward(self, images: Any) -> torch.Tensor:
-        return self.model(pixel_values=(images - self.image_mean) / self.image_std).logits
+        return self.model(pixel_values=(images[:, None] * self.matrix).sum(2) + self.shift).logits
 
 
 class Pretrained(Converted):
+    takes_raw_inputs = True  # through its tokenizer or processor
+
     def restored(self, arrays: Mapping[str, Any]) -> Any:
         """The model of `transformers` or PEFT itself."""
         return super().restored(arrays).model
 
 
-def load(source: str, kind: str, classes: list[str], rank: int | None) -> Pretrained:
-    """`kind` is `tokens` to predict the next ones, or else `text` or `images` to classify."""
-    (name, task), source = _KINDS[kind], os.path.expanduser(source)
-    hub.read_config(source)  # which says in one line if it is not to be had
+def load(source: str, facts: Mapping[str, Any], rank: int | None, seed: int) -> Pretrained:
+    """The `purpose` is `tokens` to predict the next ones, or `text` or `images` to classify."""
+    (name, task), classes = _KINDS[facts["purpose"]], facts["classes"]
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
-    if kind != "tokens":
-        options |= {"id2label": dict(enumerate(classes)), "ignore_mismatched_sizes": True}
-        options["label2id"] = {label: place for place, label in enumerate(classes)}
-    with seeded(), _quiet():
-        try:
-            model, report = getattr(transformers, name).from_pretrained(
-                source, output_loading_info=True, **options
-            )
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise errors.InputError(
-                f"model.pretrained={source} is no {name}: {cause:.200}"
-            ) from error
+    options["config"] = settings = processors.load("AutoConfig", source)
+    earlier = [settings.id2label[place] for place in sorted(settings.id2label)]
+    if classes:
+        options["ignore_mismatched_sizes"], settings.id2label = True, dict(enumerate(classes))
+        settings.label2id = {label: place for place, label in enumerate(classes)}
+    if hasattr(settings, "num_local_experts"):
+        options["experts_implementation"] = "batched_mm"  # whose shapes depend on no values
+    with seeded(seed), processors.quiet():
+        model, report = processors.load(name, source, output_loading_info=True, **options)
         model.config.use_cache = False
-        if kind == "text" and model.config.pad_token_id is None:
-            model.config.pad_token_id = hub.Tokenizer(source).end
         new = [*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])]
-        model = _with_adapters(model.train(), task, rank, new) if rank else model.train()
-    if kind == "images":
-        return Pretrained(_OnImages(model, hub.read_config(source, "preprocessor_config.json")))
-    return Pretrained(_OnIds(model, is_masked=kind == "text"))
+        whole = {name.rpartition(".")[0] for name in new}
+        if facts.get("own_head"):  # which a run of format 3 has not
+            whole = _with_own_head(model, whole, earlier, classes, task)
+        model = _with_adapters(model.train(), task, rank, whole) if rank else model.train()
+    if facts["purpose"] == "images":
+        return Pretrained(_OnImages(model, *processors.Images(source).colour_map))
+    if facts["purpose"] == "tokens":
+        return Pretrained(_OnTokens(model))
+    texts = processors.Texts(source)
+    if model.config.pad_token_id is None:
+        model.config.pad_token_id = texts.end
+    return Pretrained(_OnTexts(model, texts.own))
 
 
-def _with_adapters(model: Any, task: str | None, rank: int, new: list[str]) -> Any:
-    """On PEFT's choice of layers. Layers that the source lacks are trained whole, and saved too."""
+def save_adapters(model: Any, source: str, purpose: str, folder: pathlib.Path) -> None:
+    """With the settings and the tokenizer or processor that give the run's results."""
+    with processors.quiet():
+        model.save_pretrained(folder)
+        model.config.save_pretrained(folder)
+        own = processors.load(
+            "AutoImageProcessor" if purpose == "images" else "AutoTokenizer", source
+        )
+        if purpose == "text":
+            own.pad_token_id = model.config.pad_token_id
+        own.save_pretrained(folder)
+
+
+def _with_own_head(
+    model: Any, new: set[str], earlier: list[str], classes: list[str], task: str | None
+) -> set[str]:
+    """A trained head's rows go by their classes' names, or it is new. Gives what trains whole."""
+    name, last = [
+        (name, part)
+        for name, part in model.named_modules()
+        if isinstance(part, torch.nn.Linear) and part.out_features == len(classes)
+    ][-1]
+    if name not in new:
+        known = [own.lower().removeprefix("label_") for own in earlier]
+        ours = [own.lower().removeprefix("label_") for own in classes]
+        if sorted(known) == sorted(ours):
+            for own in last.parameters():
+                own.data = own.data[list(map(known.index, ours))]
+        else:
+            last.reset_parameters()
+    outer = {own: own.partition(".")[0] for own in (*new, name)}
+    return {top if task and top in _SAVED_BY_PEFT else own for own, top in outer.items()}
+
+
+def _with_adapters(model: Any, task: str | None, rank: int, whole: set[str]) -> Any:
+    """On PEFT's choice of layers. The `whole` ones are trained as they are, and saved too."""
+    import peft
+
     for part in model.modules():
         if hasattr(part, "running_mean"):  # an adapter's file has no place for those
             part.eval()
-    whole = sorted({name.rpartition(".")[0] for name in new}) or None
-    is_listed = (
-        model.config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    layers = usual.get(model.config.model_type, "all-linear")
+    settings = peft.LoraConfig(
+        task_type=task, r=rank, target_modules=layers, modules_to_save=sorted(whole) or None
     )
-    layers = None if is_listed else "all-linear"
-    settings = peft.LoraConfig(task_type=task, r=rank, target_modules=layers, modules_to_save=whole)
     try:
         return peft.get_peft_model(model, settings)
     except ValueError as error:
         raise errors.ArgumentError("lora_rank", f"fits no layer of this model: {error}") from error
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    logs, had_bars = transformers.logging, transformers.logging.is_progress_bar_enabled()
-    level = logs.get_verbosity()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logs.set_verbosity(level)
-        if had_bars:
-            logs.enable_progress_bar()

@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from afl_sim.models import filler
 from afl_sim.pytorch.operators import Operator
 
 # What a check puts in place of each draw, here and in PyTorch.
-FIXED = {"bernoulli": 1.0, "normal": 0.5, "uniform": 0.75}
+FIXED = {"bernoulli": 1.0, "exponential": 0.5, "normal": 0.5, "uniform": 0.75}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +30,25 @@ class Context:
 
     key: jax.Array | None
     real: Any
+    batch_axis: int | None = None  # on which this BatchNorm's input has the examples
     _draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def draw(self, kind: str, shape: Any, **options: Any) -> jax.Array:
         if self.key is None:
             return jnp.full(shape, FIXED[kind], jnp.float32)
-        key = jax.random.fold_in(self.key, next(self._draws))
-        return getattr(jax.random, kind)(key, shape=tuple(shape), **options).astype(jnp.float32)
+        return getattr(jax.random, kind)(self._key(), shape=tuple(shape), **options).astype("f")
+
+    def integers(self, low: int, high: int, shape: Any) -> jax.Array:
+        if self.key is None:
+            return jnp.full(shape, high - 1)
+        return jax.random.randint(self._key(), tuple(shape), low, high)
+
+    def permutation(self, count: int) -> jax.Array:
+        fixed = jnp.arange(count)[::-1]
+        return fixed if self.key is None else jax.random.permutation(self._key(), count)
+
+    def _key(self) -> jax.Array:
+        return jax.random.fold_in(jnp.asarray(self.key), next(self._draws))
 
 
 def _each(values: Any, count: int) -> tuple[int, ...]:
@@ -78,6 +91,22 @@ def _max_pool(
 ) -> Any:
     windows = _windows(x, size, stride, padding, dilation, ceil)
     return (jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, *windows),)
+
+
+def places_of_maxima(
+    x: Any, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+) -> jax.Array:
+    """Of each window's first maximum, in the flattened map."""
+
+    def better(a: Any, b: Any) -> Any:
+        wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    count, windows = math.prod(x.shape[1:-1]), _windows(x, size, stride, padding, dilation, ceil)
+    places = jnp.broadcast_to(jnp.arange(count).reshape(*x.shape[1:-1], 1), x.shape)
+    return jax.lax.reduce_window(
+        (jax.lax.stop_gradient(x), places), (-jnp.inf, count), better, *windows
+    )[1]
 
 
 def _avg_pool(x: Any, size: Any, stride: Any = (), padding: Any = 0, *options: Any) -> jax.Array:
@@ -138,9 +167,9 @@ def _batch_norm(context: Context, x: Any, weight: Any, bias: Any, *rest: Any) ->
         return _scaled(x, *given, eps, weight, bias), None, None, *given  # type: ignore[call-arg]
     axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[-1]
     shares: Any = 1
-    if context.real is not None and len(x) % len(context.real) == 0:
-        real = context.real.repeat(len(x) // len(context.real))
-        shares, count = jnp.expand_dims(real, range(1, x.ndim)), count // len(x) * real.sum()
+    if (axis := context.batch_axis) is not None and x.shape[axis] % len(context.real) == 0:
+        shares = filler.mask(context.real, x.shape, axis)
+        count = count // x.shape[axis] * shares.sum()
     mean = (shares * x).sum(axes) / count
     variance = (shares * (x - mean) ** 2).sum(axes) / count
     found = mean, variance * count / jnp.maximum(count - 1, 1)
@@ -238,12 +267,41 @@ RECURRENT: dict[str, Operator] = {
     "rnn_tanh": functools.partial(_recurrent, lambda own, old, _: [jnp.tanh(own + old)]),
     "rnn_relu": functools.partial(_recurrent, lambda own, old, _: [jax.nn.relu(own + old)]),
 }
-OTHERS: dict[str, Operator] = RECURRENT | {
-    "native_dropout": _dropout,
-    "native_layer_norm": _layer_norm,
-    "bernoulli": lambda own, x, p=None: own.draw("bernoulli", x.shape, p=x if p is None else p),
-    "rand": lambda context, shape, **_: context.draw("uniform", shape),
-    "rand_like": lambda context, x, **_: context.draw("uniform", x.shape),
-    "randn": lambda context, shape, **_: context.draw("normal", shape),
-    "randn_like": lambda context, x, **_: context.draw("normal", x.shape),
+
+
+def _uniform(context: Context, x: Any, low: float = 0, high: float = 1, **_: Any) -> jax.Array:
+    return low + (high - low) * context.draw("uniform", x.shape)
+
+
+def _normal(context: Context, x: Any, mean: float = 0, std: float = 1, **_: Any) -> jax.Array:
+    return mean + std * context.draw("normal", x.shape)
+
+
+def _rrelu(
+    context: Context, x: Any, _: Any, low: float = 1 / 8, high: float = 1 / 3, trains: bool = False
+) -> Any:
+    slopes = jnp.where(x > 0, 1, _uniform(context, x, low, high) if trains else (low + high) / 2)
+    return x * slopes, slopes
+
+
+DRAWS: dict[str, Operator] = {
+    "exponential": lambda context, x, rate=1, **_: context.draw("exponential", x.shape) / rate,
+    "normal_functional": _normal,
+    "rrelu_with_noise_functional": _rrelu,
+    "uniform": _uniform,
 }
+OTHERS: dict[str, Operator] = (
+    RECURRENT
+    | DRAWS
+    | {
+        "native_dropout": _dropout,
+        "native_layer_norm": _layer_norm,
+        "bernoulli": lambda own, x, p=None: own.draw("bernoulli", x.shape, p=x if p is None else p),
+        "rand": lambda context, shape, **_: context.draw("uniform", shape),
+        "rand_like": lambda context, x, **_: context.draw("uniform", x.shape),
+        "randint": lambda context, *bounds, **_: context.integers(*(0, *bounds)[-3:]),
+        "randn": lambda context, shape, **_: context.draw("normal", shape),
+        "randn_like": lambda context, x, **_: context.draw("normal", x.shape),
+        "randperm": lambda context, count, **_: context.permutation(count),
+    }
+)

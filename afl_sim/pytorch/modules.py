@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,11 +12,16 @@ import torch
 
 from afl_sim.base import errors
 from afl_sim.base.records import Tree
-from afl_sim.models import modes
-from afl_sim.pytorch import checks, graphs
+from afl_sim.data import Data, samples
+from afl_sim.data.dataset import Batch
+from afl_sim.models import filler, modes
+from afl_sim.models.task import REAL
+from afl_sim.pytorch import checks, graphs, ids, losses
 from afl_sim.pytorch.layers import Context
+from afl_sim.pytorch.seeds import seeded
 
 _EXAMPLES = 4  # from which a graph is made and checked
+_FILLER = 2  # beside them, where batches may be short
 
 
 class Converted(modes.Foreign):
@@ -25,16 +30,24 @@ class Converted(modes.Foreign):
     Args:
         module: if it is in training, its parts that are in `eval()` stay so.
         has_channels: whether the last axis of an input goes to place 1. By default, for images.
+        seed: of the weights of lazy layers.
     """
 
-    def __init__(self, module: torch.nn.Module, has_channels: bool | None = None) -> None:
+    takes_raw_inputs = False
+
+    def __init__(
+        self, module: torch.nn.Module, has_channels: bool | None = None, seed: int = 0
+    ) -> None:
+        self._seed = seed
         self._module, self._has_channels = copy.deepcopy(module).cpu().float(), has_channels
         if not module.training:
             self._module.train()
         self._programs: dict[Any, list[Any]] = {}
+        self._checked: set[Any] = set()
 
-    def functions(self, shape: tuple[int, ...], dtype: Any) -> tuple[modes.Init, modes.Apply]:
-        self._try(shape, dtype)
+    def functions(self, example: modes.Example) -> tuple[modes.Init, modes.Apply]:
+        if any(map(torch.nn.parameter.is_lazy, self._module.state_dict().values())):
+            self.outputs(modes.zeros(example, _EXAMPLES))
         stored = self._module.state_dict().keys()
         params = {k: graphs.as_numpy(own) for k, own in self._module.named_parameters()}
         stats = {k: graphs.as_numpy(own) for k, own in self._module.named_buffers() if k in stored}
@@ -51,78 +64,107 @@ class Converted(modes.Foreign):
                 own.data.copy_(torch.from_numpy(np.array(arrays[name])))
         return module
 
+    def in_jax(self, setting: str, score: Callable[..., Any]) -> Callable[..., Any]:
+        return losses.in_jax(setting, score)
+
+    def forward(self) -> Callable[..., Any]:
+        return self._module.forward
+
+    def outputs(self, batch: Batch) -> Any:
+        """This also gives lazy layers their weights."""
+        with _in_mode(self._module, False) as module, torch.no_grad(), seeded(self._seed):
+            return checks.call(module, self._tensors(batch))
+
+    def check(self, data: Data, has_short_batches: bool) -> None:
+        """Gradients are compared on a few examples, and ids on all."""
+        filled = self._inputs(samples.with_extremes(data, _EXAMPLES + _FILLER))
+        batch = {name: own[:_EXAMPLES] for name, own in filled.items()}
+        ids.check(self._program(batch, False), map(self._tensors, samples.all_batches(data)))
+        if (
+            key := (has_short_batches, *(own.tobytes() for own in filled.values()))
+        ) in self._checked:
+            return
+        self._compare(batch, batch, False)
+        try:
+            self._compare(batch, filled if has_short_batches else batch, True)
+        except checks.DiffersError:
+            self._compare(batch, batch, True)
+            raise errors.InputError(filler.LEAKS) from None
+        self._checked.add(key)
+
+    def _compare(self, theirs: Batch, ours: Batch, train: bool) -> None:
+        program, count = self._program(ours, train), len(ours["x"])
+        real = jnp.arange(count) < _EXAMPLES if count > _EXAMPLES else None
+
+        def in_jax(arrays: Mapping[str, Any]) -> Any:
+            return self._evaluate(program, arrays, ours, Context(None, real))
+
+        with _in_mode(self._module, train) as module, torch.random.fork_rng([]):
+            checks.compare(module, self._tensors(theirs), in_jax)
+
     def _apply(
-        self, params: Tree, stats: Tree, x: jax.Array, key: Any, train: bool, real: Any = None
+        self, params: Tree, stats: Tree, batch: Batch, key: Any, train: bool
     ) -> modes.Applied:
+        inputs, context = self._inputs(batch), Context(key, batch.get(REAL))
         with jax.core.eval_context():
-            program = self._program(x.shape, x.dtype, train)
-        x = x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-        outputs, changed = self._evaluate(program, {**params, **stats}, x, Context(key, real))
+            program = self._program(inputs, train)
+        outputs, changed = self._evaluate(program, {**params, **stats}, inputs, context)
         if strays := changed.keys() - stats.keys():
             raise errors.InputError(f"model.module changes {min(strays)!r}: make it persistent.")
         return modes.Applied(outputs, {**stats, **(changed if train else {})}, None)
 
-    def _evaluate(self, program: Any, arrays: Mapping[str, Any], x: Any, context: Context) -> Any:
+    def _evaluate(
+        self, program: Any, arrays: Mapping[str, Any], inputs: Batch, context: Context
+    ) -> Any:
         named = [
             *self._module.named_parameters(remove_duplicate=False),
             *self._module.named_buffers(remove_duplicate=False),
         ]
         firsts = {id(own): name for name, own in reversed(named)}  # tied arrays have several names
         tied = {name: arrays[firsts[id(own)]] for name, own in named if firsts[id(own)] in arrays}
-        return graphs.evaluate(program, tied, x, self._is_last(x.shape), context)
+        inputs = {
+            k: jnp.asarray(v, jnp.float32 if _is_float(v) else None) for k, v in inputs.items()
+        }
+        return graphs.evaluate(
+            program, tied, inputs, self.moves_channels(inputs["x"].shape), context
+        )
 
-    def _program(self, shape: tuple[int, ...], dtype: Any, train: bool) -> Any:
-        known = self._programs.setdefault((shape[1:], np.dtype(dtype).kind == "f", train), [])
-        for count in (_EXAMPLES, shape[0]):
+    def _program(self, inputs: Batch, train: bool) -> Any:
+        kinds = tuple((name, own.shape[1:], _is_float(own)) for name, own in inputs.items())
+        known, size = self._programs.setdefault((kinds, train), []), len(inputs["x"])
+        for count in (_EXAMPLES, size):
             if not any(graphs.takes(own, count) for own in known):
-                known.append(
-                    self._checked_program(self._example((count, *shape[1:]), dtype), train)
-                )
-        return next(own for own in known if graphs.takes(own, shape[0]))
+                zeros = {k: np.zeros((count, *v.shape[1:]), v.dtype) for k, v in inputs.items()}
+                known.append(self._exported(zeros, train))
+        return next(own for own in known if graphs.takes(own, size))
 
-    def _checked_program(self, x: torch.Tensor, train: bool) -> Any:
-        named = *self._module.named_parameters(), *self._module.named_buffers()
-        arrays, given = {name: graphs.as_numpy(own) for name, own in named}, graphs.as_numpy(x)
-        given = np.moveaxis(given, 1, -1) if self._is_last(x.shape) else given
-        with _in_mode(self._module, train) as module, torch.random.fork_rng([]):
-            program = graphs.export(module, x)
-
-            def ours(own: Mapping[str, Any]) -> Any:
-                return self._evaluate(program, own, jnp.asarray(given), Context(None, None))
-
-            checks.compare(module, x, arrays, ours)
-        return program
-
-    def _try(self, shape: tuple[int, ...], dtype: Any) -> None:
-        """One call in PyTorch, which also gives lazy layers their weights."""
-        x = self._example((_EXAMPLES, *shape), dtype)
+    def _exported(self, batch: Batch, train: bool) -> Any:
         try:
-            with _in_mode(self._module, False) as module, torch.no_grad(), seeded():
-                module(x)
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise errors.InputError(
-                f"model.module fails on a batch of {x.dtype} {tuple(x.shape)}"
-                f"{graphs.where(error)}: {cause:.200}"
-            ) from error
+            with _in_mode(self._module, train) as module, torch.random.fork_rng([]):
+                return graphs.export(module, self._tensors(batch))
+        except errors.InputError as error:
+            if error.__cause__:
+                self.outputs(batch)  # whose error is the plainer one
+            raise
 
-    def _example(self, shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
-        """Values from 0 to 2, which are valid as ids too."""
-        values = np.random.default_rng(0).uniform(0, 2, shape)
-        values = np.moveaxis(values, -1, 1) if self._is_last(shape) else values
-        kind = torch.float32 if jnp.issubdtype(dtype, jnp.floating) else torch.int64
-        return torch.from_numpy(np.ascontiguousarray(values)).to(kind)
+    def _inputs(self, batch: Batch) -> Batch:
+        return {"x": batch["x"], **modes.further_inputs(self, batch)}
 
-    def _is_last(self, shape: tuple[int, ...]) -> bool:
+    def _tensors(self, batch: Batch) -> graphs.Inputs:
+        found = {}
+        for name, own in self._inputs(batch).items():
+            is_mask = name != "x" and own.dtype == bool
+            array = np.asarray(own, np.float32 if _is_float(own) else bool if is_mask else np.int64)
+            is_last = name == "x" and self.moves_channels(own.shape)
+            found[name] = torch.from_numpy((np.moveaxis(array, -1, 1) if is_last else array).copy())
+        return found
+
+    def moves_channels(self, shape: tuple[int, ...]) -> bool:
         return len(shape) > 2 and bool(self._has_channels or len(shape) > 3)
 
 
-@contextlib.contextmanager
-def seeded() -> Iterator[None]:
-    """New modules get the same weights in every process. PyTorch's own stream is left as it is."""
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        yield
+def _is_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
 @contextlib.contextmanager

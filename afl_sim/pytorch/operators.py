@@ -12,8 +12,8 @@ import jax.numpy as jnp
 Operator = Callable[..., Any]
 
 _AS_IN_NUMPY = (
-    "acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil "
-    "cos cosh exp expm1 floor floor_divide fmod isinf isnan log log10 log1p log2 logical_and "
+    "acos acosh angle asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor "
+    "ceil cos cosh exp expm1 floor floor_divide fmod isinf isnan log log10 log1p log2 logical_and "
     "logical_not logical_or logical_xor maximum minimum pow reciprocal remainder round sign sin "
     "sinh sqrt tan tanh trunc where"
 )
@@ -36,7 +36,12 @@ def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
-    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.minimum(x, 0 * x)))
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
+
+
+def _abs(x: Any) -> Any:
+    """Its gradient at 0 is 0."""
+    return jnp.abs(x) if jnp.iscomplexobj(x) else x * jnp.sign(x)
 
 
 def _same(x: Any, *_: Any, **__: Any) -> Any:
@@ -50,7 +55,8 @@ ELEMENTWISE: dict[str, Operator] = {
         name: getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt", "neg", "mul")
     },
     **dict.fromkeys(["alias", "clone", "_to_copy", "lift_fresh_copy"], _same),
-    "abs": lambda x: x * jnp.sign(x),  # whose gradient at 0 is 0
+    "abs": _abs,
+    "_conj": jnp.conj,
     "add": lambda a, b, alpha=1: jnp.add(a, b if alpha == 1 else alpha * b),
     "clamp": _clamp,
     "detach_copy": jax.lax.stop_gradient,
@@ -91,7 +97,7 @@ def _var(x: Any, dim: Any = None, *, correction: Any = 1, keepdim: bool = False)
 
 
 def _norm(x: Any, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
-    sizes, options = x * jnp.sign(x), {"axis": _axes(dim), "keepdims": keepdim}
+    sizes, options = _abs(x), {"axis": _axes(dim), "keepdims": keepdim}
     if math.isinf(order):
         return sizes.max(**options) if order > 0 else sizes.min(**options)
     total = (sizes**order).sum(**options)
@@ -156,6 +162,65 @@ def _embedding(table: Any, ids: Any, padding: int = -1, *_: Any) -> Any:
     return rows if padding < 0 else jnp.where(is_padding, jax.lax.stop_gradient(rows), rows)
 
 
+def _embedding_bag(table: Any, ids: Any, offsets: Any, *rest: Any) -> Any:
+    _, mode, _, weights, has_end, padding = rest + (False, 0, False, None, False, -1)[len(rest) :]
+    count, rows = len(offsets) - has_end, table[ids] * (1 if weights is None else weights[:, None])
+    bags = jnp.searchsorted(offsets, jnp.arange(len(ids)), side="right") - 1
+    bags = jnp.where(ids == padding, count, bags)
+    sizes = jnp.bincount(bags, length=count)[:, None]
+    if mode == 2:
+        return (jnp.where(sizes > 0, jax.ops.segment_max(rows, bags, count), 0),)
+    return (jax.ops.segment_sum(rows, bags, count) / (jnp.maximum(sizes, 1) if mode else 1),)
+
+
+def _median(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the two in the middle."""
+    if dim is None:
+        return jnp.sort(x, None)[(x.size - 1) // 2]
+    middle = (x.shape[dim] - 1) // 2
+    return tuple(
+        jnp.take(own, jnp.array([middle] if keepdim else middle), dim) for own in _sort(x, dim)
+    )
+
+
+def _scatter_reduce(
+    x: Any, dim: int, index: Any, values: Any, how: str, include_self: bool = True
+) -> Any:
+    method, neutral = {"amax": ("max", -jnp.inf), "amin": ("min", jnp.inf), "prod": ("mul", 1)}.get(
+        how, ("add", 0)
+    )
+    places = _grid(dim, index)
+    counts = jnp.zeros(x.shape, int).at[places].add(1)
+    start = x if include_self else jnp.where(counts > 0, neutral, x)
+    found = getattr(start.at[places], method)(_like(values, index))
+    return found / jnp.maximum(counts + include_self, 1) if how == "mean" else found
+
+
+def _histc(x: Any, bins: int = 100, low: float = 0, high: float = 0) -> Any:
+    return jnp.histogram(x, bins, None if low == high else (low, high))[0]
+
+
+def _solve(a: Any, b: Any, left: bool = True) -> Any:
+    if not left:
+        return _solve(a.mT, b.mT).mT
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    return jnp.linalg.solve(a, b[..., None])[..., 0] if is_vector else jnp.linalg.solve(a, b)
+
+
+def _fourier(
+    function: Operator, x: Any, dims: Any, scaling: int, is_inverse: bool, **options: Any
+) -> Any:
+    """`scaling` divides by 1, by the root of the size, or by the size."""
+    norms = ["backward", "ortho", "forward"][:: -1 if is_inverse else 1]
+    return function(x, axes=dims, norm=norms[scaling], **options)
+
+
+def _inverse_real_fourier(x: Any, dims: Any, scaling: int, last: int) -> Any:
+    return _fourier(
+        jnp.fft.irfftn, x, dims, scaling, True, s=[*(x.shape[d] for d in dims[:-1]), last]
+    )
+
+
 def _cat(parts: list[Any], dim: int = 0) -> Any:
     return jnp.concatenate([own for own in parts if own.shape != (0,)] or parts, dim)
 
@@ -175,7 +240,16 @@ OTHERS: dict[str, Operator] = {
     **{f"replication_pad{n}d": functools.partial(_pad, mode="edge") for n in (1, 2, 3)},
     **dict.fromkeys(["mm", "bmm"], jnp.matmul),
     **dict.fromkeys(["view", "_unsafe_view"], jnp.reshape),
-    "_assert_tensor_metadata": lambda *_, **__: None,
+    **dict.fromkeys(["_assert_async", "_assert_tensor_metadata"], lambda *_, **__: None),
+    **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], _embedding_bag),
+    "_cdist_forward": lambda a, b, p, _=None: _norm(a[..., None, :] - b[..., None, :, :], p, -1),
+    "_fft_c2c": lambda x, dims, scaling, ahead: _fourier(
+        jnp.fft.fftn if ahead else jnp.fft.ifftn, x, dims, scaling, not ahead
+    ),
+    "_fft_c2r": _inverse_real_fourier,
+    "_fft_r2c": lambda x, dims, scaling, half: _fourier(
+        jnp.fft.rfftn if half else jnp.fft.fftn, x, dims, scaling, False
+    ),
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
     "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
     "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
@@ -184,6 +258,9 @@ OTHERS: dict[str, Operator] = {
     "argmin": lambda x, dim=None, keepdim=False: x.argmin(dim, keepdims=keepdim),
     "as_strided": _as_strided,
     "bilinear": lambda a, b, weight, bias=0: jnp.einsum("...i,oij,...j->...o", a, weight, b) + bias,
+    "bucketize": lambda x, bounds, right=False, **_: jnp.searchsorted(
+        bounds, x, "right" if right else "left"
+    ),
     "cat": _cat,
     "constant_pad_nd": _pad,
     "copy": lambda x, source, *_: jnp.broadcast_to(source, x.shape),
@@ -197,17 +274,21 @@ OTHERS: dict[str, Operator] = {
     "full": lambda shape, value, **_: jnp.full(shape, value),
     "full_like": lambda x, value, **_: jnp.full(x.shape, value),
     "gather": lambda x, dim, index, **_: x[_grid(dim, index)],
+    "histc": _histc,
     "index": lambda x, indices: x[_indices(indices)],
     "index_put": _index_put,
     "index_select": lambda x, dim, index: jnp.take(x, index.reshape(-1), dim),
+    "linalg_solve": _solve,
     "linalg_vector_norm": _norm,
     "max": _extreme(jnp.argmax, jnp.max),
+    "median": _median,
     "min": _extreme(jnp.argmin, jnp.min),
     "permute": jnp.transpose,
     "repeat": jnp.tile,
     "scalar_tensor": lambda value, **_: jnp.asarray(value),
     "scatter": lambda x, dim, index, values: x.at[_grid(dim, index)].set(_like(values, index)),
     "scatter_add": lambda x, dim, index, values: x.at[_grid(dim, index)].add(_like(values, index)),
+    "scatter_reduce": _scatter_reduce,
     "select": lambda x, dim, index: x[_along(x, dim, index)],
     "select_scatter": lambda x, values, dim, index: x.at[_along(x, dim, index)].set(values),
     "slice": lambda x, *bounds: x[_slice(x, *bounds)],
@@ -220,4 +301,10 @@ OTHERS: dict[str, Operator] = {
     "topk": _topk,
     "unsqueeze": jnp.expand_dims,
     "var": _var,
+    "var_mean": lambda x, dim=None, **own: (
+        _var(x, dim, **own),
+        _reduction(jnp.mean)(x, dim, **own),
+    ),
+    "view_as_complex": lambda x: jax.lax.complex(x[..., 0], x[..., 1]),
+    "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),
 }

@@ -35,6 +35,7 @@ class Question:
 
     subjects: list[int]
     probes: bool
+    power: float = 1  # of the mean over a probed client's examples
     answer: np.ndarray | None = None
 
     def hear(self, answers: Log, heard: int) -> int:

@@ -258,10 +258,14 @@ class Server:
             arrivals.append(job.arrival)
         return self._ask("losses", lambda: Question(arrivals, probes=False))
 
-    def probe(self, clients: Iterable[int]) -> Any:
-        """To be yielded. It gives the current version's training loss for each of `clients`."""
+    def probe(self, clients: Iterable[int], power: float = 1) -> Any:
+        """To be yielded. It gives the current version's training loss for each of `clients`.
+
+        That is the mean over a client's examples or, with a `power` of 2, the root mean square.
+        """
+        errors.POSITIVE.check(power=power)
         subjects = list(map(self._checked, self._listed(clients, "probe", "clients")))
-        return self._ask("probe", lambda: Question(subjects, probes=True))
+        return self._ask("probe", lambda: Question(subjects, probes=True, power=power))
 
     @functools.cached_property
     def _pool(self) -> Pool:

@@ -20,24 +20,33 @@ def loss_in_pytorch(run: afl.Run, test: dict, folder: pathlib.Path) -> float:
     """From the exported files and the source alone."""
     source, x, y = run.config.model.pretrained, torch.tensor(test["x"]), torch.tensor(test["y"])
     kind = "ImageClassification" if x.ndim == 4 else "SequenceClassification"
-    options = {"num_labels": len(run.class_names or ()), "ignore_mismatched_sizes": True}
-    kind, options = ("CausalLM", {}) if y.ndim == 2 else (kind, options)
-    load = getattr(transformers, f"AutoModelFor{kind}").from_pretrained
-    model = load(source, dtype=torch.float32, **options)
+    load = getattr(
+        transformers, f"AutoModelFor{'CausalLM' if y.ndim == 2 else kind}"
+    ).from_pretrained
+    options = {"dtype": torch.float32, "ignore_mismatched_sizes": True}
     if run.config.model.lora_rank:
         run.export(folder, format="peft")
-        model = peft.PeftModel.from_pretrained(model, folder)
+        settings = transformers.AutoConfig.from_pretrained(source if y.ndim == 2 else folder)
+        model = peft.PeftModel.from_pretrained(load(source, config=settings, **options), folder)
     else:
         run.export(folder / "own.safetensors")
+        model = load(source, num_labels=len(run.class_names or "01"), **options)
         arrays = load_file(folder / "own.safetensors")
         model.load_state_dict(
             {k.removeprefix("model."): v for k, v in arrays.items()}, strict=False
         )
-    inputs = {"input_ids": x.clamp(min=0).long(), "attention_mask": (x >= 0).long()}
     if x.ndim == 4:
-        own, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
-        scaled = (x / 255 - torch.tensor(own["image_mean"])) / torch.tensor(own["image_std"])
-        inputs = {"pixel_values": scaled.permute(0, 3, 1, 2)}
+        processor = transformers.AutoImageProcessor.from_pretrained(source, backend="pil")
+        as_sized = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
+        inputs = processor(list(test["x"]), input_data_format="channels_last", **as_sized)
+    elif y.ndim == 1:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder if run.config.model.lora_rank else source
+        )
+        rows = {"input_ids": [row[row >= 0].tolist() for row in x]}
+        inputs = tokenizer.pad(rows, return_tensors="pt")
+    else:
+        inputs = {"input_ids": x.long()}
     with torch.no_grad():
         logits = model.eval()(**inputs).logits
     return torch.nn.functional.cross_entropy(logits.flatten(0, -2), y.flatten().long()).item()

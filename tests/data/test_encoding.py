@@ -190,7 +190,9 @@ def test_commas_in_one_column_say_nothing_of_another(tmp_path):
 
 
 def test_labels_that_are_mostly_missing_are_still_numbers(tmp_path):
-    dataset = afl.data.read(save(tmp_path, label=["1", ".", ".", "", "-", "0"]), missing="drop")
+    dataset = afl.data.read(
+        save(tmp_path, label=["1", ".", ".", "", "-", "0"]), missing="drop", unseen_classes=True
+    )
     assert dataset.class_names == ["0", "1"]
 
 

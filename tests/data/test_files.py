@@ -38,7 +38,7 @@ def text(table, separator=",", newline="\n"):
 
 def read(tmp_path, content, **options):
     (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return afl.data.read(tmp_path / "t.csv", **options)
+    return afl.data.read(tmp_path / "t.csv", unseen_classes=True, **options)
 
 
 def assert_is_the_table(dataset):
@@ -75,7 +75,7 @@ def test_a_csv_as_people_save_it(tmp_path_factory, separator, newline, mark, sty
         ("0.25", "nan", "row 3, column 'x2': the cell is a missing value"),
         ("0.25", "1e99", "huge value"),
         ("0,dog", "0,Dog", "row 4, column 'label': 'Dog' differs from 'dog' only in letter case"),
-        ("test", "later", "row 5, column 'split': 'later' must be one of train, test"),
+        ("test", "later", "row 5, column 'split': 'later' must be one of train, "),
         ("x10", "Label", "more than one column is named 'label'"),
         ("x10", "", "column 2, which has no name"),
         ("label", "class", "no column 'label'"),
@@ -110,7 +110,7 @@ def test_tables_name_clients_as_the_data_does(tmp_path):
     read(tmp_path, text(TABLE))
     (tmp_path / "speed.csv").write_text("Latency;Client\n3;Zoë\n2;a, b\n", encoding="utf-8")
     (tmp_path / "on.csv").write_text('client,start,end\nZoë,0,inf\n"a, b",5,8\n', encoding="utf-8")
-    config = small_config(tmp_path, schedule__latency="constant")
+    config = small_config(tmp_path, schedule__latency="constant", data__unseen_classes=True)
     config.data.path, config.schedule.windows = tmp_path / "t.csv", tmp_path / "on.csv"
     config.schedule.mean_latencies = tmp_path / "speed.csv"
     schedule = afl.build(config).schedule

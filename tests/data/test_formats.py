@@ -150,7 +150,7 @@ def test_texts_come_from_leaf_and_hdf5(tmp_path):
 
 def test_one_coloured_image_makes_all_coloured(tmp_path):
     images = [np.full((2, 2), 9, np.uint8), np.full((2, 2, 3), [1, 2, 3], np.uint8)]
-    table = pd.DataFrame({"image": map(png, images), "label": [0, 1], "split": ["train", "test"]})
+    table = pd.DataFrame({"image": map(png, images), "label": [0, 0], "split": ["train", "test"]})
     table.to_parquet(tmp_path / "t.parquet")
     dataset = afl.data.read(tmp_path / "t.parquet")
     assert (dataset.train["x"][0, 0, 0].tolist(), dataset.test["x"][0, 0, 0].tolist()) == (
@@ -229,7 +229,7 @@ def test_names_give_the_split_and_a_column_gives_the_clients(tmp_path):
 
 
 def test_a_decimal_comma_in_one_file_holds_for_all(tmp_path):
-    write_files(tmp_path, a="v;label;split 0,5;0;train 1,5;1;test", b="v;label;split 1.100;0;train")
+    write_files(tmp_path, a="v;label;split 0,5;0;train 1,5;1;test", b="v;label;split 1.100;1;train")
     assert afl.data.read(tmp_path).train["x"].tolist() == [[0.5], [1100]]
 
 

@@ -172,21 +172,18 @@ def test_faults_take_one_line(tmp_path, name, content, message):
     assert "\n" not in str(caught.value)
 
 
-def test_parquet_takes_image_size_and_a_pretrained_model_gives_its_default(tmp_path):
+def test_parquet_takes_image_size_or_a_function(tmp_path):
     def png(image):
         Image.fromarray(image).save(buffer := io.BytesIO(), "png")
         return buffer.getvalue()
 
-    rows = {"image": [png(GREY), png(COLOUR[:, :4])], "label": [0, 1], "split": ["train", "test"]}
+    rows = {"image": [png(GREY), png(COLOUR[:, :4])], "label": [0, 0], "split": ["train", "test"]}
     pd.DataFrame(rows).to_parquet(path := tmp_path / "images.parquet")
     with pytest.raises(afl.InputError, match=r"data\.image_size"):
         afl.data.read(path)
-    config = small_config(tmp_path, model__name="transformers", model__pretrained=str(tmp_path))
-    datasets.load(config, datasets.Notes(), Reuse())  # arrays need no size
-    (tmp_path / "preprocessor_config.json").write_text('{"size": 4}')
-    config.data.path = path
-    dataset = datasets.load(config, datasets.Notes(), Reuse())
-    np.testing.assert_array_equal(dataset.train["x"][0], np.dstack([GREY[:, 1:5]] * 3))
+    dataset = afl.data.read(path, prepare_image=lambda image: np.asarray(image)[:2, :3])
+    np.testing.assert_array_equal(dataset.train["x"][0], np.dstack([GREY[:2, :3]] * 3))
+    small_config(tmp_path)
     with pytest.raises(afl.InputError, match="image_size is set, but"):
         afl.data.read(tmp_path / "blobs.npz", image_size=4)
 
@@ -265,5 +262,5 @@ def test_a_misspelt_test_folder_is_refused(tmp_path):
     for place in ("train/cat", "train/dog", "test/cat", "test/dogs"):
         (tmp_path / place).mkdir(parents=True)
         Image.new("L", (4, 4)).save(tmp_path / place / "1.png")
-    with pytest.raises(afl.InputError, match="No training image has the classes dogs"):
+    with pytest.raises(afl.InputError, match="no training example has: 'dogs'"):
         afl.data.read(tmp_path)

@@ -99,9 +99,9 @@ def test_each_sites_own_numbering_makes_no_groups(tmp_path):
 
 
 def test_groups_that_swallow_the_table_are_refused(tmp_path):
-    table = noise(100).assign(site=[0] * 98 + [1, 2], when=np.arange(100)[::-1])
+    table = noise(100).assign(site=[0] * 98 + [1, 2], when=1_700_000_000 - np.arange(100))
     with pytest.raises(afl.InputError, match="group_column gives groups that are too large"):
-        read(tmp_path, table, group_column="site", time_column="when")
+        read(tmp_path, table, group_column="site")
 
 
 def test_copies_of_a_text_stay_on_one_side(tmp_path):

@@ -109,7 +109,8 @@ def test_large_numbers_keep_their_differences(start, step, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tested", "named"), [(["ripe.", "raw."], r"'ripe\.'"), (["1", "0"], "'1' is in no training")]
+    ("tested", "named"),
+    [(["ripe.", "raw."], r"'ripe\.'"), (["1", "0"], "no training example has: '0', '1'")],
 )
 def test_labels_that_the_test_file_spells_otherwise_are_refused(tested, named, tmp_path):
     TABLE.assign(label=["ripe", "raw"] * 15).to_csv(tmp_path / "train.csv", index=False)

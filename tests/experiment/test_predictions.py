@@ -245,7 +245,7 @@ def test_alone_every_client_trains_and_is_known_by_its_name(tmp_path):
 
 def test_amounts_are_not_taken_for_classes(tmp_path):
     table = patients().assign(label=lambda own: (1000 * own["age"]).astype(int))
-    with pytest.raises(afl.InputError, match=r"model\.loss=mse if they are amounts"):
+    with pytest.raises(afl.InputError, match=r"model\.loss=mse"):
         afl.build(config_for(tmp_path, table))
 
 
@@ -354,7 +354,7 @@ def test_with_privacy_all_is_fitted_on_the_reference(tmp_path):
             (afl.run_experiment(config, tmp_path / name).path / "inputs.json").read_text()
         )
     assert stored[0] == stored[1]
-    assert json.loads(stored[0])["scaling"]["shift"][0] == pytest.approx(public["age"].mean())
+    assert json.loads(stored[0])["scaling"]["mean"][0] == pytest.approx(public["age"].mean())
 
 
 def test_a_private_run_stores_no_mean_of_its_clients(tmp_path):

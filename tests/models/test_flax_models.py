@@ -212,14 +212,17 @@ def test_nnx(kind, examples, in_training, in_evaluation):
 
     @nnx.jit
     def train_step(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda m: cross_entropy(m(x, **in_training()), y))(model))
+        optimizer.update(model, nnx.grad(lambda m: cross_entropy(call(m, in_training()), y))(model))
+
+    def call(model, options):
+        return nnx.capture(model, nnx.Intermediate)(x, **options)[0]
 
     train_step(model, optimizer)
     assert_close(state.params, nnx.to_pure_dict(nnx.state(model, nnx.Param)))
     for path, kept in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.BatchStat, Count))):
         assert_close(functools.reduce(dict.get, path, state.stats), kept[...])
     model.eval()
-    assert_scores(sim, state, nnx.jit(lambda m: m(x, **in_evaluation))(model), y)
+    assert_scores(sim, state, nnx.jit(lambda m: call(m, in_evaluation))(model), y)
 
 
 @pytest.mark.parametrize(

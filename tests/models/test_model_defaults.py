@@ -1,5 +1,7 @@
 """What is trained is what the user wrote, under default settings."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,6 +141,32 @@ def test_batchnorm_learns_the_statistics_of_the_real_examples(model):
 def test_a_short_batch_takes_the_step_of_plain_flax():
     model = normed(nnx.Rngs(0))
     sim = one_client(model)
+    gradient = nnx.to_pure_dict(nnx.grad(lambda m: cross_entropy(m(X)))(model))
+    expected = optax.tree.add_scale(sim.init().params, -0.1, gradient)
+    assert_close(steps(sim, sim.init(), 1).params, expected)
+
+
+class Within(nnx.Module):
+    def __init__(self, function):
+        self.function, self.norm = function, nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+        self.table = nnx.Param(jax.random.normal(jax.random.key(0), (64, 2)))
+        self.head = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return self.head(self.function(self, x.reshape(-1, 2, 2)).reshape(x.shape))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda own, x: own.norm(x.swapaxes(0, 1)).swapaxes(0, 1),
+        lambda own, x: own.norm(x.reshape(-1, 2)),
+        lambda own, x: x * own.norm(own.table[...])[:2],
+    ],
+    ids=["time first", "flattened", "a table"],
+)
+def test_batchnorm_finds_the_examples_of_a_short_batch(function):
+    sim = one_client(model := Within(function))
     gradient = nnx.to_pure_dict(nnx.grad(lambda m: cross_entropy(m(X)))(model))
     expected = optax.tree.add_scale(sim.init().params, -0.1, gradient)
     assert_close(steps(sim, sim.init(), 1).params, expected)
@@ -383,3 +411,23 @@ def test_a_loss_that_is_sown_among_other_values_is_refused():
     for model in (Stray(), Other(4, 3, rngs=nnx.Rngs(0))):
         with pytest.raises(afl.InputError, match="would be dropped"):
             one_client(model)
+
+
+class Recurring(nnx.Module):
+    def __init__(self, shape, outputs, rngs, reverse):
+        self.embed, self.head = nnx.Embed(outputs, 4, rngs=rngs), nnx.Linear(4, outputs, rngs=rngs)
+        self.head.kernel[...] *= 0
+        self.reverse = reverse
+
+    def __call__(self, ids):
+        return self.head(jax.lax.cumsum(self.embed(ids), 1, self.reverse))
+
+
+def test_a_model_of_next_tokens_that_reads_ahead_is_refused(tmp_path):
+    (path := tmp_path / "t.csv").write_text("text\n" + "\n".join(f"line {i}" for i in range(40)))
+    config = small_config(tmp_path, data__path=path, data__text_column="text")
+    config.model.module = functools.partial(Recurring, reverse=False)
+    afl.build(config)
+    config.model.module = functools.partial(Recurring, reverse=True)
+    with pytest.raises(afl.InputError, match="sees the tokens that it is to predict"):
+        afl.build(config)

@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch", reason="needs the extra `torch`")
 pytestmark = pytest.mark.slow
 
 from torch import nn  # noqa: E402
-from torch_modules import EQUAL, REFUSED, TOKENS, Around  # noqa: E402
+from torch_modules import DRAWS, EQUAL, REFUSED, TOKENS, Around  # noqa: E402
 
 
 def simulation(module, shape, client, count=5):
@@ -85,6 +85,126 @@ def test_dropout_draws_anew_at_its_rate_and_only_in_training(layer):
     assert np.mean(first == 0) == pytest.approx(0.25, abs=0.02)
     assert np.mean((first == 0) & (second == 0)) == pytest.approx(1 / 16, abs=0.01)
     assert (task.metrics(*model, batch)["loss"] == 1).all()
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_pass_the_check_and_have_their_laws_moments(name):
+    function, mean, variance = DRAWS[name]
+    module = Around(function)
+    module.first = module.head = nn.Identity()
+    task = afl.flax_task(module, (4000,), loss=lambda outputs, y: outputs)
+    batch = {"x": -np.ones((4, 4000), np.float32), "y": np.zeros(4)}
+    model, data = task.init(None), afl.Data(batch, batch, np.zeros(4, int))
+    task.check(*model, batch, data, False)
+    first, second = (task.loss(*model, batch, jax.random.key(k))[0] for k in (0, 1))
+    assert (first.mean(), first.var()) == pytest.approx((mean, variance), rel=0.1)
+    assert (first != second).mean() > 0.3
+
+
+class Normed(nn.Module):
+    def __init__(self, function, width=4):
+        super().__init__()
+        self.function, self.norm, self.head = function, nn.BatchNorm1d(width), nn.Linear(4, 3)
+        self.table = nn.Parameter(torch.randn(8, 4))
+
+    def forward(self, x):
+        return self.head(self.function(self, x).tanh().mean(1))
+
+
+SHORT = afl.Client(epochs=1, batch_size=8, learning_rate=0.1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda own, x: own.norm(x.permute(1, 2, 0)).permute(2, 0, 1),
+        lambda own, x: own.norm(x.flatten(0, 1)).view(x.shape),
+        lambda own, x: x * own.norm(own.table)[:2],
+    ],
+    ids=["time first", "flattened", "a table"],
+)
+def test_batch_norm_finds_the_examples_of_a_short_batch(function):
+    module = Normed(function)
+    assert_trained_alike(simulation(module, (2, 4), SHORT), module, [np.arange(5)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda own, x: own.norm(x.transpose(0, 1).flatten(0, 1)).view(2, -1, 4).transpose(0, 1),
+        lambda own, x: x - x.mean(0),
+    ],
+)
+def test_a_module_that_would_see_the_filler_is_refused_only_where_there_is_any(function):
+    with pytest.raises(afl.InputError, match="short last batch"):
+        simulation(module := Normed(function), (2, 4), SHORT)
+    sim = simulation(module, (2, 4), SHORT.replace(batch_size=5))
+    assert_trained_alike(sim, module, [np.arange(5)])
+
+
+class OnIds(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.embed = function, nn.Embedding(10, 3)
+
+    def forward(self, ids):
+        return self.function(self, ids).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "odd", "words"),
+    [
+        (
+            lambda own, ids: own.embed(ids),
+            499,
+            "has 10 rows, but the data makes it look up row 499",
+        ),
+        (lambda own, ids: own.embed(ids), -1, "look up row -1"),
+        (lambda own, ids: own.embed(ids.cumsum(1)), 9, "look up row 10"),
+        (lambda own, ids: own.embed.weight[ids], 10, "out of bounds"),
+        (
+            lambda own, ids: nn.functional.one_hot(ids, 10).float() @ own.embed.weight,
+            10,
+            "fails on",
+        ),
+        (lambda own, ids: own.embed(ids * 1000003 % 7), 3000, "more than 32 bits"),
+    ],
+)
+def test_one_id_that_pytorch_would_treat_otherwise_is_refused(function, odd, words):
+    def built(last):
+        train = {"x": np.ones((600, 2), np.int32), "y": np.arange(600) % 3}
+        test = {"x": train["x"].copy(), "y": train["y"]}
+        test["x"][-2, 1] = last
+        task = afl.flax_task(OnIds(function), (2,), input_dtype="int32")
+        data = afl.Data(train, test, np.zeros(600, int))
+        return afl.Simulation(task, data, generated("sync", 1, 1), afl.algorithms.fedavg(SHORT))
+
+    built(8)
+    with pytest.raises(afl.InputError, match=words):
+        built(odd)
+
+
+def test_the_check_sees_the_datas_extremes_at_full_precision(monkeypatch):
+    class Clipped(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * (context.saved_tensors[0].abs() < 20)
+
+    examples = {"x": np.ones((99, 4), np.float32), "y": np.arange(99) % 3}
+    examples["x"][41] = 1000
+    task, data = afl.flax_task(Around(Clipped.apply), (4,)), afl.Data(examples, examples, [0] * 99)
+    seen, jit = [], jax.jit
+    monkeypatch.setattr(
+        jax, "jit", lambda f: seen.append(jax.config.jax_default_matmul_precision) or jit(f)
+    )
+    with pytest.raises(afl.InputError, match="would differ from PyTorch's"):
+        task.check(*task.init(None), examples, data, False)
+    assert set(seen) == {"highest"}
 
 
 CONFIG = """

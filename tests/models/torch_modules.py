@@ -1,5 +1,7 @@
 """Modules as tutorials and papers' repositories write them, each with the shape of one input."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
@@ -265,7 +267,15 @@ class Around(nn.Module):
 
 class Spectrum(nn.Module):
     def forward(self, x):
-        return torch.fft.fft(x).real
+        return torch.linalg.eigvalsh(x[:, None] * x[..., None])
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.calls > 1000)
 
 
 def branching(x):
@@ -281,4 +291,73 @@ REFUSED = {
     "depends on values": lambda x: x + x[x > 0].sum(),
     r"layer 'function' \(Spectrum\) needs the operator": Spectrum(),
     "fails on a batch": lambda x: x.view(-1, 5),
+    "NaN or infinity on the data": lambda x: (x - 9).log(),
+    "changes function.calls from call to call": Counting(),
+    "changes its outputs from call to call": lambda x, calls=itertools.count(): x + next(calls),  # noqa: B008
+}
+
+
+class Bags(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.ModuleList(nn.EmbeddingBag(7, 3, mode=own) for own in ("sum", "mean", "max"))
+        self.padded = nn.EmbeddingBag(7, 3, padding_idx=0)
+
+    def forward(self, ids):
+        weighted = self.bags[0](ids, per_sample_weights=ids / 7)
+        return (
+            sum(own(ids) for own in [*self.bags, self.padded])
+            + weighted
+            + F.one_hot(ids.long(), 7).sum(1)[:, :3]
+        )
+
+
+def unpooled(x):
+    maps = torch.stack([x, x.flip(1) / 2, x.sin(), -x / 3], 1)[:, None]
+    return F.max_unpool2d(*F.max_pool2d(maps, 2, return_indices=True), 2).sum((1, 2))
+
+
+def scattered(x):
+    places = torch.tensor([0, 0, 2, 2]).expand(x.shape)
+    hows = itertools.product(["sum", "mean", "amax", "amin"], [False, True])
+    return sum(x.cos().scatter_reduce(1, places, x, how, include_self=own) for how, own in hows)
+
+
+def sampled(x):
+    grid = x.tanh().view(-1, 1, 2, 2)
+    return F.grid_sample(x.view(-1, 1, 2, 2), grid, align_corners=True).flatten(1).repeat(1, 2)
+
+
+OPERATORS = {
+    "var_mean": lambda x: x * sum(torch.var_mean(x, 1, keepdim=True)),
+    "cdist": lambda x: torch.cdist(x, torch.eye(4)) + torch.cdist(x, torch.eye(4), p=1),
+    "median": lambda x: x - x.median(1, keepdim=True).values + x.median(-1).values[:, None] / 2,
+    "scatter_reduce": scattered,
+    "bucketize": lambda x: x * torch.bucketize(x, torch.tensor([-0.5, 0.0, 0.5])),
+    "solve": lambda x: torch.linalg.solve(x[:, None] * x[..., None] + torch.eye(4), x.cos()),
+    "rfft": lambda x: (
+        torch.fft.irfft(torch.fft.rfft(x) ** 2) + torch.fft.rfft(x, 6, norm="ortho").abs()
+    ),
+    "fft": lambda x: torch.fft.fft(x).imag + torch.fft.ifft(x).real,
+    "unpool": unpooled,
+    "grid_sample": sampled,
+    "histc": lambda x: x * torch.histc(torch.tensor([0.0, 1, 1, 3]), 4, 0, 3),
+    "elu at 0": lambda x: F.elu(x - x.detach()) + x,
+}
+EQUAL |= {name: (functools.partial(Around, own), (4,)) for name, own in OPERATORS.items()}
+EQUAL["bags"] = Bags, TOKENS
+
+# Each one's mean and variance, on inputs of -1.
+DRAWS = {
+    "rsample": (lambda x: torch.distributions.Normal(x, 2 * x.abs()).rsample(), -1, 4),
+    "normal_": (lambda x: x * torch.empty_like(x).normal_(3, 2), -3, 4),
+    "uniform_": (lambda x: x * torch.empty_like(x).uniform_(1, 7), -4, 3),
+    "randint": (lambda x: x * torch.randint(2, 5, x.shape), -3, 2 / 3),
+    "randperm": (
+        lambda x: x * (torch.randperm(x.shape[1])[:2000] < 1000).repeat(2),
+        -1 / 4,
+        3 / 16,
+    ),
+    "rrelu": (nn.RReLU(0.1, 0.7), -0.4, 0.03),
+    "gumbel": (lambda x: F.gumbel_softmax(x.view(len(x), -1, 2))[..., 0].repeat(1, 2), 0.5, 1 / 12),
 }

@@ -273,7 +273,7 @@ REFUSED |= dict.fromkeys(["dc_asgd", "async_diloco", "latest_median", "basgd"], 
     [
         *(({"algorithm__name": n}, rf"algorithm\.name={n} .*{why}") for n, why in REFUSED.items()),
         ({"model__module": normalised}, "BatchNorm's"),
-        ({"schedule__policy": "oort"}, r"schedule\.policy .* server\.losses"),
+        ({"schedule__policy": "oort"}, r"schedule\.policy .* server\.probe"),
         ({"schedule__policy": "power_of_choice"}, r"server\.probe"),
         ({"schedule__latency_by_label": True}, "latency_by_label would make epsilon false"),
         ({"algorithm__name": "zeno"}, "server_examples would"),

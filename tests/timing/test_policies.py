@@ -268,7 +268,9 @@ def test_power_of_choice_trains_those_with_the_highest_loss():
 def test_oort_explores_everyone_and_then_follows_its_utility(given, preferred):
     """Of eight durations, the 30th percentile is the third. A job sees two examples at most."""
     short = CLIENT.replace(steps=1)
-    sim = played(functools.partial(policies.oort, preferred_duration=given), client=short)
+    sim = played(
+        functools.partial(policies.oort, preferred_duration=given, utility="mean"), client=short
+    )
     state, reward, last = sim.init(), np.zeros(8), np.zeros(8)
     while state.version < 12:
         if state.version >= 6 and not state.arrivals % 3:
@@ -281,12 +283,30 @@ def test_oort_explores_everyone_and_then_follows_its_utility(given, preferred):
         last[event.client], state = state.version + 1, sim.server_step(state, update)
 
 
+def test_oort_ranks_by_the_root_mean_square_of_the_losses():
+    """Client 0's are 3 and 3, and client 1's are 0 and 5: a lower mean, but more in squares."""
+    examples = {"x": np.array([3.0, 3, 0, 5, 1, 1])}
+    task = afl.Task(lambda key: np.zeros(()), lambda z, batch, key: batch["x"] + 0 * z)
+    data = afl.Data(examples, examples, [0, 0, 1, 1, 2, 2])
+
+    def favourite(**options):
+        clocks = afl.timing.Clocks(3, mean_latencies=[1] * 3, latency=afl.timing.latency.constant())
+        schedule = afl.timing.custom(clocks, functools.partial(policies.oort, **options), 1)
+        sim = afl.Simulation(task, data, schedule, afl.algorithms.fedavg(afl.Client(epochs=1)))
+        state, _ = sim.run(sim.init(), 30)
+        return np.bincount(
+            [sim.schedule.given(state.answers).event(i).client for i in range(29)]
+        ).argmax()
+
+    assert (favourite(), favourite(utility="mean")) == (1, 0)
+
+
 def test_oort_explores_in_proportion_to_the_examples_that_a_job_sees():
     workload = Workload(np.array([5, 10, 1000]), np.full(3, 5), 2, 0, 0)
 
     def first(seed):
         server = afl.timing.Server(afl.timing.Clocks(3, seed=seed), 1, workload)
-        next(policies.oort(server))
+        next(policies.oort(server, utility="mean"))
         return server.running[0].client
 
     shares = np.bincount([first(seed) for seed in range(1000)]) / 1000

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image, ImageOps
 
 from afl_sim.base import cells, errors
 from afl_sim.data import text
 from afl_sim.data.dataset import Notes
+from afl_sim.data.images import MIXED, Sizing, cache_key, is_grey, pixels
 from afl_sim.data.options import Options
 
 MAX_CATEGORIES = 100
 GAP = "is a missing value. Set data.missing to mean or drop, or fill it in"
 _DAY, _INFINITE = 86_400, ("inf", "-inf", "+inf", "infinity", "-infinity", "+infinity")
-_CYCLES = {"hour": _DAY, "weekday": 7 * _DAY, "season": 365.25 * _DAY}
+CYCLES = {"hour": _DAY, "weekday": 7 * _DAY, "season": 365.25 * _DAY}
 
 # One column's `name`, `kind` and `features`, what its kind needs, and the features' `means`.
 Column = dict[str, Any]
@@ -38,7 +40,7 @@ def fit(column: pd.Series, as_it_is: bool, floats: Any, notes: Notes) -> Column:
         day_first = cells.is_day_first(column)
         times = cells.seconds(column, day_first)
         times = times[np.isfinite(times)]
-        cycles = [k for k, n in _CYCLES.items() if np.ptp(times) > n and np.ptp(times % n) > 0]
+        cycles = [k for k, n in CYCLES.items() if np.ptp(times) > n and np.ptp(times % n) > 0]
         waves = [f"{name}_{cycle}_{wave}" for cycle in cycles for wave in ("sin", "cos")]
         own |= {"day_first": day_first, "origin": float(times.min()), "cycles": cycles}
         own["features"] = [f"{name}_days", *waves]
@@ -65,7 +67,9 @@ def fit_whole(column: pd.Series, options: Options) -> Column:
     """For the one column that is the whole input: of texts, images or lists."""
     own: Column = {"name": column.name, "kind": "array", "features": []}
     if not options.text_column:
-        side = isinstance(column.iloc[0], bytes | dict) and options.side_of_images()
+        side = isinstance(column.iloc[0], bytes | dict) and options.sizing
+        if callable(side):
+            return own | {"processor": cache_key(side)}
         return own | {"side": side} if side else own
     if not (longest := max(len(cell.encode(errors="replace")) for cell in cells.text(column))):
         cells.fail(column, 0, "is empty, and so is every other text")
@@ -144,7 +148,8 @@ def transform(
         return text.as_bytes(texts, length, notes)
     if columns[0]["kind"] == "array":
         own = columns[0]
-        return as_array(table[own["name"]], floats, own.get("shape"), own.get("side"))
+        side = options.prepare_image if "processor" in own else own.get("side")
+        return as_array(table[own["name"]], floats, own.get("shape"), side)
     order = {name: place for place, name in enumerate(feature_names(columns))}
     errors.check_size(table.index[0][0], 8 * len(table) * len(order))
     x = np.empty((len(order), len(table)), floats)
@@ -184,7 +189,7 @@ def _convert(own: Column, column: pd.Series, floats: Any) -> list[np.ndarray]:
     if own["kind"] == "date":
         times = cells.seconds(column, cells.is_day_first(column, own["day_first"]))
         times = np.where(np.isfinite(times), times, np.nan)
-        angles = [2 * np.pi * (times / _CYCLES[cycle] % 1) for cycle in own["cycles"]]
+        angles = [2 * np.pi * (times / CYCLES[cycle] % 1) for cycle in own["cycles"]]
         waves = [wave(angle).round(6) for angle in angles for wave in (np.sin, np.cos)]
         return [(times - own["origin"]) / _DAY, *waves][-len(own["features"]) :]
     values = _numbers(column) - own.get("origin", 0)
@@ -205,17 +210,13 @@ def _numbers(column: pd.Series) -> np.ndarray:
 
 
 def as_array(
-    column: pd.Series, floats: Any, shape: list[int] | None = None, side: int | None = None
+    column: pd.Series, floats: Any, shape: list[int] | None = None, side: Sizing = None
 ) -> np.ndarray:
     """Of lists, or of images as Hugging Face stores them. One with colours makes all RGB."""
     if not isinstance(column.iloc[0], bytes | dict):
         with errors.reading(column.index[0][0], f"lists of one shape in {column.name!r}"):
             x = np.array([np.stack(row) if np.ndim(row[0]) else row for row in column])
         return x.astype(floats) if x.dtype == np.float64 else x
-    from PIL import Image, ImageOps
-
-    from afl_sim.data.images import MIXED, is_grey, pixels
-
     mode, images = "RGB" if shape and shape[-1] == 3 else "L", None
     for row, ((file, number), cell) in enumerate(column.items()):
         with errors.reading(f"{file}, row {number}, column {column.name!r}", "an image"):

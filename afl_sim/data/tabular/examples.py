@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from afl_sim.base import cells, errors, tables
-from afl_sim.data import text
+from afl_sim.data import splits, text
 from afl_sim.data.cache import cached
 from afl_sim.data.dataset import Dataset, Notes, from_arrays, naming, with_test_clients
 from afl_sim.data.options import Options, column_names
-from afl_sim.data.tabular import encoding, labels, leaks, reading, splitting
+from afl_sim.data.tabular import encoding, labels, leaks, reading, ties
 
 
 def from_table(source: Any, options: Options) -> Dataset:
@@ -28,29 +28,28 @@ def from_table(source: Any, options: Options) -> Dataset:
         checked = features if options.missing == "drop" else []
         whole = reading.complete_rows(table, names, checked, client, notes)
         table, given = table[whole], given if given is None else given[whole]
-    ties = splitting.find_ties(table, features, names, identifiers, options, notes)
     is_text = is_next or not names
     y, classes = (
         (None, None) if is_text else labels.convert(table[names], options.numeric_labels, published)
     )
-    test, owners = (
-        splitting.test_rows(table, given, ties, y if classes else None, options, notes),
-        None,
-    )
-    if client in table:
-        cells.refuse(table[client], (cells.text(table[client]) == "") & ~test, "is empty")
-        owners = cells.names(table[client])
+    found = ties.find(table, features, names, identifiers, given, options, notes)
+    with naming(table.index[0][0]):
+        respected = found.ties._replace(classes=y if classes else None)
+        test = splits.test_examples(given, respected, "rows", options, notes)
+    owners = cells.names(table[client]) if client in table else None
+    if owners is not None:
+        problem = (
+            f"is a missing value. Fill it in or, if it is a name, add {client} to data.keep_columns"
+        )
+        cells.refuse(table[client], (owners == "") & ~test, "is empty")
+        cells.refuse(table[client], reading.lacks_client(table, options) & ~test, problem)
     if owners is not None and not options.text_column:  # a play's speakers may differ in case
         labels.one_spelling(table[client][~test], owners[~test])
     if y is None:
         dataset, rows = _of_texts(table, names, reference, test, owners, options, notes)
     else:
-        has_given_classes = classes and given is not None
-        if has_given_classes and np.ptp(y[test]) and not np.isin(y[test], y[~test]).any():
-            problem = "is in no training row, nor is any other test label"
-            cells.fail(table[names[0]], int(test.argmax()), problem)
         known = table[~test] if reference is None else reference
-        stored = _fit(known, features, names, ties, options, notes)
+        stored = _fit(known, features, names, found, options, notes)
         stored["decimal"] = table.attrs.get("decimal")
         x, rows = _encode(stored, table, options, notes)
         dataset = _of_arrays(x, y[rows], test[rows], owners, rows, options, notes)
@@ -66,9 +65,10 @@ def from_table(source: Any, options: Options) -> Dataset:
     return dataclasses.replace(
         dataset,
         notes=notes.lines,
-        groups=None if ties.groups is None else ties.groups[rows],
-        times=None if ties.times is None else ties.times[rows],
-        fitted=dataset.fitted or splitting.shared_choice(ties, options),
+        groups=None if respected.groups is None else respected.groups[rows],
+        times=None if respected.times is None else respected.times[rows],
+        fitted=dataset.fitted or ties.shared_choice(respected, options),
+        is_split_drawn=given is None,
     )
 
 
@@ -99,8 +99,15 @@ def _choose_features(
     arrays = [name for name in columns if cells.holds_arrays(table[name])]
     inputs = [options.text_column] if options.text_column else arrays
     judged = table if reference is None else reference
-    candidates = [name for name in columns if name in judged and name not in inputs]
-    identifiers = [name for name in candidates if columns[1:] and leaks.is_identifier(judged[name])]
+    # A column that is left out still tells which rows belong together.
+    ignored = [
+        k for k in column_names(options.ignore_columns, table) if k in table and k not in roles
+    ]
+    candidates = [*(columns if columns[1:] else ()), *ignored]
+    candidates = [
+        k for k in candidates if k in judged and not (k in inputs or cells.holds_arrays(table[k]))
+    ]
+    identifiers = [name for name in candidates if leaks.is_identifier(judged[name])]
     if inputs:
         if others := [name for name in columns if name not in inputs]:
             notes.add(f"The input is {inputs[0]!r}, so {', '.join(others):.200} are not used.")
@@ -125,7 +132,7 @@ def _fit(
     rows: pd.DataFrame,
     features: list[str],
     names: list[str],
-    ties: splitting.Ties,
+    found: ties.Found,
     options: Options,
     notes: Notes,
 ) -> dict[str, Any]:
@@ -141,12 +148,12 @@ def _fit(
             for name in features + names * bool(options.window)
         ]
     if options.window:  # it carries its level in its labels, and every test day would be new
-        for own in (own for own in columns if own["name"] == ties.time_column):
+        for own in (own for own in columns if own["name"] == found.ties.time_column):
             own |= {"features": own["features"][1:], "means": own["means"][1:]}
             notes.add(f"A window leaves out the trend of {own['name']!r}, and keeps any cycles.")
         columns = [own for own in columns if own["features"]]
-    series = [options.client_column, *ties.group_columns]
-    order = {"window": options.window, "series": series, "time": ties.time_column}
+    series = [options.client_column, *found.group_columns]
+    order = {"window": options.window, "series": series, "time": found.ties.time_column}
     return {"columns": columns, "labels": names, **order}
 
 
@@ -183,6 +190,7 @@ def _fitted(stored: dict[str, Any], identifiers: list[str], options: Options) ->
         if "length" in own and not options.sequence_length:
             return "the default of data.sequence_length"
     left_out = set(identifiers) - {options.group_column, *(k["name"] for k in stored["columns"])}
+    left_out -= set(column_names(options.ignore_columns, left_out))
     return f"the choice to leave {min(left_out)!r} out" if left_out and own["features"] else None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from afl_sim.base import cells, errors, tables
-from afl_sim.data import folders
+from afl_sim.data import folders, splits
 from afl_sim.data.dataset import Notes
 from afl_sim.data.options import Options, column_names
 from afl_sim.data.tabular import encoding, labels
@@ -29,17 +29,22 @@ def read(source: Any, options: Options, required: list[str], labels: list[str]) 
     roles += filter(None, [options.text_column, options.prompt_column])
     names, is_text = column_names(options.column_names), bool(options.text_column)
     request = tables.Request(
-        {*required, *labels}, {*filter(None, roles)}, is_text, names, options.encoding
+        {*required, *labels},
+        {*filter(None, roles)},
+        is_text,
+        names,
+        options.encoding,
+        options.sheet,
     )
     table = tables.read(list(files) or source, required, request)
     file = table.index.get_level_values(0)
     if any(files.values()):
         _add(table, options.split_column, file.map({str(k): own for k, own in files.items()}))
-    owners = {str(path): folders.client_in_name(path, bool(split)) for path, split in files.items()}
+    owners = {str(path): name for path, name in folders.clients_in_names(files).items()}
     are_named = len(set(owners.values())) > 1 and all(owners.values())
     if are_named and options.client_column not in table:
         _add(table, options.client_column, file.map(owners))
-        notes = table.attrs.get("notes", [])
+        notes, table.attrs["has_named_files"] = table.attrs.get("notes", []), True
         table.attrs["notes"] = [*notes, "Each file holds the client that it is named for."]
     return table
 
@@ -51,6 +56,9 @@ def _add(table: pd.DataFrame, name: str, values: Any) -> None:
 
 def read_new(source: Any, options: Options, required: list[str], labels: list[str]) -> pd.DataFrame:
     """Rows to predict. In a file without a header, they may lack their labels' columns."""
+    with contextlib.suppress(errors.InputError):
+        if options.sheet is not None:  # which the new workbook need not have
+            return read(source, dataclasses.replace(options, sheet=None), required, [])
     with contextlib.suppress(errors.InputError):
         if options.column_names:
             names = [name for name in column_names(options.column_names) if name not in labels]
@@ -64,19 +72,24 @@ def with_test_rows(
     """Which rows the table itself gives for testing. Without any, those for validation serve."""
     if options.split_column not in table:
         return table, None
-    split = cells.choice(table[options.split_column], folders.SPLITS).clip(max=2)
-    if label and (split == 1).any():  # as benchmarks hide them
+    places = cells.choice(table[options.split_column], list(splits.WORDS))
+    split = np.array(list(splits.WORDS.values()))[places]
+    if label and (is_test := split == splits.TEST).any():  # as benchmarks hide them
         names = cells.names(table[label])
-        marks = cells.MISSING if "-1" in names[split == 0] else (*cells.MISSING, "-1")
-        if cells.is_among(names[split == 1], marks).all():
-            notes.add(f"The {(split == 1).sum():,} test rows have no labels, and were left out.")
-            table, split = table[split != 1], split[split != 1]
-    if (split == 2).any() and (split == 1).any():
-        notes.add(f"The {(split == 2).sum():,} validation rows were left out.")
-        table, split = table[split != 2], split[split != 2]
-    elif (split == 2).any():
-        notes.add("The validation rows are the test set.")
-    return table, split > 0 if split.any() else None
+        marks = cells.MISSING if "-1" in names[split == splits.TRAIN] else (*cells.MISSING, "-1")
+        if cells.is_among(names[is_test], marks).all():
+            notes.add(f"The {is_test.sum():,} test rows have no labels, and were left out.")
+            table, split = table[~is_test], split[~is_test]
+    used, test = splits.as_given(split, "rows", notes)
+    return table if used.all() else table[used], test
+
+
+def lacks_client(table: pd.DataFrame, options: Options) -> np.ndarray:
+    """For each row. NA may be a site's name, which a file's name or `keep_columns` then says."""
+    if (name := options.client_column) not in table or table.attrs.get("has_named_files"):
+        return np.zeros(len(table), bool)
+    is_kept = {name, "*"} & set(column_names(options.keep_columns, table))
+    return cells.is_among(cells.text(table[name]), [""] if is_kept else cells.MISSING)
 
 
 def feature_columns(

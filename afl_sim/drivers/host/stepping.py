@@ -63,7 +63,7 @@ def answer(
     """Answers the policy's questions and does what it then says, up to the next arrival."""
     while question := event.question:
         if question.probes:
-            losses = engine.probe(state, question.subjects, executor)
+            losses = engine.probe(state, question.subjects, executor, question.power)
         else:
             losses = [(state.losses or EMPTY)[arrival] for arrival in question.subjects]
         answers, had_committed = state.answers.plus(losses), event.committed

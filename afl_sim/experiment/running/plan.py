@@ -86,6 +86,7 @@ def outline(built: Built) -> list[str]:
         f"examples, {config.data.partition} over {data.num_clients:,} clients of "
         f"{data.sizes.min():,} to {data.sizes.max():,}",
         *([f"features   {_some(names)}"] if names else []),
+        *_classes(built),
         *(f"note       {note}" for note in built.dataset.notes),
         f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters"
         + f", and {frozen:,} more that are frozen" * bool(frozen),
@@ -96,6 +97,15 @@ def outline(built: Built) -> list[str]:
     if job_bytes:
         lines.append(f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job")
     return [*lines, *_attack(built), *_privacy(built), f"execution  {sim.engine}"]
+
+
+def _classes(built: Built) -> list[str]:
+    """With their training examples. A wrong column of labels shows here."""
+    names, y = built.dataset.class_names, built.simulation.data.train["y"]
+    if not names or y.ndim > 1:
+        return []
+    counts = np.bincount(y[y >= 0].astype(int), minlength=len(names))
+    return [f"classes    {_some([f'{k} ({n:,})' for k, n in zip(names, counts, strict=False)])}"]
 
 
 def _stop(config: Config) -> str:

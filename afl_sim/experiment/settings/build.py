@@ -198,6 +198,8 @@ def _client(config: ClientConfig) -> Client:
     optimizer, rate = config.optimizer, config.learning_rate
     if isinstance(optimizer, str):
         optimizer = OPTIMIZERS[optimizer]
+    if decouples := config.optimizer == "adamw":
+        optimizer = functools.partial(optimizer, weight_decay=config.weight_decay)
     if config.momentum:
         optimizer = functools.partial(optimizer, momentum=config.momentum)
     if config.learning_rate_decay != 1:
@@ -207,7 +209,7 @@ def _client(config: ClientConfig) -> Client:
         epochs=config.epochs,
         batch_size=config.batch_size,
         learning_rate=rate,
-        weight_decay=config.weight_decay,
+        weight_decay=0.0 if decouples else config.weight_decay,
         optimizer=optimizer,
         keep_optimizer_state=config.keep_optimizer_state,
         rule=config.rule,

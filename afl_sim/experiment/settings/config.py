@@ -31,11 +31,11 @@ from afl_sim.base.errors import (
 from afl_sim.clients.client import OPTIMIZER
 from afl_sim.data import files, holdouts, options, partitions
 from afl_sim.drivers.options import PARALLEL_CLIENTS, PRECISION
-from afl_sim.experiment.settings import extras, methods
+from afl_sim.experiment.settings import extras, methods, optimizers
 from afl_sim.experiment.settings.extras import Extra
 from afl_sim.experiment.settings.methods import METHODS as _METHODS
 from afl_sim.models.flax_tasks import IGNORED_LABEL, METRICS, TRAINABLE
-from afl_sim.models.losses import LOSS
+from afl_sim.models.losses import LOSS, as_named
 from afl_sim.models.task import Task
 from afl_sim.privacy.settings import DELTA, EPSILON, NOISE
 from afl_sim.timing import clocks, latency, policies, protocols, traces
@@ -60,7 +60,7 @@ MODELS = {
 }
 _BUFFER_SIZE = 5
 VALIDATION_FRACTION = 0.2  # where something needs validation examples
-_OF_OPTAX = ["sgd", "adam", "adagrad", "amsgrad", "nadam", "rmsprop", "yogi"]
+_OF_OPTAX = ["sgd", "adam", "adamw", "adagrad", "amsgrad", "nadam", "rmsprop", "yogi"]
 OPTIMIZERS = {name: getattr(optax, name) for name in _OF_OPTAX} | {"diloco_adamw": INNER_OPTIMIZER}
 _ROUND_SIZE = errors.BUFFER | one_of(["all"])
 _PER_CLIENT = PATH | Accepts(
@@ -169,6 +169,7 @@ class DataConfig(Section):
         test_fraction: Held out of a table or a folder of images that gives no split.
         keep_classes: A random split leaves each client [two classes on either
             side](tables.md#the-split) where it can.
+        unseen_classes: Allows a given test set to have classes that no training example has.
         validation_fraction: Held out of each client's training examples, for
             [validation](measuring.md#validation).
         server_examples: This many training examples are held out for the server, as `zeno` needs.
@@ -176,6 +177,8 @@ class DataConfig(Section):
         keep_columns: [Columns that are features as they stand](tables.md#columns), although they
             look like identifiers. `*` for all.
         column_names: For a file without a header.
+        sheet: A workbook's, by its name or its number from 1. By default the visible one that has
+            the label.
         encoding: Of a table's text, such as `cp1252` or `utf-16`.
         missing: For a table's [missing values](tables.md#columns): `mean` fills them in, and `drop`
             leaves their rows out. None refuses them.
@@ -219,11 +222,13 @@ class DataConfig(Section):
     window: int | None = _setting(None, options.LENGTH)
     test_fraction: float = _setting(0.2, options.TEST_FRACTION)
     keep_classes: bool = _setting(True, BOOLEAN)
+    unseen_classes: bool = _setting(False, BOOLEAN)
     validation_fraction: float = _setting(0.0, holdouts.VALIDATION_FRACTION)
     server_examples: int | None = _setting(None, errors.whole(1, 10**6))
     ignore_columns: Mixed = _setting(None, options.COLUMNS)
     keep_columns: Mixed = _setting(None, options.COLUMNS)
     column_names: Mixed = _setting(None, options.COLUMNS)
+    sheet: Mixed = _setting(None, options.NAME | COUNT)
     encoding: str = _setting("utf-8", options.NAME)
     missing: str | None = _setting(None, options.MISSING)
     channel_axis: int | None = _setting(None, errors.whole(-8, 8))
@@ -245,11 +250,11 @@ class ModelConfig(Section):
     Attributes:
         name: One of [the bundled models](models.md#the-bundled-models).
         module: An NNX, Linen or [PyTorch](pytorch.md) module, or a function `(input_shape, outputs,
-            rngs) -> nnx.Module`. Wins over the name.
+            rngs)` that makes an NNX or PyTorch one. Wins over the name.
         outputs: By default the number of classes or, if labels are not classes, their width. Needed
             with a function as `loss` if labels are whole numbers.
-        loss: `cross_entropy` (the default), `binary_cross_entropy`, `mse`, `mae`, or `(outputs, y)
-            -> a loss for each example`.
+        loss: `cross_entropy` (the default), `binary_cross_entropy`, `mse`, `mae`, `(outputs, y) ->
+            a loss for each example`, or [a loss of PyTorch's](pytorch.md#your-loss-and-optimizer).
         metrics: A dict of more such functions, or a list of [metrics of the whole
             set](measuring.md#metrics-of-the-whole-set) such as `auc`.
         class_weight: Factors on the training loss: `balanced` as in scikit-learn, or a dict by
@@ -266,11 +271,12 @@ class ModelConfig(Section):
             by default `distilbert/distilgpt2`.
         lora_rank: For those two: the rank of the adapters, which are then all that is trained
             beside a new head.
+        torch_seed: Draws the weights of a PyTorch module or of a new head, in place of `seed`.
     """
 
     name: str = _setting("logreg", one_of([*MODELS, "transformers"]))
     module: Mixed = _setting(
-        None, Accepts("a Flax or PyTorch module, or a function that makes a Flax one", callable)
+        None, Accepts("a Flax or PyTorch module, or a function that makes one", callable)
     )
     outputs: int | None = _setting(None, COUNT)
     loss: Mixed = _setting(None, LOSS)
@@ -284,6 +290,7 @@ class ModelConfig(Section):
     transfer: bool = _setting(False, BOOLEAN)
     pretrained: str | None = _setting(None, PATH)
     lora_rank: int | None = _setting(None, errors.whole(1, 4096))
+    torch_seed: int | None = _setting(None, SEED)
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -296,9 +303,10 @@ class ClientConfig(Section):
         batch_size: Examples in a step, or None for all of the client's.
         learning_rate: A number, or an optax schedule over the job's start version.
         learning_rate_decay: The rate is multiplied by this for each round.
-        weight_decay: Added to the gradient, on every parameter.
-        optimizer: `sgd`, `adam`, `adagrad`, `amsgrad`, `nadam`, `rmsprop`, `yogi`, `diloco_adamw`,
-            or any function from a learning rate to an optax optimizer.
+        weight_decay: Added to the gradient, on every parameter. With `adamw` it is that optimizer's
+            decoupled decay, and by default 0.01 as in PyTorch.
+        optimizer: `sgd`, `adam`, `adamw`, `adagrad`, `amsgrad`, `nadam`, `rmsprop`, `yogi`,
+            `diloco_adamw`, or any function from a learning rate to an optax optimizer.
         momentum: Of `sgd` and `rmsprop`.
         keep_optimizer_state: The optimizer's state lasts from a client's job to its next, so
             momentum goes on and its schedules count local steps. Otherwise each job starts it
@@ -320,7 +328,7 @@ class ClientConfig(Section):
     learning_rate: Mixed = _setting(0.05, NON_NEGATIVE | FUNCTION)
     learning_rate_decay: float = _setting(1.0, FRACTION)
     weight_decay: float = _setting(0.0, NON_NEGATIVE)
-    optimizer: Mixed = _setting("sgd", one_of(OPTIMIZERS) | OPTIMIZER)
+    optimizer: Mixed = _setting("sgd", one_of(OPTIMIZERS) | OPTIMIZER | optimizers.OF_PYTORCH)
     momentum: float = _setting(0.0, DECAY)
     keep_optimizer_state: bool = _setting(False, BOOLEAN)
     rule: Mixed = _setting(None, FUNCTION)
@@ -639,6 +647,7 @@ class Config(Section):
     extra: Mixed = Extra()  # the arguments that `load_config` gave to `get_config`
     # Where `load_config` found it, so that a resume can get its Python objects back.
     _file: str | None = dataclasses.field(default=None, repr=False, compare=False)
+    _redraw: Mixed = dataclasses.field(default=None, repr=False, compare=False)  # its torch module
     _neighbours: Mixed = dataclasses.field(default=None, repr=False, compare=False)
 
 
@@ -741,6 +750,9 @@ def with_brought(config: Config) -> Config:
         overridden.add("schedule.buffer_size")
     for path in own.keys() - overridden:
         assign(config, path, own[path])
+    config.client.optimizer = optimizers.by_name(config.client.optimizer)
+    if config.client.optimizer == "adamw" and not is_given(config, "client.weight_decay"):
+        config.client.weight_decay = optimizers.ADAMW_DECAY
     stops = {name for name in ("time", "accuracy", "patience") if is_given(config, f"stop.{name}")}
     if stops and not is_given(config, "stop.rounds"):
         config.stop.rounds = None
@@ -858,11 +870,14 @@ def _unused(config: Config) -> Iterator[tuple[str, str]]:
         yield "without model.initial", "model.transfer"
     if config.model.name not in ("gpt2", "transformers"):
         yield "unless model.name is gpt2 or transformers", "model.pretrained model.lora_rank"
-    if config.model.loss not in ("mse", "mae") and config.data.standardize_labels:
+    if config.data.standardize_labels and as_named(
+        config.model.loss, config.model.ignore_label
+    ) not in ("mse", "mae"):
         yield "unless model.loss is mse or mae", "data.standardize_labels"
     if config.data.path is None:
         yield "without data.path", "data.text_column data.sequence_length data.reference"
         yield "without data.path", "data.prompt_column data.image_size"
     if not files.is_table(config.data.path):
-        of_tables = "ignore_columns keep_columns column_names missing group_column time_column"
+        of_tables = "ignore_columns keep_columns column_names missing time_column sheet"
+        of_tables += " group_column" * (config.data.group_column is not False)  # for images' copies
         yield "unless data.path is a table", within(f"{of_tables} window encoding", "data")

@@ -1,10 +1,10 @@
 """Configs from Python files and from the command line."""
 
-import contextlib
+import functools
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from absl import flags
@@ -19,6 +19,7 @@ from afl_sim.experiment.settings.config import (
     settings,
     settings_of_methods,
 )
+from afl_sim.models.modes import is_torch
 
 
 def load_config(path: tables.Path, **extra: Any) -> Config:
@@ -51,8 +52,8 @@ def load_with_extras(path: tables.Path, extra: dict[str, Any]) -> Config:
             raise
         raise errors.InputError(f"{path}, line {error.lineno}: not Python: {error.msg}.") from None
     arguments = extras.arguments(get_config, extra) if callable(get_config) else {}
-    with _seeded_torch():
-        config = get_config(**arguments) if callable(get_config) else None
+    make = functools.partial(get_config, **arguments) if callable(get_config) else lambda: None
+    config = _seeded_torch(make)
     if not isinstance(config, Config):
         raise errors.InputError(f"{path}: must define get_config(), which returns an afl.Config.")
     settings(config)  # refuses a value in place of a whole group
@@ -61,13 +62,17 @@ def load_with_extras(path: tables.Path, extra: dict[str, Any]) -> Config:
     return config
 
 
-def _seeded_torch() -> contextlib.AbstractContextManager[None]:
+def _seeded_torch(make: Callable[[], Any]) -> Any:
     """Or a module that `get_config` makes would have other weights at each start."""
     if "torch" not in sys.modules:
-        return contextlib.nullcontext()
-    from afl_sim.pytorch.modules import seeded
+        return make()
+    from afl_sim.pytorch import seeds
 
-    return seeded()
+    with seeds.seeded(0):
+        config = make()
+    if isinstance(config, Config) and is_torch(module := getattr(config.model, "module", None)):
+        config._redraw = seeds.Redraw(module, lambda: make().model.module)
+    return config
 
 
 def load_with_flags(path: tables.Path | None, overrides: Sequence[tuple[str, str]]) -> Config:
@@ -93,7 +98,7 @@ def override(config: Config, path: str, text: str) -> None:
     if accepts is None:
         names = list(settings(config))
         same = [name for name in names if name.endswith(f".{path.rpartition('.')[2]}")]
-        hint = errors.suggestion(path, same) or errors.suggestion(path, names)
+        hint = errors.suggestion(path, same, 0.5) or errors.suggestion(path, names)
         raise errors.InputError(f"There is no setting {path}.{hint}")
     value: object = text
     of_methods = {f"algorithm.{k}": v for k, v in settings_of_methods(config.algorithm).items()}

@@ -14,7 +14,7 @@ from afl_sim.data.options import Options
 from afl_sim.experiment.settings.config import Config, ModelConfig, values
 from afl_sim.experiment.settings.inputs import choose_scaling, laid_out
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.models import hub
+from afl_sim.models import hub, losses
 from afl_sim.models.gpt2 import DEFAULT_GPT2
 from afl_sim.models.modes import is_torch
 
@@ -50,12 +50,7 @@ def _load(config: Config, notes: Notes) -> Dataset:
     source, dataset = config.data, _read(config)
     if source.example_shape is not None:
         dataset = layouts.reshaped(dataset, source.example_shape)
-    dataset = laid_out(config, dataset, notes)
-    if (further := sorted(dataset.train.keys() - {"x", "y"})) and not config.model.task:
-        notes.warn(f"The arrays {', '.join(further)} are not used: only a model.task can see them.")
-        train, test = ({key: s[key] for key in "xy"} for s in (dataset.train, dataset.test))
-        dataset = dataclasses.replace(dataset, train=train, test=test)
-    return dataset
+    return laid_out(config, dataset, notes)
 
 
 def pretrained_source(model: ModelConfig) -> str | None:
@@ -65,7 +60,7 @@ def pretrained_source(model: ModelConfig) -> str | None:
         raise errors.InputError(
             "model.name=transformers needs model.pretrained, a name or a folder."
         )
-    return model.pretrained or DEFAULT_GPT2
+    return str(model.pretrained or DEFAULT_GPT2)
 
 
 def options(config: Config) -> Options:
@@ -77,16 +72,21 @@ def _arguments(config: Config) -> dict[str, Any]:
     own = {name: getattr(config.data, name) for name in names if hasattr(config.data, name)}
     source = pretrained_source(config.model)
     if source and config.model.name == "transformers":
-        own["default_image_size"] = functools.partial(hub.image_size, source)
-    return own | {"seed": _seed(config), "tokenize": source and hub.Tokenizer(source)}
+        from afl_sim.pytorch import processors
+
+        own |= {"prepare_image": processors.Images(source), "tokenize": processors.Texts(source)}
+    elif source:
+        own["tokenize"] = hub.Tokenizer(source)
+    return own | {"seed": _seed(config)}
 
 
 def _read(config: Config) -> Dataset:
     source, model = config.data, config.model
     if source.path is not None:
-        classifies = model.loss in (None, "cross_entropy") and not model.task
+        loss = losses.as_named(model.loss, model.ignore_label)
+        classifies = loss in (None, "cross_entropy") and not model.task
         # Two classes may be called anything, but several labels for an example are numbers.
-        classifies |= model.loss == "binary_cross_entropy" and files.is_table(source.path)
+        classifies |= loss == "binary_cross_entropy" and files.is_table(source.path)
         return data.read(
             source.path,
             numeric_labels=not classifies or model.ignore_label is not None,

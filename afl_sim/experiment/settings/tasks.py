@@ -1,14 +1,11 @@
 """From a config and its data to a task: the model's inputs, its outputs, and its loss."""
 
-import copy
 import dataclasses
 import functools
-import inspect
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import linen, nnx
 
 from afl_sim.base import errors
 from afl_sim.base.cells import TRUTH
@@ -17,18 +14,16 @@ from afl_sim.data import Dataset
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.mapped import Mapped
 from afl_sim.data.text import PADDING_LABEL
-from afl_sim.experiment.settings import targets
-from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig, values
+from afl_sim.experiment.settings import modules, targets
+from afl_sim.experiment.settings.config import Config, ModelConfig, values
 from afl_sim.experiment.settings.datasets import pretrained_source, require_classes, text_column
 from afl_sim.experiment.settings.inputs import find_ids
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.models import ends, flax_tasks, modes, sequences, summaries
-from afl_sim.models.gpt2 import GPT2, load_gpt2
+from afl_sim.models import causality, ends, flax_tasks, losses, modes, summaries
 from afl_sim.models.task import Task
 
 _REGRESSION = ("mse", "mae")
 _MANY = 50  # classes
-_BUILT = (nnx.Module, linen.Module, modes.Foreign)
 Signature = dict[str, Any]  # all that a task has taken from its data, as JSON can hold it
 
 
@@ -41,7 +36,7 @@ class Made(NamedTuple):
 
 def make(config: Config, dataset: Dataset, notes: Notes, reuse: Reuse) -> Made:
     inputs = values(config.model)
-    inputs += dataset, config.eval_per_class, config.data.standardize
+    inputs += modules.torch_seed(config), dataset, config.eval_per_class, config.data.standardize
     inputs += config.data.standardize_labels, config.privacy.clip is None, config.data.channel_axis
     return reuse.stage("task", inputs, functools.partial(_make, config, dataset), notes)
 
@@ -51,7 +46,9 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
     facts: Signature = {"kind": kind, "has_channels": config.data.channel_axis is not None}
     if config.model.name == "transformers" and pretrained_source(config.model):
         facts |= _for_transformers(dataset, kind)
-    model = _for_tokens(_with_module(config.model, facts), dataset)
+    model, own_loss = _for_tokens(modules.chosen(config, facts), dataset), config.model.loss
+    model = dataclasses.replace(model, loss=losses.as_named(own_loss, model.ignore_label))
+    dataset = dataset if model.task else _without_unused(model, dataset, notes)
     if model.loss in _REGRESSION:
         dataset = _as_amounts(dataset)
     if config.eval_per_class:
@@ -64,7 +61,7 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
     if (takes_ids := bool(ids.all())) and _is_whole(dataset, "x"):
         dataset = _cast(dataset, "x", np.int32)
     if model.task:
-        return Made(dataset, from_signature(model, {}), ids, {})
+        return Made(dataset, from_signature(config, {}), ids, {})
     x, loss = dataset.train["x"], model.loss
     integers = x.dtype.kind == "i" and (takes_ids or not config.data.standardize)
     dtype = "int32" if integers else "float32"
@@ -78,35 +75,39 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
         loss = "binary_cross_entropy"
         notes.add("Each label is 0 or 1, with an output of its own: the loss is binary.")
     elif loss in (None, "cross_entropy"):
-        _check_classes(model, dataset, outputs, dtype)
+        facts["classes_among_outputs"] = _check_classes(model, dataset, outputs, dtype, notes)
         dataset = _cast(dataset, "y", np.int32) if dataset.train["y"].dtype.kind == "f" else dataset
     if loss == "binary_cross_entropy" and not all(0 <= v <= 1 for v in _range(model, dataset)):
         raise errors.InputError("model.loss=binary_cross_entropy needs labels from 0 to 1.")
     scales = config.data.standardize_labels
-    if scales is None and loss in _REGRESSION and config.data.standardize:
+    is_plain = not losses.describe(own_loss, model.ignore_label).score  # Huber's has a unit
+    if scales is None and loss in _REGRESSION and is_plain and config.data.standardize:
         scales = ends.is_unbounded(_trace(model, dataset, outputs, dtype).jaxpr)
     names = {name.lower() for name in dataset.class_names or ()}
     signature = {
         **facts,
         "shape": x.shape[1:],
         "dtype": dtype,
+        "further": _further(dataset),
         "outputs": outputs,
         "loss": "own" if callable(loss) else loss,
         "ignore_label": model.ignore_label,
         "label_scale": targets.label_scale(config, dataset, notes) if scales else None,
         "class_weight": targets.class_weight(config, dataset, notes),
     }
-    task = _flax_task(model, signature)
+    task = _flax_task(dataclasses.replace(model, loss=own_loss), signature)
+    if dataset.is_text and (config.model.module or config.model.name == "transformers"):
+        causality.require(modules.sized(model, x.shape[1:], outputs), dataset.train)
     if "f1" in (task.summaries or {}) and any(k[:1].isalpha() for k in names - TRUTH.keys()):
         notes.add("No class is the positive one by its name, so f1 is the mean over the classes.")
         task = task.replace(summaries={**(task.summaries or {}), "f1": summaries.macro_f1})
     return Made(dataset, task, ids, signature)
 
 
-def from_signature(model: ModelConfig, signature: Signature) -> Task:
+def from_signature(config: Config, signature: Signature) -> Task:
     """The task that `make` made, without its data."""
-    if not model.task:
-        return _flax_task(_with_module(model, signature), signature)
+    if not (model := config.model).task:
+        return _flax_task(modules.chosen(config, signature), signature)
     if model.trainable is not None and not flax_tasks.are_substrings(model.trainable):
         raise errors.InputError("With model.task, model.trainable takes substrings only.")
     return model.task if model.trainable is None else model.task.replace(trainable=model.trainable)
@@ -115,11 +116,12 @@ def from_signature(model: ModelConfig, signature: Signature) -> Task:
 def _flax_task(model: ModelConfig, signature: Signature) -> Task:
     shape = tuple(signature["shape"])
     task = flax_tasks.flax_task(
-        _module(model, shape, signature["outputs"]),
+        modules.sized(model, shape, signature["outputs"]),
         shape,
         loss=model.loss or signature["loss"],
         metrics=model.metrics,
         input_dtype=signature["dtype"],
+        further_inputs=signature.get("further"),
         trainable=model.trainable,
         **{name: signature[name] for name in ("ignore_label", "label_scale", "class_weight")},
     )
@@ -135,40 +137,30 @@ def _for_transformers(dataset: Dataset, kind: str | None) -> Signature:
         raise errors.InputError(
             "model.name=transformers needs data.text_column, or images of bytes with a class each."
         )
-    return {"purpose": kind or "images", "classes": list(dataset.class_names)}
+    return {"purpose": kind or "images", "classes": list(dataset.class_names), "own_head": True}
 
 
-def _with_module(model: ModelConfig, facts: Signature) -> ModelConfig:
-    """A copy with what follows from a bundled model's settings, and from the kind of input."""
-    model, kind = copy.copy(model), facts["kind"]
-    if modes.is_torch(model.module):
-        from afl_sim.pytorch.modules import Converted
+def _further(dataset: Dataset) -> dict[str, Any]:
+    arrays = {name: own for name, own in dataset.train.items() if name not in ("x", "y")}
+    return {name: (own.shape[1:], own.dtype.name) for name, own in arrays.items()}
 
-        model.module = Converted(model.module, facts["has_channels"])
-    elif model.name == "transformers" and (source := pretrained_source(model)):
-        from afl_sim.pytorch import hugging_face
 
-        model.module = hugging_face.load(
-            source, facts["purpose"], facts["classes"], model.lora_rank
+def _without_unused(model: ModelConfig, dataset: Dataset, notes: Notes) -> Dataset:
+    if not (further := _further(dataset).keys()):
+        return dataset
+    module = modules.sized(model, dataset.train["x"].shape[1:], model.outputs or 2)
+    names = flax_tasks.input_names(module) if model.module else frozenset()
+    if used := sorted(further & names):
+        notes.add(f"The model also takes {', '.join(used)}, without any scaling.")
+    if unused := sorted(further - names):
+        notes.warn(
+            f"The arrays {', '.join(unused)} are not used: only a model.task can see them, or a "
+            "model.module with arguments of their names."
         )
-    if model.module or model.task:
-        return model
-    if kind == "text" and model.name not in ("logreg", "mlp", "lstm", "transformer"):
-        raise errors.InputError(
-            f"Texts with labels need model.name=logreg, mlp, lstm or transformer, not "
-            f"{model.name}. To predict next tokens instead, set data.label_column=None."
-        )
-    if source := pretrained_source(model):
-        weights, rank = load_gpt2(source), model.lora_rank
-        model.module = lambda shape, outputs, rngs: GPT2(weights, rngs, rank)
-        model.trainable = nnx.LoRAParam if rank and model.trainable is None else model.trainable
-    elif model.name == "lstm":
-        model.module = sequences.SummaryLSTM if kind else MODELS["lstm"]
-    elif model.name == "transformer":
-        model.module = functools.partial(MODELS["transformer"], classifies=kind == "text")
-    elif kind == "text":
-        model.module = functools.partial(sequences.OnNgrams, MODELS[model.name])
-    return model
+    train, test = (
+        {k: v for k, v in s.items() if k not in unused} for s in (dataset.train, dataset.test)
+    )
+    return dataclasses.replace(dataset, train=train, test=test)
 
 
 def _for_tokens(model: ModelConfig, dataset: Dataset) -> ModelConfig:
@@ -182,26 +174,13 @@ def _for_tokens(model: ModelConfig, dataset: Dataset) -> ModelConfig:
     return dataclasses.replace(model, ignore_label=PADDING_LABEL, outputs=outputs)
 
 
-def _module(model: ModelConfig, shape: tuple[int, ...], outputs: int) -> Any:
-    module = model.module or MODELS[model.name]
-    if isinstance(module, _BUILT):
-        return module
-    if isinstance(module, type) and modes.is_torch_class(module):
-        raise errors.InputError(f"model.module takes a PyTorch module as {module.__name__}(...).")
-    if isinstance(module, type) and issubclass(module, linen.Module):
-        raise errors.InputError(f"model.module takes a Linen module as {module.__name__}(...).")
-    if not model.normalize and "normalize" in inspect.signature(module.__init__).parameters:
-        module = functools.partial(module, normalize=False)
-    return functools.partial(module, shape, outputs)
-
-
 def _count_outputs(model: ModelConfig, dataset: Dataset, dtype: Any, takes_ids: bool) -> int:
     y = dataset.train["y"]
     width, classifies = int(np.prod(y.shape[1:])), model.loss in (None, "cross_entropy")
     if model.loss in (*_REGRESSION, "binary_cross_entropy"):
         return width
     if dataset.class_names and (model.ignore_label is None or not classifies):
-        if not classifies and not isinstance(model.module, _BUILT):
+        if not classifies and not isinstance(model.module, modules.BUILT):
             raise errors.InputError(
                 "With model.loss, labels that are whole numbers may be classes or amounts. Set "
                 f"model.outputs: {len(dataset.class_names):,} for classes, or 1 for regression."
@@ -223,7 +202,10 @@ def _has_several_labels(model: ModelConfig, dataset: Dataset, outputs: int, dtyp
     return _output_shape(model, dataset, outputs, dtype) == y.shape[1:]
 
 
-def _check_classes(model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any) -> None:
+def _check_classes(
+    model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any, notes: Notes
+) -> int | None:
+    """Gives their number, if the model has more outputs."""
     if not _are_classes(model, dataset):
         advice = "For regression, set model.loss=mse. For padding, set model.ignore_label."
         require_classes(dataset, "The default loss", advice)
@@ -235,9 +217,16 @@ def _check_classes(model: ModelConfig, dataset: Dataset, outputs: int, dtype: An
         )
     classes = int(_range(model, dataset)[1]) + 1
     shape = _output_shape(model, dataset, outputs, dtype) if model.module else (outputs,)
-    if shape is not None and max(2, *shape[-1:], 0) < classes:
+    if shape is not None and max(2, *shape) < classes:
         what = "model.outputs" if model.outputs else "The number of the model's outputs"
         raise errors.InputError(f"{what} must be at least the {classes:,} classes.")
+    if shape and len(shape) == 1 and shape[0] > (named := len(dataset.class_names or ())) > 0:
+        notes.add(
+            f"The model has {shape[0]:,} outputs for {named:,} classes. The others count as wrong "
+            "answers in the metrics, and are never predicted."
+        )
+        return named
+    return None
 
 
 def _output_shape(
@@ -250,10 +239,11 @@ def _output_shape(
 
 def _trace(model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any) -> Any:
     shape, key = dataset.train["x"].shape[1:], jax.random.key(0)
-    init, apply = flax_tasks.as_functions(_module(model, shape, outputs), shape, dtype)
+    example = {"x": (shape, dtype), **_further(dataset)}
+    init, apply = flax_tasks.as_functions(modules.sized(model, shape, outputs), example)
     with traced("model.module"):
-        forward = jax.jit(lambda x: apply(*init(key), x, key, True)[0])
-        return forward.trace(jax.ShapeDtypeStruct((2, *shape), dtype))
+        forward = jax.jit(lambda batch: apply(*init(key), batch, key, True)[0])
+        return forward.trace(modes.zeros(example, 2))
 
 
 def _stand_in(model: ModelConfig, dataset: Dataset, dtype: Any) -> Task:
@@ -261,8 +251,9 @@ def _stand_in(model: ModelConfig, dataset: Dataset, dtype: Any) -> Task:
     if model.task:
         return model.task
     shape = dataset.train["x"].shape[1:]
-    functions = flax_tasks.as_functions(_module(model, shape, model.outputs or 2), shape, dtype)
-    return flax_tasks.supervised(*functions, lambda outputs, y: y)
+    example = {"x": (shape, dtype), **_further(dataset)}
+    functions = flax_tasks.as_functions(modules.sized(model, shape, model.outputs or 2), example)
+    return flax_tasks.supervised(*functions, losses.Loss(None, lambda outputs, y: y))
 
 
 def _as_amounts(dataset: Dataset) -> Dataset:

@@ -9,10 +9,11 @@ import copy
 import json
 import os
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from afl_sim.base import errors
+from afl_sim.base import cells, errors
 from afl_sim.data import files
 from afl_sim.data.text import PIECE_LENGTH
 from afl_sim.experiment.settings.config import Config, settings
@@ -43,12 +44,60 @@ def _as_format_4(description: dict[str, Any], folder: pathlib.Path) -> dict[str,
     is_untold = description["format_version"] < 3 or old["privacy.clip"]
     if old["data.path"] and ("at random" in notes or is_untold):
         kept["data.keep_classes"] = False
+    kept |= _earlier_splitting(old, notes, folder)
+    if old["algorithm.name"] == "delay_adaptive" and old["schedule.reply"] == "after":
+        kept["schedule.reply"] = "after"
+    if old["schedule.policy"] == "oort":
+        kept["schedule.utility"] = "mean"
+    stored = b"".join(file.read_bytes() for file in folder.glob("checkpoints/*/state.json"))
+    if old["seed"] and (
+        old["model.name"] == "transformers" or (old["model.module"] and b'weight"' in stored)
+    ):
+        kept["model.torch_seed"] = 0
     records = folder.glob("checkpoints/*/state.json") if old["skip_nonfinite"] else ()
     if any(_gave_zeros_to_its_rule(file, old) for file in records):
         new["cannot_resume"] = "its rule took each skipped update for one of zeros"
     _write(new, kept)
     new["earlier_defaults"] |= kept
     return new
+
+
+def inputs(stored: dict[str, Any]) -> dict[str, Any]:
+    """The content of `inputs.json`. Format 3 has a `shift`, and 1 / deviation as `scale`."""
+    if not isinstance(old := stored["scaling"], dict) or "mean" in old:
+        return stored
+    figures = {"mean": old["shift"], "deviation": [1 / own for own in old["scale"]]}
+    return stored | {"scaling": old | figures}
+
+
+def _earlier_splitting(old: dict[str, Any], notes: str, folder: pathlib.Path) -> dict[str, Any]:
+    kept: dict[str, Any] = {"data.unseen_classes": True} if old["data.path"] else {}
+    groups = re.search(r"Rows that share their '(.*?)' stay on one side", notes)
+    if old["data.group_column"] is None:
+        if groups and "the groups with the latest rows" in notes:
+            kept["data.group_column"] = groups[1]
+        elif "images were held out" in notes or (
+            old["data.ignore_columns"] and " stay on " not in notes
+        ):
+            kept["data.group_column"] = False
+    if old["data.ignore_columns"] and old["data.time_column"] is None and "the latest" not in notes:
+        kept["data.time_column"] = False
+    path = pathlib.Path(old["data.path"] or folder)
+    if any(own.suffix.lower() == ".xlsx" for own in [path, *path.glob("*")]):
+        kept["data.sheet"] = 1
+    with contextlib.suppress(OSError, ValueError, KeyError):  # which formats 1 and 2 lack
+        known = json.loads((folder / "inputs.json").read_bytes())
+        has_gap = {name.lower() for name in known["client_names"] or ()} & set(cells.MISSING)
+        if has_gap and known["encoding"] and not old["data.keep_columns"]:
+            kept["data.keep_columns"] = old["data.client_column"]
+        if old["model.name"] == "transformers" and known["model"].get("purpose") == "images":
+            is_file = str(old["data.path"]).lower().endswith(".npz") or old["data.image_size"]
+            kept |= (
+                {}
+                if is_file or not old["data.path"]
+                else {"data.image_size": known["example"]["x"][0][0]}
+            )
+    return kept
 
 
 def _gave_zeros_to_its_rule(file: pathlib.Path, old: dict[str, Any]) -> bool:

@@ -1,6 +1,8 @@
 """`inputs.json`, which has all that prediction needs of the training data, and its use."""
 
+import functools
 import types
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,12 +13,14 @@ from afl_sim.core import predicting
 from afl_sim.core.parts import prepare_training
 from afl_sim.data import Data, preprocessing
 from afl_sim.data.dataset import Dataset, Notes
+from afl_sim.data.options import Options
 from afl_sim.experiment.checkpointing import packing
 from afl_sim.experiment.checkpointing.checkpoints import Checkpoint
 from afl_sim.experiment.settings import datasets, initial, tasks
 from afl_sim.experiment.settings.build import Built, make_algorithm
-from afl_sim.experiment.settings.config import Config, resolved
-from afl_sim.models import summaries
+from afl_sim.experiment.settings.config import Config, DataConfig, resolved
+from afl_sim.experiment.storage import recipes
+from afl_sim.models import summaries, weights
 from afl_sim.models.predictor import Predictor
 
 if TYPE_CHECKING:
@@ -69,22 +73,47 @@ class Trained:
             feature_names=run.feature_names,
         )
         # Its check has passed in training.
-        task = tasks.from_signature(config.model, inputs["model"]).replace(check=None)
+        task = tasks.from_signature(config, inputs["model"]).replace(check=None)
         if run.frozen and config.model.initial is not None:
             task = initial.starting_from(task, config.model, Dataset(example, example), Notes())
         self._client = make_algorithm(self._config).client
         self._training, self._initial, _ = prepare_training(task, data, self._client, config.seed)
 
     def predictor(self, client: Any) -> Predictor:
-        kept = None
+        return predicting.predictor(self._training, self._initial, self._model, self._kept(client))
+
+    def arrays(self, client: Any) -> tuple[Any, Any]:
+        return predicting.model(self._training, self._initial, self._model, self._kept(client))
+
+    def torch_module(self, client: Any, scaled: bool, columns: Sequence[str] | None) -> Any:
+        model = self.predictor(client).model
+        if not (source := getattr(model, "source", None)):
+            raise errors.InputError(
+                f"{self._run.path} did not train a PyTorch module. Use predictor()."
+            )
+        module = source.restored(weights.by_name(model.params, model.stats))
+        recipe = recipes.of(self._inputs)
+        is_plain = (
+            recipe["deviation"] == recipe["label_deviation"] == 1 and not recipe["label_mean"]
+        )
+        is_plain &= not (self._inputs["encoding"] or recipe["classes"])
+        if not scaled or is_plain or source.takes_raw_inputs:
+            return module
+        from afl_sim.pytorch.scaled import Scaled
+
+        is_moved = source.moves_channels((1, *recipe["shape"]))
+        encode = functools.partial(
+            _examples, self._config.data, datasets.options(self._config), self._inputs["encoding"]
+        )
+        return Scaled(module, recipe, is_moved, columns, encode)
+
+    def _kept(self, client: Any) -> Any:
         if client is None:
-            predicting.require_shared_model(self._client)
-        elif self._checkpoint is None:
+            return predicting.require_shared_model(self._client)
+        if self._checkpoint is None:
             raise errors.InputError("Personal models are kept for the last round only.")
-        else:
-            like = self._training.initial_kept(*self._initial)
-            kept = packing.kept_by(self._place(client), *self._checkpoint[:2], like)
-        return predicting.predictor(self._training, self._initial, self._model, kept)
+        like = self._training.initial_kept(*self._initial)
+        return packing.kept_by(self._place(client), *self._checkpoint[:2], like)
 
     def _place(self, client: Any) -> int:
         names = self._inputs["client_names"] or []
@@ -99,8 +128,9 @@ class Trained:
     def predict(self, source: Any, client: Any) -> "pd.DataFrame":
         import pandas as pd
 
-        table, x, rows = self._encode(source)
-        column, owners = datasets.options(self._config).client_column, [client] * len(rows)
+        options = datasets.options(self._config)
+        table, x, rows = _encode(self._config.data, options, self._inputs["encoding"], source)
+        column, owners = options.client_column, [client] * len(rows)
         is_personal = self._training.client.personal or self._training.client.keeps_stats
         if client is None and is_personal and column in table and self._inputs["client_names"]:
             owners = cells.names(table[column], required=True)[rows].tolist()
@@ -110,28 +140,6 @@ class Trained:
             parts.append(self._answers(_outputs(predictor, x[own.index])).set_axis(rows[own.index]))
         index = source.index if isinstance(source, pd.DataFrame) else range(len(table))
         return pd.concat(parts).reindex(range(len(table))).set_axis(index)
-
-    def _encode(self, source: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-        """The rows as a table, the examples, and each one's row."""
-        from afl_sim.data.tabular import encoding, reading
-
-        if not (stored := self._inputs["encoding"]):
-            raise errors.InputError(
-                "predict is for runs that learnt labels from a table. Use run.predictor()."
-            )
-        options, required = datasets.options(self._config), [k["name"] for k in stored["columns"]]
-        required += filter(None, [stored["window"] and stored["time"]])
-        if not (errors.PATH.test(source) or hasattr(source, "columns")):
-            raise errors.ArgumentError("table", "must be a path or a pandas DataFrame.")
-        table = reading.read_new(source, options, required, stored["labels"])
-        table.attrs["decimal"] = table.attrs.get("decimal") or stored["decimal"]
-        x, rows = encoding.encode(stored, table, options, True, Notes())
-        if not len(rows):
-            raise errors.InputError(f"No row has {stored['window']:,} labelled rows before it.")
-        if self._config.data.channel_axis is not None or self._config.data.example_shape:
-            x = x.reshape(-1, *(self._config.data.example_shape or x.shape[1:]))
-            x = np.moveaxis(x, self._config.data.channel_axis or -1, -1)
-        return table, x, rows
 
     def _answers(self, outputs: np.ndarray) -> "pd.DataFrame":
         import pandas as pd
@@ -144,21 +152,50 @@ class Trained:
             if outputs.shape[1] != len(names):
                 raise errors.InputError("The model has no output for each label. Use a predictor.")
             return pd.DataFrame(outputs, columns=names)
+        outputs = outputs[:, : len(classes)] if classes else outputs
         shares = summaries.probabilities(outputs, several_labels=len(labels) > 1)
         if labels[1:]:
             answers, classes = pd.DataFrame((outputs > 0).astype(int), columns=names), labels
         else:
             classes = classes or ["0", "1"]
-            classes = [*classes, *map(str, range(len(classes), shares.shape[1]))]
             answers = pd.DataFrame({"prediction": _as_typed(classes)[shares.argmax(axis=1)]})
         return answers.join(pd.DataFrame(shares, columns=[f"probability_{k}" for k in classes]))
+
+
+def _encode(
+    settings: DataConfig, options: Options, stored: Any, source: Any
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The rows as a table, the examples, and each one's row."""
+    from afl_sim.data.tabular import encoding, reading
+
+    if not stored:
+        raise errors.InputError(
+            "Rows are for runs that learnt labels from a table. Give arrays to run.predictor()."
+        )
+    required = [own["name"] for own in stored["columns"]]
+    required += filter(None, [stored["window"] and stored["time"]])
+    if not (errors.PATH.test(source) or hasattr(source, "columns")):
+        raise errors.ArgumentError("table", "must be a path or a pandas DataFrame.")
+    table = reading.read_new(source, options, required, stored["labels"])
+    table.attrs["decimal"] = table.attrs.get("decimal") or stored["decimal"]
+    x, rows = encoding.encode(stored, table, options, True, Notes())
+    if not len(rows):
+        raise errors.InputError(f"No row has {stored['window']:,} labelled rows before it.")
+    if settings.channel_axis is not None or settings.example_shape:
+        x = x.reshape(-1, *(settings.example_shape or x.shape[1:]))
+        x = np.moveaxis(x, settings.channel_axis or -1, -1)
+    return table, x, rows
+
+
+def _examples(*arguments: Any) -> np.ndarray:
+    return _encode(*arguments)[1]
 
 
 def _outputs(predictor: Predictor, x: np.ndarray) -> np.ndarray:
     size = min(_BATCH, len(x))
     batches = np.resize(np.arange(len(x)), (-(-len(x) // size), size))  # one shape serves all
     call = nnx.jit(Predictor.__call__)
-    outputs = np.concatenate([np.asarray(call(predictor, x[rows])) for rows in batches])[: len(x)]
+    outputs = np.concatenate([np.asarray(call(predictor, x[own])) for own in batches])[: len(x)]
     if np.isnan(outputs).any():
         raise errors.InputError("The model gives NaN for some rows, and so predicts nothing.")
     return outputs

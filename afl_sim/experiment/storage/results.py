@@ -2,20 +2,23 @@
 
 import functools
 import json
-import os
+import logging
 import pathlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from afl_sim.base import errors, tables
 from afl_sim.base.records import Tree
+from afl_sim.clients import Client
+from afl_sim.core import predicting
 from afl_sim.core.state import State
 from afl_sim.experiment.checkpointing import checkpoints, packing
 from afl_sim.experiment.settings.build import Built, assemble
 from afl_sim.experiment.settings.config import Config, PrivacyConfig
 from afl_sim.experiment.settings.datasets import pretrained_source
-from afl_sim.experiment.storage import prediction
+from afl_sim.experiment.storage import migrations, prediction, recipes
 from afl_sim.experiment.storage.description import digest_data, stored_config, with_earlier_defaults
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.models import gpt2, weights
@@ -24,6 +27,8 @@ from afl_sim.models.predictor import Predictor
 if TYPE_CHECKING:
     import pandas as pd
 
+_log = logging.getLogger(__name__)
+_OTHER_FORMATS = ".pt .pth .bin .ckpt .onnx .pkl .pickle .npz .h5 .keras .msgpack .tflite".split()  # noqa: SIM905
 _SITES, _PARTS = 40, 20  # that a sweep can draw, and of each one's test examples for its interval
 
 
@@ -90,28 +95,58 @@ class Run:
         """The untrained state that goes with `best_params`."""
         return self._tree("stats", best=True) if "best_round" in self.summary else None
 
-    def export(self, path: tables.Path, *, best: bool = False, format: str = "safetensors") -> None:
-        """Writes the last or `best` parameters and statistics to `path`.
+    def export(
+        self,
+        path: tables.Path,
+        config: Config | None = None,
+        *,
+        best: bool = False,
+        client: int | str | None = None,
+        format: str = "safetensors",
+    ) -> None:
+        """Writes the parameters and statistics to `path`, with how to scale and encode inputs.
 
         Frozen parameters are not among them, so a run with LoRA exports its adapters.
 
         Args:
+            config: as in `predictor`, and so are `best` and `client`. Only `client` needs it.
             format: `safetensors` writes one file. `peft` writes a folder that PEFT loads, for a run
                 with `model.lora_rank`.
         """
         errors.one_of(["safetensors", "peft"]).check(format=format)
-        model = self._tree("params", best), self._tree("stats", best)
+        path = pathlib.Path(path).expanduser()
+        if path.suffix.lower() in _OTHER_FORMATS:
+            raise errors.InputError(
+                f"{path}: export writes .safetensors. For a file of PyTorch's or of ONNX, save "
+                "run.torch_module() with PyTorch."
+            )
+        if client is None:
+            predicting.require_shared_model(self._client())
+            model = self._tree("params", best), self._tree("stats", best)
+        else:
+            model = self._trained(config, best).arrays(client)
         if format == "peft":
-            return self._export_adapters(pathlib.Path(path).expanduser(), model, best)
+            return self._export_adapters(path, model, config, best, client)
         facts = {key: getattr(self, key) for key in ("class_names", "feature_names", "frozen")}
+        try:
+            facts["inputs"] = recipes.of(self._inputs(config))
+        except errors.InputError as error:  # formats 1 and 2 need the data for it
+            _log.warning("The export lacks the scaling of its inputs: %s", error)
         facts["label_scale"] = self._description.get("label_scale")
         if not (self.config.data.path or self.config.model.initial):  # a path is nobody's business
             facts |= {key: self._description[key] for key in ("seed", "num_clients")}
             facts["data"] = self._description["data"] | {"directory": None}
         metadata = {"afl_sim": json.dumps(facts)}
-        weights.save(weights.by_name(*model), os.path.expanduser(path), metadata)
+        weights.save(weights.by_name(*model), path, metadata)
 
-    def _export_adapters(self, folder: pathlib.Path, model: Any, best: bool) -> None:
+    def _client(self) -> Client:
+        """As far as it is known without the user's code."""
+        is_partial = self.config.algorithm.name in ("local", "fedper", "fedbn")
+        return Client(keeps_stats=is_partial or self.config.client.keeps_stats)
+
+    def _export_adapters(
+        self, folder: pathlib.Path, model: Any, config: Config | None, best: bool, client: Any
+    ) -> None:
         own = self.config.model
         if not own.lora_rank or own.trainable or own.initial:
             problem = (
@@ -122,24 +157,36 @@ class Run:
             raise errors.InputError(f"{folder} is a file, and PEFT's format needs a folder.")
         folder.mkdir(parents=True, exist_ok=True)
         if own.name == "transformers":
-            self.torch_module(best=best).save_pretrained(folder)
-            return
+            from afl_sim.pytorch.hugging_face import save_adapters
+
+            trained, purpose = (
+                self.torch_module(config, best=best, client=client),
+                self._inputs(config)["model"]["purpose"],
+            )
+            return save_adapters(trained, str(own.pretrained), purpose, folder)
         settings, arrays = gpt2.as_peft(weights.by_name(*model), str(pretrained_source(own)))
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
         weights.save(arrays, folder / "adapter_model.safetensors", {"format": "pt"})
 
     def torch_module(
-        self, config: Config | None = None, *, best: bool = False, client: int | str | None = None
+        self,
+        config: Config | None = None,
+        *,
+        best: bool = False,
+        client: int | str | None = None,
+        scaled: bool = True,
+        columns: Sequence[str] | None = None,
     ) -> Any:
         """A copy of the run's PyTorch module with its trained weights, set for evaluation.
 
-        It takes its inputs as it got them in training, that is after the run's scaling. `config`,
-        `best` and `client` are as in `predictor`.
+        It takes inputs as the data has them, also as a DataFrame, and answers in the labels' units.
+
+        Args:
+            config: as in `predictor`, and so are `best` and `client`.
+            scaled: False gives the bare module, which takes and gives what it did in training.
+            columns: the features that a tensor of a table's rows holds, in their order.
         """
-        model = self.predictor(config, best=best, client=client).model
-        if not getattr(model, "source", None):
-            raise errors.InputError(f"{self.path} did not train a PyTorch module. Use predictor().")
-        return model.source.restored(weights.by_name(model.params, model.stats))
+        return self._trained(config, best).torch_module(client, scaled, columns)
 
     def predictor(
         self, config: Config | None = None, *, best: bool = False, client: int | str | None = None
@@ -196,10 +243,13 @@ class Run:
         return with_earlier_defaults(config, self._description)
 
     def _trained(self, config: Config | None, best: bool) -> prediction.Trained:
-        inputs = self._folder.read_json("inputs.json") or prediction.describe(self._rebuilt(config))
         model = self._tree("params", best), self._tree("stats", best)
         last = None if best else self._checkpoint
-        return prediction.Trained(self, self._own(config), inputs, model, last)
+        return prediction.Trained(self, self._own(config), self._inputs(config), model, last)
+
+    def _inputs(self, config: Config | None) -> prediction.Inputs:
+        stored = self._folder.read_json("inputs.json")
+        return migrations.inputs(stored) if stored else prediction.describe(self._rebuilt(config))
 
     def _rebuilt(self, config: Config | None) -> Built:
         config = self._own(config)

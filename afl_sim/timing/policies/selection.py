@@ -40,19 +40,24 @@ def oort(
     *,
     exploration: Annotated[float, errors.number(0, 1)] = 0.9,
     preferred_duration: Annotated[float | None, errors.POSITIVE] = None,
+    utility: Annotated[str, errors.one_of(["rms", "mean"])] = "rms",
 ) -> Generator[Any, Any, None]:
     """Trains the clients of the highest utility, and explores unseen ones (Lai et al. 2021).
 
     In round r, a client that last trained in round q has the utility
-    (u + sqrt(0.1 log(r) / q)) * min(1, T / its last duration)^2. u is m_i times its last job's
-    mean loss, scaled to [0, 1] over the clients seen, with m_i = min(n_i, steps * batch size). T is
+    (u + sqrt(0.1 log(r) / q)) * min(1, T / its last duration)^2. u is m_i times its loss, scaled
+    to [0, 1] over the clients seen, with m_i = min(n_i, steps * batch size). T is
     `preferred_duration`, by default the 30th percentile of their last durations. The share
     `exploration` of the places goes to unseen clients, drawn in proportion to m_i. It falls by 2%
     in each round, to 0.3.
 
-    The authors' code takes the root mean square of the examples' losses, which is at least their
-    mean. It also knows the durations of unseen clients, adapts T, clips u, can keep a blacklist,
-    and draws among the best where we take them.
+    The loss is the root mean square over the client's examples, at the model that it last started
+    from. With `utility="mean"` it is the mean training loss of that job, which needs no pass over
+    the examples.
+
+    The authors' code takes a moving average of the squares during the job. It also knows the
+    durations of unseen clients, adapts T, clips u, can keep a blacklist, and draws among the best
+    where we take them.
     """
     reward, last_round, duration = np.zeros((3, server.num_clients))
     seen, size, least = np.zeros(0, int), server.buffer_size, min(exploration, _LEAST_EXPLORATION)
@@ -73,9 +78,15 @@ def oort(
             return
         chosen = [*unseen, *known[: size - len(unseen)]]
         # With nobody online, the best that are known begin when they return.
-        jobs = yield from _round(server, chosen or ([] if server.offline else ranked[:size]))
-        for job, loss in zip(jobs, (yield server.losses(jobs)), strict=True):
-            reward[job.client] = examples[job.client] * np.nan_to_num(loss)
+        chosen = chosen or ([] if server.offline else list(ranked[:size]))
+        probed = (yield server.probe(chosen, power=2)) if utility == "rms" else ()
+        jobs, losses = (yield from _round(server, chosen)), dict(zip(chosen, probed, strict=False))
+        if utility == "mean":
+            losses = dict(
+                zip((own.client for own in jobs), (yield server.losses(jobs)), strict=True)
+            )
+        for job in jobs:
+            reward[job.client] = examples[job.client] * np.nan_to_num(losses[job.client])
             duration[job.client] = max(job.end_time - job.start_time, 1e-12)  # type: ignore[operator]
             if not last_round[job.client]:
                 seen = np.append(seen, job.client)

@@ -1,0 +1,137 @@
+"""Which examples are for testing. Every reader asks here.
+
+The files' own split comes first. Otherwise one is drawn that keeps groups and copies on one side,
+and the latest examples last.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from afl_sim.base import errors
+from afl_sim.data import holdouts
+from afl_sim.data.dataset import Dataset, Notes
+from afl_sim.data.options import Options
+
+TRAIN, TEST, VALIDATION = "train", "test", "validation"
+WORDS = {
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["test", "testing"], TEST),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], VALIDATION),
+}
+_WORD = rf"(?i:({'|'.join(sorted(WORDS, key=len, reverse=True))})(?:[ _-]?(?:set|data))?)"
+# A word ends at anything but a letter, and at a capital as in NETTrain or myTestRows.
+_IN_NAME = re.compile(
+    rf"(?:(?<![a-zA-Z])|(?=[A-Z][a-z])){_WORD}(?:(?![a-zA-Z])|(?<=[a-z])(?=[A-Z]))"
+)
+_GLUED = re.compile("(train|test)(?:ing)?", re.IGNORECASE)
+
+
+def of_folder(name: str) -> str | None:
+    """If its name ends in one, as Train, test_set and seg_train do."""
+    return (
+        WORDS[match[1].lower()] if (match := re.fullmatch(f"(?:.*[-_ ])?{_WORD}", name)) else None
+    )
+
+
+def of_files(names: Sequence[str]) -> list[tuple[str | None, str]]:
+    """The split that each name gives, and the rest of the name.
+
+    `contest` is a client, unless a `contrain` stands beside it.
+    """
+    rests = [_GLUED.sub("|", name).lower() for name in names]
+    pairs = {
+        (rest, match[1].lower())
+        for rest, name in zip(rests, names, strict=True)
+        if (match := _GLUED.search(name))
+    }
+    found = []
+    for name, rest in zip(names, rests, strict=True):
+        pattern = (
+            _GLUED
+            if {(rest, TRAIN), (rest, TEST)} <= pairs and not _IN_NAME.search(name)
+            else _IN_NAME
+        )
+        words = pattern.findall(name)
+        found.append((WORDS[words[-1].lower()] if words else None, pattern.sub("", name)))
+    return found
+
+
+def as_given(splits: np.ndarray, what: str, notes: Notes) -> tuple[np.ndarray, np.ndarray | None]:
+    """Which examples are used, and which of those are for testing, if any say so.
+
+    Without test examples, those for validation serve.
+    """
+    used, count = np.ones(len(splits), bool), (splits == VALIDATION).sum()
+    if count and (splits == TEST).any():
+        notes.add(f"The {count:,} validation {what} were left out.")
+        used = splits != VALIDATION
+    elif count:
+        notes.add(f"The validation {what} are the test set.")
+    test = splits[used] != TRAIN
+    return used, test if test.any() else None
+
+
+class Ties(NamedTuple):
+    """What a split has to respect, for each example."""
+
+    clients: np.ndarray
+    groups: np.ndarray | None = None  # of identifiers and of copies
+    times: np.ndarray | None = None
+    classes: np.ndarray | None = None
+    time_column: str | None = None
+
+
+def test_examples(
+    given: np.ndarray | None, ties: Ties, what: str, options: Options, notes: Notes
+) -> np.ndarray:
+    """`what` are rows or images."""
+    test = _drawn(ties, what, options, notes) if given is None else given
+    groups = None if given is None else ties.groups
+    if groups is not None and (shared := np.isin(groups[test], groups[~test]).sum()):
+        notes.add(f"The data's own split stands, though it parts {shared:,} such {what}.")
+    if test.all() or not test.any():
+        raise errors.InputError(f"needs at least one train {what[:-1]} and one test {what[:-1]}.")
+    return test
+
+
+def _drawn(ties: Ties, what: str, options: Options, notes: Notes) -> np.ndarray:
+    drawing = options.test_fraction, options.seed
+    test = holdouts.split(ties.clients, *drawing, ties.groups, ties.times)
+    if ties.groups is not None and not 0 < test.mean() < 0.5 + options.test_fraction / 2:
+        problem = "gives groups that are too large to split. Name a column, or set it to False."
+        raise errors.ArgumentError("group_column", problem)
+    if options.keep_classes and ties.classes is not None and ties.times is None:
+        test = holdouts.with_two_classes(test, ties.classes, ties.clients, ties.groups, *drawing)
+    how = "as the latest" if ties.groups is None else "as the groups with the latest rows"
+    how = "at random" if ties.times is None else how
+    by = f" by {ties.time_column!r}" if ties.time_column else ""
+    notes.add(f"{test.sum():,} of {len(test):,} {what} were held out for testing, {how}{by}.")
+    return test
+
+
+def spans_the_times(ties: Ties, options: Options) -> bool:
+    """Whether the groups with the latest rows would bring mostly rows that are not the latest."""
+    drawing = options.test_fraction, options.seed
+    whole, latest = (
+        holdouts.split(ties.clients, *drawing, own, ties.times) for own in (ties.groups, None)
+    )
+    return bool(2 * (whole & ~latest).sum() > whole.sum())
+
+
+def check_classes(dataset: Dataset, options: Options, notes: Notes) -> None:
+    """No model can learn a class that only test examples have, so it is often a slip."""
+    y, names = dataset.test["y"], dataset.class_names
+    if not names or y.ndim > 1 or dataset.is_text:
+        return
+    if len(unseen := np.setdiff1d(y, dataset.train["y"])):
+        shown = ", ".join(repr(names[label]) for label in unseen)
+        problem = f"Some test examples have a class that no training example has: {shown:.200}."
+        if not (dataset.is_split_drawn or options.unseen_classes):
+            amounts = " For amounts, set model.loss=mse." * all(map(str.isdecimal, names))
+            raise errors.InputError(
+                f"{problem} Mend the labels or, if that is meant, set data.unseen_classes.{amounts}"
+            )
+        notes.add(problem)
