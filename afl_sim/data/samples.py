@@ -9,6 +9,7 @@ from afl_sim.data.dataset import Batch
 from afl_sim.data.federated import Data
 
 _NUMBERS_AT_ONCE = 2**22
+_MAX_LABELS = 1000
 
 
 def with_extremes(data: Data, count: int) -> Batch:
@@ -23,6 +24,15 @@ def with_extremes(data: Data, count: int) -> Batch:
     spread = np.linspace(0, size - 1, count).astype(int)
     rows = dict.fromkeys([flat.min(axis=1).argmin(), flat.max(axis=1).argmax(), *spread])
     return {name: array[np.resize(list(rows), count)] for name, array in batch.items()}
+
+
+def labels(data: Data) -> np.ndarray:
+    """At least eight. If they are classes, each is among them."""
+    y = np.concatenate([data.train["y"], data.test["y"]])
+    if y.ndim == 1 and y.dtype.kind != "f":
+        return np.resize(distinct := np.unique(y), max(8, len(distinct)))[-_MAX_LABELS:]
+    flat = y.reshape(len(y), -1)
+    return y[[flat.min(axis=1).argmin(), flat.max(axis=1).argmax(), *np.arange(6) % len(y)]]
 
 
 def all_batches(data: Data) -> Iterator[Batch]:

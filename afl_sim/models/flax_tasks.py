@@ -12,7 +12,7 @@ from flax import nnx
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, names_of
 from afl_sim.base.tracing import traced
-from afl_sim.data import Data
+from afl_sim.data import Data, samples
 from afl_sim.data.dataset import Batch
 from afl_sim.models import ends, linen_models, losses, modes, nnx_models, summaries
 from afl_sim.models.losses import Score
@@ -128,6 +128,12 @@ def flax_task(
             nnx_models.refuse_writes(model, params, stats, batch)
         if isinstance(model, modes.Foreign):
             model.check(data, has_short_batches)
+        for score in (known.score, *(metrics.values() if isinstance(metrics, Mapping) else ())):
+            if score and hasattr(score, "check"):  # as it may be PyTorch's
+                score.check(
+                    jax.eval_shape(functools.partial(outputs, True), params, stats, batch),
+                    samples.labels(data),
+                )
 
     task = supervised(init, apply, known, metrics, ignore_label, class_weight, label_scale)
     return task.replace(trainable=trainable, module=module, check=check)

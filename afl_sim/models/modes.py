@@ -23,6 +23,10 @@ _IN_EVALUATION = ("deterministic", "use_running_average", "inference")
 _KEYS = ("key", "rng", "rng_key", "dropout_key", "dropout_rng", "z_rng")
 
 
+class UnfitInputsError(errors.InputError):
+    """The model's own library fails on a batch."""
+
+
 class Foreign(abc.ABC):
     """A model of another library."""
 

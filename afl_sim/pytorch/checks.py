@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from afl_sim.base import errors
+from afl_sim.models.modes import UnfitInputsError
 from afl_sim.pytorch import graphs
 from afl_sim.pytorch.graphs import as_numpy
 from afl_sim.pytorch.layers import FIXED
@@ -64,7 +65,7 @@ def call(module: torch.nn.Module, inputs: graphs.Inputs) -> Any:
         return module(*args, **further)
     except Exception as error:
         x = inputs["x"]
-        raise errors.InputError(
+        raise UnfitInputsError(
             f"model.module fails on a batch of {x.dtype} {tuple(x.shape)}"
             f"{graphs.where(error)}: {graphs.cause(error):.200}"
         ) from error

@@ -4,6 +4,7 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+import peft
 import torch
 
 from afl_sim.base import errors
@@ -145,8 +146,6 @@ def _with_own_head(
 
 def _with_adapters(model: Any, task: str | None, rank: int, whole: set[str]) -> Any:
     """On PEFT's choice of layers. The `whole` ones are trained as they are, and saved too."""
-    import peft
-
     for part in model.modules():
         if hasattr(part, "running_mean"):  # an adapter's file has no place for those
             part.eval()

@@ -1,9 +1,6 @@
 """Losses and metrics of PyTorch's, as functions that give a value for each example in JAX."""
 
-import contextlib
 import copy
-import functools
-import math
 from typing import Any
 
 import jax
@@ -36,7 +33,7 @@ _LEAST_LOG = -100  # at which BCELoss cuts off
 def describe(loss: Any, ignore_label: int | None) -> Loss:
     loss = next((kind() for kind, (own, _) in _KNOWN.items() if loss in (kind, own)), loss)
     if type(loss) not in _KNOWN:
-        return Loss(None, _translated("model.loss", loss) if isinstance(loss, nn.Module) else loss)
+        return Loss(None, Either("model.loss", loss) if isinstance(loss, nn.Module) else loss)
     if loss.reduction == "sum":
         raise errors.InputError('model.loss must be a mean: leave out reduction="sum".')
     if (ignored := getattr(loss, "ignore_index", -100)) not in (-100, ignore_label):
@@ -71,12 +68,12 @@ def _logits(shares: jax.Array) -> jax.Array:
 
 
 def _by_class(loss: Any) -> Score:
-    own = _translated("model.loss", loss)
+    own = Either("model.loss", loss)
     return lambda outputs, y: own(outputs.reshape(y.size, -1), y.ravel()).reshape(y.shape)
 
 
 def _by_label(loss: Any) -> Score:
-    own = _translated("model.loss", loss)
+    own = Either("model.loss", loss)
 
     def score(outputs: Any, y: jax.Array) -> jax.Array:
         rows = like_labels(outputs, y).reshape(len(y), -1)
@@ -85,35 +82,92 @@ def _by_label(loss: Any) -> Score:
     return score
 
 
-def in_jax(setting: str, function: Any) -> Score:
-    """A function does not say in which library it is written, so JAX gets the first try."""
-    translated = _translated(setting, function)
-    if isinstance(function, nn.Module):
-        return translated
+class Either:
+    """A score that may be written in PyTorch. A function does not say so, and JAX gets first try.
 
-    def score(outputs: Any, y: jax.Array) -> Any:
+    In the translation each example is a batch by itself, which `check` makes sure is the same.
+    """
+
+    def __init__(self, setting: str, function: Any) -> None:
+        self._setting, self._function, self._module = setting, function, _Mean(function)
+        self._programs: dict[str, Any] = {}
+
+    def __call__(self, outputs: Any, y: jax.Array) -> Any:
+        if (program := self._program(outputs, y)) is None:
+            return self._function(outputs, y)
+        arrays = {name: graphs.as_numpy(own) for name, own in self._module.named_buffers()}
+        leaves, structure = pytree.tree_flatten({"x": outputs, "y": y})
+
+        def of_one(own: list[jax.Array]) -> jax.Array:
+            # Twice, or `squeeze()` would take the batch's axis too.
+            batch = pytree.tree_unflatten([jnp.stack([a, a]) for a in own], structure)
+            return graphs.evaluate(program, arrays, batch, False, Context(None, None))[0]
+
+        return jax.vmap(of_one)(leaves)
+
+    def check(self, like: Any, y: np.ndarray) -> None:
+        """On those labels, with outputs that are valid as logits, probabilities and amounts."""
+        if self._program(like, y) is None:
+            return
+        rng, (shapes, structure) = np.random.default_rng(0), pytree.tree_flatten(like)
+        ours = [rng.uniform(0.02, 0.98, (len(y), *own.shape[1:])).astype("f") for own in shapes]
+        theirs = [torch.tensor(own) for own in ours]
+        if self._in_pytorch(pytree.tree_unflatten(theirs, structure), y).requires_grad:
+            raise errors.InputError(
+                f"{self._setting} reads parameters, which would not be trained through it. Let "
+                "forward return what it needs of them for each example, or use client.weight_decay."
+            )
+        theirs = [own.requires_grad_() for own in theirs]
+        if (whole := self._in_pytorch(pytree.tree_unflatten(theirs, structure), y)).requires_grad:
+            whole.backward()
+
+        def mean(leaves: list[jax.Array]) -> jax.Array:
+            return self(pytree.tree_unflatten(leaves, structure), jnp.asarray(y)).mean()
+
+        with jax.default_matmul_precision("highest"):
+            value, slopes = jax.jit(jax.value_and_grad(mean))(ours)
+        expected = [whole.item(), *(0 if own.grad is None else own.grad for own in theirs)]
+        if not all(map(checks.is_close, [value, *slopes], expected)):
+            raise errors.InputError(
+                f"{self._setting} must be the mean of a value for each example, but a batch gives "
+                "another result than its examples do. A sum can cause that, or labels in another "
+                "shape than the outputs. For weights, give nn.CrossEntropyLoss(weight) itself."
+            )
+
+    def _program(self, outputs: Any, y: Any) -> Any:
+        """None if the function is JAX's."""
+        like = pytree.tree_map(_two_like, {"x": outputs, "y": y})
+        if (key := str(like)) not in self._programs:
+            with jax.core.eval_context():
+                self._programs[key] = self._translation(like)
+        return self._programs[key]
+
+    def _translation(self, like: dict[str, Any]) -> Any:
+        is_meant = isinstance(self._function, nn.Module)
         try:
-            values = function(outputs, y)
+            if not is_meant and jax.eval_shape(self._function, *like.values()).shape:
+                return None
         except Exception as error:
-            if isinstance(error, jax.errors.JAXTypeError) and not graphs.passes_through_torch(
-                error
-            ):
-                raise
-            try:
-                return translated(outputs, y)
-            except _NotPyTorch as other:
-                if graphs.passes_through_torch(error):
-                    raise other from None
-                raise error from None
-        with contextlib.suppress(_NotPyTorch):
-            return translated(outputs, y) if jnp.ndim(values) == 0 else values
-        return values
+            is_meant = graphs.passes_through_torch(error)
+        inputs = pytree.tree_map(lambda own: _tensor(np.zeros(own.shape, own.dtype)), like)
+        try:
+            return graphs.export(self._module, inputs, self._setting)
+        except errors.InputError as error:
+            if not is_meant:
+                return None  # and JAX says what is wrong
+            if error.__cause__:
+                self._in_pytorch(inputs["x"], inputs["y"].numpy())  # whose error is the plainer one
+            raise
 
-    return score
-
-
-class _NotPyTorch(errors.InputError):
-    pass
+    def _in_pytorch(self, outputs: Any, y: np.ndarray) -> torch.Tensor:
+        try:
+            return self._module(outputs, labels := _tensor(y))
+        except Exception as error:
+            shapes = pytree.tree_map(lambda own: str(list(own.shape)), outputs)
+            raise errors.InputError(
+                f"{self._setting} fails on outputs of the shape {shapes} and labels of "
+                f"{labels.dtype} {list(y.shape)}{graphs.where(error)}: {graphs.cause(error):.200}"
+            ) from error
 
 
 class _Mean(nn.Module):
@@ -125,63 +179,9 @@ class _Mean(nn.Module):
         return self.function(x, y).float().mean()
 
 
-def _translated(setting: str, function: Any) -> Score:
-    """Each example is a batch of one, which `_program` makes sure is the same."""
-    module = _Mean(function)
-    arrays = {name: graphs.as_numpy(own) for name, own in module.named_buffers()}
-    programs: dict[str, Any] = {}
-
-    def score(outputs: Any, y: jax.Array) -> jax.Array:
-        inputs = {"x": outputs, "y": y}
-        like = jax.tree.map(lambda own: f"{own.dtype.kind}{own.shape[1:]}", inputs)
-        if str(like) not in programs:
-            with jax.core.eval_context():
-                programs[str(like)] = _program(setting, module, arrays, inputs)
-        return _for_each(programs[str(like)], arrays, inputs)
-
-    return score
+def _two_like(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((2, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def _for_each(program: Any, arrays: dict[str, Any], inputs: dict[str, Any]) -> jax.Array:
-    def of_one(own: Any) -> jax.Array:
-        batch = pytree.tree_map(lambda array: array[None], own)
-        return graphs.evaluate(program, arrays, batch, False, Context(None, None))[0]
-
-    leaves, structure = pytree.tree_flatten(inputs)  # which, unlike JAX's, keeps a dict's order
-    return jax.vmap(lambda own: of_one(pytree.tree_unflatten(own, structure)))(leaves)
-
-
-def _program(setting: str, module: nn.Module, arrays: dict[str, Any], like: dict[str, Any]) -> Any:
-    inputs = pytree.tree_map(functools.partial(_made_up, np.random.default_rng(0)), like)
-    try:
-        whole = module(*inputs.values())
-    except Exception as error:
-        shapes = pytree.tree_map(lambda own: f"{own.dtype} {list(own.shape)}", inputs)
-        raise _NotPyTorch(
-            f"{setting} fails on the outputs {shapes['x']} and the labels {shapes['y']}"
-            f"{graphs.where(error)}: {graphs.cause(error):.200}"
-        ) from error
-    if whole.requires_grad:
-        raise errors.InputError(
-            f"{setting} reads parameters, which would not be trained through it. Let forward "
-            "return what it needs of them for each example, or use client.weight_decay."
-        )
-    program = graphs.export(module, pytree.tree_map(lambda own: own[:1].clone(), inputs), setting)
-    given = pytree.tree_map(lambda own: jnp.asarray(graphs.as_numpy(own)), inputs)
-    with jax.default_matmul_precision("highest"):
-        found = _for_each(program, arrays, given).mean()
-    if not checks.is_close(found, whole.numpy()):
-        raise errors.InputError(
-            f"{setting} must be the mean of a value for each example, but a batch gives another "
-            "result than its examples do. A sum, a weighted mean, or labels in another shape than "
-            "the outputs can cause that."
-        )
-    return program
-
-
-def _made_up(rng: np.random.Generator, like: Any) -> torch.Tensor:
-    """Valid as logits, probabilities and amounts, or else as classes."""
-    shape = (4, *like.shape[1:])
-    if jnp.issubdtype(like.dtype, jnp.floating):
-        return torch.from_numpy(rng.uniform(0.1, 0.9, shape).astype(np.float32))
-    return (torch.arange(math.prod(shape)) % 3 % 2).reshape(shape)
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.tensor(array.astype(np.int64 if array.dtype.kind in "biu" else np.float32))

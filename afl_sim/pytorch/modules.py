@@ -65,7 +65,7 @@ class Converted(modes.Foreign):
         return module
 
     def in_jax(self, setting: str, score: Callable[..., Any]) -> Callable[..., Any]:
-        return losses.in_jax(setting, score)
+        return losses.Either(setting, score)
 
     def forward(self) -> Callable[..., Any]:
         return self._module.forward
@@ -125,9 +125,7 @@ class Converted(modes.Foreign):
         inputs = {
             k: jnp.asarray(v, jnp.float32 if _is_float(v) else None) for k, v in inputs.items()
         }
-        return graphs.evaluate(
-            program, tied, inputs, self.moves_channels(inputs["x"].shape), context
-        )
+        return graphs.evaluate(program, tied, inputs, self._is_last(inputs["x"].shape), context)
 
     def _program(self, inputs: Batch, train: bool) -> Any:
         kinds = tuple((name, own.shape[1:], _is_float(own)) for name, own in inputs.items())
@@ -155,11 +153,11 @@ class Converted(modes.Foreign):
         for name, own in self._inputs(batch).items():
             is_mask = name != "x" and own.dtype == bool
             array = np.asarray(own, np.float32 if _is_float(own) else bool if is_mask else np.int64)
-            is_last = name == "x" and self.moves_channels(own.shape)
+            is_last = name == "x" and self._is_last(own.shape)
             found[name] = torch.from_numpy((np.moveaxis(array, -1, 1) if is_last else array).copy())
         return found
 
-    def moves_channels(self, shape: tuple[int, ...]) -> bool:
+    def _is_last(self, shape: tuple[int, ...]) -> bool:
         return len(shape) > 2 and bool(self._has_channels or len(shape) > 3)
 
 

@@ -15,7 +15,6 @@ class Scaled(torch.nn.Module):
 
     Args:
         recipe: as an export has it.
-        is_moved: whether the module has on axis 1 what the data has last.
         columns: the features that a tensor holds, in their order.
         encode: a table's rows as examples.
 
@@ -27,12 +26,12 @@ class Scaled(torch.nn.Module):
         self,
         module: torch.nn.Module,
         recipe: Mapping[str, Any],
-        is_moved: bool,
         columns: Sequence[str] | None,
         encode: Callable[[Any], np.ndarray],
     ) -> None:
         super().__init__()
-        self.module, self._recipe, self._is_moved, self._encode = module, recipe, is_moved, encode
+        self.module, self._recipe, self._encode = module, recipe, encode
+        self._is_moved = recipe["has_channels"]
         self._order = _order(recipe, columns)
         for name in ("mean", "deviation", "label_mean", "label_deviation"):
             self.register_buffer(name, torch.tensor(recipe[name], dtype=torch.float32))
@@ -49,7 +48,7 @@ class Scaled(torch.nn.Module):
         outputs = self.module(scaled.movedim(-1, 1) if self._is_moved else scaled, *args, **further)
         if not torch.is_tensor(outputs):
             return outputs
-        flat = outputs.reshape(len(x), -1) * self.label_deviation + self.label_mean
+        flat = outputs.reshape(x.shape[0], -1) * self.label_deviation + self.label_mean
         return (
             flat.reshape(outputs.shape)[:, : recipe["classes"]] if outputs.ndim > 1 else flat[:, 0]
         )

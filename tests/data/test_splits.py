@@ -33,6 +33,11 @@ def test_an_ignored_identifier_still_groups(name, tmp_path):
     assert len(test) and not set(train[name]) & set(test[name])
 
 
+def test_an_identifier_that_is_kept_as_a_feature_is_said_not_to_group(tmp_path):
+    found = read(tmp_path, noise(200, user_id=np.arange(200) // 5), keep_columns="user_id")
+    assert found.groups is None and any("on both sides" in note for note in found.notes)
+
+
 def test_an_ignored_date_still_orders(tmp_path):
     table = noise(100, day=pd.date_range("2024-01-01", periods=100))
     train, test = sides(tmp_path, table, ignore_columns="day")

@@ -69,6 +69,7 @@ def test_a_table_model_has_its_accuracy_on_raw_rows(tmp_path):
     program = """
 rows = pd.read_csv("t.csv").query("split == 'test'")
 print((np.array(model.class_names)[model(model.encode(rows)).argmax(1)] == rows.label).mean())
+assert np.array_equal(model.encode(rows[:1]), model.encode(rows)[:1]) and rows[:1].Age.isna().all()
 """
     assert outside(tmp_path, run, MLP.format(10, 2), program) == pytest.approx(accuracy)
     rows = pd.read_csv(path).query("split == 'test'")
@@ -123,6 +124,24 @@ print((found == [own.parent.name for own in files]).mean())
         assert (module(x).argmax(1).numpy() == test["y"]).mean() == pytest.approx(accuracy)
     with pytest.raises(afl.InputError, match="bytes from 0 to 255"):
         module(x / 255)
+
+
+def test_the_recipe_takes_channels_and_one_axis_of_outputs_but_no_other_names(tmp_path):
+    x = np.random.default_rng(0).normal(9, 3, (90, 2, 5)).astype("f")
+    y = x[:, 0].sum(1)
+    np.savez(
+        path := tmp_path / "own.npz", x_train=x[30:], y_train=y[30:], x_test=x[:30], y_test=y[:30]
+    )
+    module = "nn.Sequential(nn.Conv1d(2, 1, 5), nn.Flatten(0))"
+    _, run = trained(tmp_path, path, module, data__channel_axis=1, model__loss="mse")
+    program = """
+arrays = np.load("own.npz")
+print(abs(model(arrays["x_test"].swapaxes(1, 2)) - arrays["y_test"]).mean())
+"""
+    error = run.metrics.test_mae.iloc[-1]
+    assert outside(tmp_path, run, module, program) == pytest.approx(error, abs=1e-4)
+    with pytest.raises(AssertionError, match="Missing key"):
+        outside(tmp_path, run, f"nn.Sequential({module})", program)
 
 
 @pytest.mark.parametrize("name", ["local", "fedper"])

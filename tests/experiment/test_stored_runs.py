@@ -5,6 +5,7 @@ import json
 import pathlib
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT, assert_close, contents, refused, rows, succeeds
@@ -162,6 +163,33 @@ def test_a_run_of_format_3_with_a_fault_opens_and_is_not_resumed(name, fault, th
     with pytest.raises(afl.InputError, match=fault):
         afl.run_experiment(config, name)
     assert contents(pathlib.Path(name)) == before
+
+
+@pytest.fixture
+def before(enter, monkeypatch):
+    enter("format_3_defaults")
+    monkeypatch.syspath_prepend(ROOT / "tests/stored/format_3_defaults")
+    return importlib.import_module("before")
+
+
+KEPT = (
+    "delay_adaptive oort ignored_id stores unnamed_site new_class hidden_sheet copies drawn_module"
+)
+
+
+@pytest.mark.parametrize("name", KEPT.split())
+def test_runs_of_format_3_keep_their_split_weights_and_schedule(name, before):
+    if name == "drawn_module":
+        pytest.importorskip("torch")
+    afl.run_experiment(before.make(name), name)
+    assert "Resuming at round 3" in pathlib.Path(name, "log.txt").read_text()
+    assert_as_uninterrupted(name)
+
+
+def test_a_run_of_format_3_predicts_with_the_head_that_it_kept(before):
+    pytest.importorskip("transformers")
+    stored = np.load("kept_head.npz")
+    assert_close(afl.load_run("kept_head").predictor()(stored["x"]), stored["outputs"])
 
 
 def test_a_run_that_the_default_rounds_ended_keeps_them(third):

@@ -103,7 +103,9 @@ def trained(config, tmp_path):
     config.client.steps, config.client.batch_size, config.client.learning_rate = 2, 4, 0.01
     config.client.optimizer, config.algorithm.name = "adam", "fedbuff"
     sim, run = afl.build(config), afl.run_experiment(config, tmp_path / "run")
-    in_pytorch = runpy.run_path(ROOT / "scripts/maintenance/check_pretrained.py")["loss_in_pytorch"]
+    in_pytorch = runpy.run_path(f"{ROOT}/scripts/maintenance/check_pretrained.py")[
+        "loss_in_pytorch"
+    ]
     (tmp_path / "exported").mkdir()
     loss = run.metrics.test_loss.iloc[-1]
     assert in_pytorch(run, sim.data.test, tmp_path / "exported") == pytest.approx(loss, 1e-4)

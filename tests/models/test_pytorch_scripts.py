@@ -58,6 +58,11 @@ LOSSES = {
     "nll": (nn.NLLLoss(), CLASSES, "accuracy"),
     "positives": (nn.BCEWithLogitsLoss(pos_weight=torch.tensor([3.0])), BITS * 1.0, "accuracy"),
     "bce": (nn.BCELoss(), BITS * 1.0, "accuracy"),
+    "from 1": (
+        lambda out, y: F.binary_cross_entropy_with_logits(out.squeeze(), y - 1.0),
+        BITS + 1,
+        None,
+    ),
     "focal": (Focal(), CLASSES, None),
     "function": (lambda out, y: torch.log(torch.cosh(out.squeeze(-1) - y)).mean(), AMOUNTS, None),
     "operators alone": (
@@ -95,7 +100,9 @@ PENALISED = nn.Linear(4, 3)
         (lambda out, y: F.cross_entropy(out, y, reduction="sum"), "mean of a value for each"),
         (nn.CrossEntropyLoss(ignore_index=0), "set model.ignore_label=0"),
         (lambda out, y: F.cross_entropy(out, y) + PENALISED.weight.norm(), "reads parameters"),
-        (lambda out, y: F.cross_entropy(out, y[:1]), "fails on the outputs"),
+        (lambda out, y: F.cross_entropy(out, y[:1]), "fails on outputs"),
+        (lambda out, y: F.cross_entropy(out, y, torch.tensor([1.0, 1, 2])), "For weights, give"),
+        (lambda out, y: F.cross_entropy(out[:, :2], y), "Target 2 is out of bounds"),
     ],
 )
 def test_a_loss_that_would_train_otherwise_is_refused(loss, words, tmp_path):
@@ -166,7 +173,12 @@ class Sized(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda shape, outputs, rngs: nn.Linear(shape[0], outputs), lambda: Sized(), Sized]
+    "make",
+    [
+        lambda shape, outputs, rngs: nn.Linear(shape[0], outputs),
+        lambda width=3, _=0: nn.Linear(4, width),
+        Sized,
+    ],
 )
 def test_a_function_or_class_makes_a_module_for_the_seed(make, tmp_path):
     config = alone(tmp_path, CLASSES, make, seed=3)
@@ -234,3 +246,17 @@ def test_a_class_that_does_not_exist_is_never_predicted(tmp_path, caplog):
     assert list(run.predictor(config).classify(X[:, :2])) == list(answers["prediction"])
     shares = run.torch_module(config)(table).softmax(1).detach().numpy()
     assert_close(shares, answers.to_numpy()[:, 1:].astype("f"), 1e-4)
+
+
+def test_a_small_table_needs_no_more_than_a_module_and_a_loss(tmp_path):
+    table = pd.DataFrame({"b": X[:, 0], "a": X[:, 1], "label": np.array(list("xyz"))[CLASSES]})
+    pd.concat([table.assign(client=own) for own in "pq"]).to_csv(tmp_path / "t.csv", index=False)
+    config = small_config(tmp_path, data__path=tmp_path / "t.csv", data__group_column=False)
+    config.schedule.mode, config.model.loss = "sync", Focal()
+    config.model.module = lambda shape, outputs: nn.Linear(3, outputs)
+    with pytest.raises(afl.InputError, match=r"The table gives 2 features: a, b\."):
+        afl.build(config)
+    config.model.module = lambda shape, outputs: nn.Linear(2, outputs)
+    sim = afl.build(config)
+    state, _ = sim.run(sim.init(), 1)
+    assert state.arrivals == 2 and state.params["weight"].shape == (3, 2)

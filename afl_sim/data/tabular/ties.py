@@ -50,6 +50,11 @@ def find(
     elif named:
         groupings = [leaks.groups_of(table[name]) for name in named]
         notes.add(f"Rows that share their {shown} stay on one side.")
+    for name in sorted(set(identifiers) & set(features)) if options.group_column is None else ():
+        if name not in named and _repeats(table[name], clients):
+            notes.warn(
+                f"{name!r} is a feature, so one may be on both sides: see data.group_column."
+            )
     ties = Ties(clients, leaks.joined(groupings), times, time_column=time)
     if groupings and given is not None and options.group_column:
         problem = "is on both sides of the given split. Drop the split, or data.group_column"

@@ -39,6 +39,7 @@ from afl_sim.experiment.settings.config import (
     settings,
     validate,
     values,
+    with_brought,
 )
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
@@ -75,6 +76,7 @@ def check_intent(config: Config, built: Built, is_new: bool) -> None:
 def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = None) -> Built:
     """`noise` is the multiplier that an earlier part of the run found for `privacy.epsilon`."""
     validate(config)
+    given = with_brought(config).schedule
     config, notes, reuse = resolved(config), Notes(), reuse or Reuse()
     privacy = _privacy(config, noise)
     if config._neighbours:
@@ -87,7 +89,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             task = initial.starting_from(task, config.model, dataset, notes)
         federated, scaling = datasets.deal_out(config, dataset, ids, notes, reuse)
         targets.require_public_classes(config, dataset, federated)
-    if config.schedule.buffer_size == "all":
+    is_open = given.mode == "sync" and not (given.buffer_size or given.sample_size or given.policy)
+    if (size := config.schedule.buffer_size) == "all" or (is_open and size > federated.num_clients):
         config.schedule.buffer_size = config.schedule.sample_size = federated.num_clients
     attack = _attack(config, notes)
     algorithm = make_algorithm(config)
@@ -105,7 +108,12 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
         inputs += fast, config.attack.speed, config.algorithm.name, config.algorithm.groups
         make = functools.partial(schedules.make, config, dataset, federated, client, fast)
         schedule = reuse.stage("schedule", inputs, lambda _: make(), notes)
-    with _fields("execution"), _fields("schedule"), _naming_the_rule(config):
+    with (
+        _fields("execution"),
+        _fields("schedule"),
+        _naming_the_rule(config),
+        tasks.listing_features(dataset),
+    ):
         simulation = Simulation(
             task,
             federated,

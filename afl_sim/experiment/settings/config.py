@@ -348,7 +348,8 @@ class ScheduleConfig(Section):
 
     Attributes:
         mode: `async` or `sync`.
-        buffer_size: B, or `all` for N. By default `sample_size`, or else 5.
+        buffer_size: B, or `all` for N. By default `sample_size`, or else 5, and in sync mode
+            at most N.
         sample_size: Another name for B. If both are set, this one holds in sync mode.
         seed: Of all timing, in place of `seed`.
         arrivals: A CSV to replay, in place of everything below but `reply`.

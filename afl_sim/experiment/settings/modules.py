@@ -1,6 +1,5 @@
 """From a config to its model: a bundled one, the user's, or a pretrained one."""
 
-import contextlib
 import copy
 import functools
 import inspect
@@ -35,6 +34,9 @@ def chosen(config: Config, facts: Mapping[str, Any]) -> ModelConfig:
     if model.module and seed is not None:
         model.module = _maybe_torch(model.module, config, facts["has_channels"], seed)
     elif model.name == "transformers" and (source := pretrained_source(model)):
+        from afl_sim import pytorch
+
+        pytorch.require("transformers", "peft")
         from afl_sim.pytorch import hugging_face
 
         model.module = hugging_face.load(source, facts, model.lora_rank, seed or 0)
@@ -68,7 +70,8 @@ class _Maker:
     def _converted(self, shape: tuple[int, ...], outputs: int) -> Any:
         from afl_sim.pytorch.seeds import seeded
 
-        made, count = [], next((own for own in (3, 2, 0) if _takes(self.function, own)), 3)
+        kinds = [own.kind for own in inspect.signature(self.function).parameters.values()]
+        made, count = [], 2 if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2 else 3
         with seeded(self._seed):
             jax.eval_shape(
                 lambda: made.append(self.function(*(shape, outputs, nnx.Rngs(0))[:count]))
@@ -76,25 +79,29 @@ class _Maker:
         return self._convert(made[0]) if modes.is_torch(made[0]) else None
 
 
-def _takes(function: Any, count: int) -> bool:
-    with contextlib.suppress(TypeError):
-        return bool(inspect.signature(function).bind(*range(count)))
-    return False
+def _needs_no_arguments(function: Any) -> bool:
+    """One that passes any arguments on may still need them."""
+    return all(
+        own.default is not own.empty or own.kind is own.VAR_KEYWORD
+        for own in inspect.signature(function).parameters.values()
+    )
 
 
 def _maybe_torch(module: Any, config: Config, has_channels: bool, seed: int) -> Any:
     from afl_sim.pytorch.modules import Converted
+    from afl_sim.pytorch.seeds import seeded
 
     convert = functools.partial(Converted, has_channels=has_channels, seed=seed)
     if modes.is_torch(module):
         return convert(config._redraw(module, seed) if config._redraw else module)
-    if not isinstance(module, type):
-        return _Maker(module, convert, seed)
-    if modes.is_torch_class(module):
-        if _takes(module, 0):
-            return _Maker(lambda: module(), convert, seed)
+    if isinstance(module, type) and not modes.is_torch_class(module):
+        return module
+    if _needs_no_arguments(module):
+        with seeded(seed):
+            return convert(made) if modes.is_torch(made := module()) else module
+    if isinstance(module, type):
         raise errors.InputError(f"model.module takes a PyTorch module as {module.__name__}(...).")
-    return module
+    return _Maker(module, convert, seed)
 
 
 def sized(model: ModelConfig, shape: tuple[int, ...], outputs: int) -> Any:

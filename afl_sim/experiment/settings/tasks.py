@@ -1,7 +1,9 @@
 """From a config and its data to a task: the model's inputs, its outputs, and its loss."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +40,19 @@ def make(config: Config, dataset: Dataset, notes: Notes, reuse: Reuse) -> Made:
     inputs = values(config.model)
     inputs += modules.torch_seed(config), dataset, config.eval_per_class, config.data.standardize
     inputs += config.data.standardize_labels, config.privacy.clip is None, config.data.channel_axis
-    return reuse.stage("task", inputs, functools.partial(_make, config, dataset), notes)
+    with listing_features(dataset):
+        return reuse.stage("task", inputs, functools.partial(_make, config, dataset), notes)
+
+
+@contextlib.contextmanager
+def listing_features(dataset: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except modes.UnfitInputsError as error:
+        if not (names := dataset.feature_names):
+            raise
+        listed = f"The table gives {len(names):,} features: {', '.join(names):.300}."
+        raise errors.InputError(f"{str(error).rstrip('.')}. {listed}") from error
 
 
 def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
@@ -49,6 +63,9 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
     model, own_loss = _for_tokens(modules.chosen(config, facts), dataset), config.model.loss
     model = dataclasses.replace(model, loss=losses.as_named(own_loss, model.ignore_label))
     dataset = dataset if model.task else _without_unused(model, dataset, notes)
+    in_file = [k for own in (dataset.encoding or {}).get("columns", ()) for k in own["features"]]
+    if config.model.module and in_file != (dataset.feature_names or []):
+        notes.add("The model gets the features in the order of their names, and not the file's.")
     if model.loss in _REGRESSION:
         dataset = _as_amounts(dataset)
     if config.eval_per_class:
@@ -180,7 +197,8 @@ def _count_outputs(model: ModelConfig, dataset: Dataset, dtype: Any, takes_ids: 
     if model.loss in (*_REGRESSION, "binary_cross_entropy"):
         return width
     if dataset.class_names and (model.ignore_label is None or not classifies):
-        if not classifies and not isinstance(model.module, modules.BUILT):
+        are_numbers = all(map(str.isdecimal, dataset.class_names))
+        if not classifies and are_numbers and not isinstance(model.module, modules.BUILT):
             raise errors.InputError(
                 "With model.loss, labels that are whole numbers may be classes or amounts. Set "
                 f"model.outputs: {len(dataset.class_names):,} for classes, or 1 for regression."

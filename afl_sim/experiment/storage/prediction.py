@@ -101,11 +101,10 @@ class Trained:
             return module
         from afl_sim.pytorch.scaled import Scaled
 
-        is_moved = source.moves_channels((1, *recipe["shape"]))
         encode = functools.partial(
             _examples, self._config.data, datasets.options(self._config), self._inputs["encoding"]
         )
-        return Scaled(module, recipe, is_moved, columns, encode)
+        return Scaled(module, recipe, columns, encode)
 
     def _kept(self, client: Any) -> Any:
         if client is None:
@@ -152,6 +151,8 @@ class Trained:
             if outputs.shape[1] != len(names):
                 raise errors.InputError("The model has no output for each label. Use a predictor.")
             return pd.DataFrame(outputs, columns=names)
+        if classes and max(2, outputs.shape[1]) < len(classes):
+            raise errors.InputError("The model has no output for each class. Use a predictor.")
         outputs = outputs[:, : len(classes)] if classes else outputs
         shares = summaries.probabilities(outputs, several_labels=len(labels) > 1)
         if labels[1:]:

@@ -18,6 +18,7 @@ def of(inputs: dict[str, Any]) -> dict[str, Any]:
     return {
         "shape": shape,
         "type": dtype,
+        "has_channels": len(shape) > 2 or (len(shape) == 2 and bool(model.get("has_channels"))),
         "takes_ids": model.get("dtype") == "int32",
         "features": _features(stored["columns"]) if stored else [],
         "words": cells.TRUTH,

@@ -117,8 +117,8 @@ class Run:
         path = pathlib.Path(path).expanduser()
         if path.suffix.lower() in _OTHER_FORMATS:
             raise errors.InputError(
-                f"{path}: export writes .safetensors. For a file of PyTorch's or of ONNX, save "
-                "run.torch_module() with PyTorch."
+                f"{path}: export writes .safetensors. For PyTorch's own formats, give "
+                "run.torch_module() to torch.export."
             )
         if client is None:
             predicting.require_shared_model(self._client())
