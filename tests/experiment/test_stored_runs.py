@@ -188,8 +188,9 @@ def test_runs_of_format_3_keep_their_split_weights_and_schedule(name, before):
 
 def test_a_run_of_format_3_predicts_with_the_head_that_it_kept(before):
     pytest.importorskip("transformers")
-    stored = np.load("kept_head.npz")
-    assert_close(afl.load_run("kept_head").predictor()(stored["x"]), stored["outputs"])
+    stored, old = np.load("kept_head.npz"), afl.load_run("kept_head")
+    assert_close(old.predictor()(stored["x"]), stored["outputs"])
+    assert old.earlier_defaults["data.image_size"] == 8
 
 
 def test_a_run_that_the_default_rounds_ended_keeps_them(third):

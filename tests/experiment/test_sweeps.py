@@ -1,4 +1,5 @@
 import io
+import os
 import signal
 import struct
 
@@ -154,3 +155,9 @@ def test_a_cell_is_found_again_after_a_harmless_edit_to_its_rule(tmp_path):
     assert first["folder"].tolist() == ["code=1,seed=0", "code=2,seed=0"]
     with pytest.raises(afl.InputError, match="holds another experiment"):
         afl.run_sweep(configs(lambda d: d.max(0)), tmp_path / "s")
+
+
+def test_a_sweeps_processes_leave_each_other_the_gpus_memory(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    succeeds(*small_flags(tmp_path), f"--workdir={tmp_path}/sweep", "--vary=seed=0", module=sweep)
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"

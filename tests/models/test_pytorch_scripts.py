@@ -260,3 +260,10 @@ def test_a_small_table_needs_no_more_than_a_module_and_a_loss(tmp_path):
     sim = afl.build(config)
     state, _ = sim.run(sim.init(), 1)
     assert state.arrivals == 2 and state.params["weight"].shape == (3, 2)
+
+
+def test_pytorchs_cross_entropy_has_the_classes_before_the_positions(tmp_path):
+    y, loss = np.stack([CLASSES, BITS], 1), nn.CrossEntropyLoss()
+    module = nn.Sequential(nn.Linear(4, 6), nn.Unflatten(1, (3, 2)))
+    config, optimizer = alone(tmp_path, y, module, model__loss=loss), torch.optim.SGD
+    assert_as_in_pytorch(config, module, y, loss, optimizer(module.parameters(), 0.1))

@@ -62,6 +62,7 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
         facts |= _for_transformers(dataset, kind)
     model, own_loss = _for_tokens(modules.chosen(config, facts), dataset), config.model.loss
     model = dataclasses.replace(model, loss=losses.as_named(own_loss, model.ignore_label))
+    described = losses.describe(own_loss, model.ignore_label)
     dataset = dataset if model.task else _without_unused(model, dataset, notes)
     in_file = [k for own in (dataset.encoding or {}).get("columns", ()) for k in own["features"]]
     if config.model.module and in_file != (dataset.feature_names or []):
@@ -92,12 +93,13 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
         loss = "binary_cross_entropy"
         notes.add("Each label is 0 or 1, with an output of its own: the loss is binary.")
     elif loss in (None, "cross_entropy"):
-        facts["classes_among_outputs"] = _check_classes(model, dataset, outputs, dtype, notes)
+        axis = 0 if described.adapt else -1  # PyTorch's losses take the classes first
+        facts["classes_among_outputs"] = _check_classes(model, dataset, outputs, dtype, axis, notes)
         dataset = _cast(dataset, "y", np.int32) if dataset.train["y"].dtype.kind == "f" else dataset
     if loss == "binary_cross_entropy" and not all(0 <= v <= 1 for v in _range(model, dataset)):
         raise errors.InputError("model.loss=binary_cross_entropy needs labels from 0 to 1.")
     scales = config.data.standardize_labels
-    is_plain = not losses.describe(own_loss, model.ignore_label).score  # Huber's has a unit
+    is_plain = not described.score  # Huber's has a unit
     if scales is None and loss in _REGRESSION and is_plain and config.data.standardize:
         scales = ends.is_unbounded(_trace(model, dataset, outputs, dtype).jaxpr)
     names = {name.lower() for name in dataset.class_names or ()}
@@ -221,7 +223,7 @@ def _has_several_labels(model: ModelConfig, dataset: Dataset, outputs: int, dtyp
 
 
 def _check_classes(
-    model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any, notes: Notes
+    model: ModelConfig, dataset: Dataset, outputs: int, dtype: Any, axis: int, notes: Notes
 ) -> int | None:
     """Gives their number, if the model has more outputs."""
     if not _are_classes(model, dataset):
@@ -235,7 +237,7 @@ def _check_classes(
         )
     classes = int(_range(model, dataset)[1]) + 1
     shape = _output_shape(model, dataset, outputs, dtype) if model.module else (outputs,)
-    if shape is not None and max(2, *shape) < classes:
+    if shape is not None and max(2, shape[axis] if shape else 0) < classes:
         what = "model.outputs" if model.outputs else "The number of the model's outputs"
         raise errors.InputError(f"{what} must be at least the {classes:,} classes.")
     if shape and len(shape) == 1 and shape[0] > (named := len(dataset.class_names or ())) > 0:

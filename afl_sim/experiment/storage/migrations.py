@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from afl_sim.base import cells, errors
-from afl_sim.data import files
+from afl_sim.data import files, folders
 from afl_sim.data.text import PIECE_LENGTH
 from afl_sim.experiment.settings.config import Config, settings
 
@@ -85,18 +85,15 @@ def _earlier_splitting(old: dict[str, Any], notes: str, folder: pathlib.Path) ->
     path = pathlib.Path(old["data.path"] or folder)
     if any(own.suffix.lower() == ".xlsx" for own in [path, *path.glob("*")]):
         kept["data.sheet"] = 1
-    with contextlib.suppress(OSError, ValueError, KeyError):  # which formats 1 and 2 lack
+    # Formats 1 and 2 lack that file, and the data may be gone.
+    with contextlib.suppress(OSError, ValueError, KeyError, errors.InputError):
         known = json.loads((folder / "inputs.json").read_bytes())
         has_gap = {name.lower() for name in known["client_names"] or ()} & set(cells.MISSING)
         if has_gap and known["encoding"] and not old["data.keep_columns"]:
             kept["data.keep_columns"] = old["data.client_column"]
-        if old["model.name"] == "transformers" and known["model"].get("purpose") == "images":
-            is_file = str(old["data.path"]).lower().endswith(".npz") or old["data.image_size"]
-            kept |= (
-                {}
-                if is_file or not old["data.path"]
-                else {"data.image_size": known["example"]["x"][0][0]}
-            )
+        is_sized = known["model"].get("purpose") == "images" and not old["data.image_size"]
+        if is_sized and (known["encoding"] or folders.survey(path)[0] == folders.IMAGES):
+            kept["data.image_size"] = known["example"]["x"][0][0]
     return kept
 
 
