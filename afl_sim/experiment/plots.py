@@ -17,6 +17,7 @@ Examples:
 
 import collections
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -255,7 +256,7 @@ def comparison(
     BAND.check(band=band)
     CENTER.check(center=center)
     YSCALE.check(yscale=yscale)
-    legend_lines = sum(1 + name.count("\n") for name in map(str, groups))
+    legend_lines = sum(1 + _wrapped(name).count("\n") for name in map(str, groups))
     figure, (axis,) = new_figure(1, ax, width=8, height=max(4.2, 0.23 * legend_lines))
     lines, names, ends, halfway, peaks, any_faint = [], [], [], [], [], False
     for index, (name, runs) in enumerate(groups.items()):
@@ -300,9 +301,15 @@ def comparison(
     axis.grid(alpha=0.3)
     owner: Any = figure if ax is None else axis
     place = "outside right upper" if ax is None else "best"
+    names = [_wrapped(str(name)) for name in names]
     for text in owner.legend(lines, names, frameon=False, loc=place, handlelength=3).get_texts():
         text.set_parse_math(False)  # names are users' text
     return figure
+
+
+def _wrapped(name: str) -> str:
+    """Or a long name would push the curves out of the picture."""
+    return "\n".join(textwrap.fill(line, 50, break_on_hyphens=False) for line in name.split("\n"))
 
 
 def _over_runs(

@@ -321,3 +321,11 @@ def test_the_partition_cannot_be_tuned(tmp_path):
     configs = [small_config(tmp_path, data__alpha=alpha) for alpha in (0.1, 100)]
     with pytest.raises(afl.InputError, match=r"differ in data\.alpha"):
         afl.run_sweep({"plain": configs}, tmp_path / "sweep")
+
+
+def test_a_long_name_leaves_the_curves_their_room():
+    rows = [{"time": time, "test_accuracy": 0.5} for time in (0, 1)]
+    figure = afl.plots.comparison({"learning rate=0.0313636, " * 8: [rows]})
+    figure.draw_without_rendering()
+    curves, legend = figure.axes[0].get_window_extent(), figure.legends[0].get_window_extent()
+    assert curves.width > figure.bbox.width / 4 and curves.x1 < legend.x0
