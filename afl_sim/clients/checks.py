@@ -28,7 +28,7 @@ def check_training(training: Training, model: tuple[Tree, Tree]) -> None:
 
     batch = training.batch_shapes()
     broadcasts.check("The loss or a metric", scores, model, batch)
-    if client.epochs is not None and (data.sizes % training.batch_size).any():
+    if training.has_short_batches:
         _check_short_batches(training, model)
 
 

@@ -99,6 +99,11 @@ class Training(Record):
         return self.client.batch_size or 0
 
     @property
+    def has_short_batches(self) -> bool:
+        """Whether some client's epoch ends in a batch that has to be filled up."""
+        return bool(self.client.epochs and (self.data.sizes % self.batch_size).any())
+
+    @property
     def work(self) -> tuple[int, int | None, int | None]:
         """The client's settings that decide a job's batches."""
         return self.client.steps, self.client.epochs, self.client.batch_size

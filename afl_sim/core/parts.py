@@ -202,8 +202,7 @@ def prepare_training(
         model = records.as_arrays(initial_model(task, records.key(jnp.uint32(seed), Stream.INIT)))
         if task.check:
             own = Training(task, data, client)
-            is_short = own.client.epochs and (data.sizes % own.batch_size).any()
-            task.check(*model, _batch(own), data, bool(is_short))
+            task.check(*model, _batch(own), data, own.has_short_batches)
         task, model = with_frozen(task, model)
         task, wide = with_wide_copy(task, model)
     return _for_model(Training(task, data, client), wide), wide, model

@@ -82,6 +82,7 @@ class Ties(NamedTuple):
     times: np.ndarray | None = None
     classes: np.ndarray | None = None
     time_column: str | None = None
+    group_columns: Sequence[str] = ()
 
 
 def test_examples(

@@ -33,16 +33,12 @@ def from_table(source: Any, options: Options) -> Dataset:
         (None, None) if is_text else labels.convert(table[names], options.numeric_labels, published)
     )
     found = ties.find(table, features, names, identifiers, given, options, notes)
+    found = found._replace(classes=y if classes else None)
     with naming(table.index[0][0]):
-        respected = found.ties._replace(classes=y if classes else None)
-        test = splits.test_examples(given, respected, "rows", options, notes)
+        test = splits.test_examples(given, found, "rows", options, notes)
     owners = cells.names(table[client]) if client in table else None
     if owners is not None:
-        problem = (
-            f"is a missing value. Fill it in or, if it is a name, add {client} to data.keep_columns"
-        )
-        cells.refuse(table[client], (owners == "") & ~test, "is empty")
-        cells.refuse(table[client], reading.lacks_client(table, options) & ~test, problem)
+        reading.require_clients(table, ~test, options)
     if owners is not None and not options.text_column:  # a play's speakers may differ in case
         labels.one_spelling(table[client][~test], owners[~test])
     if y is None:
@@ -65,9 +61,9 @@ def from_table(source: Any, options: Options) -> Dataset:
     return dataclasses.replace(
         dataset,
         notes=notes.lines,
-        groups=None if respected.groups is None else respected.groups[rows],
-        times=None if respected.times is None else respected.times[rows],
-        fitted=dataset.fitted or ties.shared_choice(respected, options),
+        groups=None if found.groups is None else found.groups[rows],
+        times=None if found.times is None else found.times[rows],
+        fitted=dataset.fitted or ties.shared_choice(found, options),
         is_split_drawn=given is None,
     )
 
@@ -132,7 +128,7 @@ def _fit(
     rows: pd.DataFrame,
     features: list[str],
     names: list[str],
-    found: ties.Found,
+    found: splits.Ties,
     options: Options,
     notes: Notes,
 ) -> dict[str, Any]:
@@ -148,12 +144,12 @@ def _fit(
             for name in features + names * bool(options.window)
         ]
     if options.window:  # it carries its level in its labels, and every test day would be new
-        for own in (own for own in columns if own["name"] == found.ties.time_column):
+        for own in (own for own in columns if own["name"] == found.time_column):
             own |= {"features": own["features"][1:], "means": own["means"][1:]}
             notes.add(f"A window leaves out the trend of {own['name']!r}, and keeps any cycles.")
         columns = [own for own in columns if own["features"]]
     series = [options.client_column, *found.group_columns]
-    order = {"window": options.window, "series": series, "time": found.ties.time_column}
+    order = {"window": options.window, "series": series, "time": found.time_column}
     return {"columns": columns, "labels": names, **order}
 
 

@@ -84,12 +84,15 @@ def with_test_rows(
     return table if used.all() else table[used], test
 
 
-def lacks_client(table: pd.DataFrame, options: Options) -> np.ndarray:
-    """For each row. NA may be a site's name, which a file's name or `keep_columns` then says."""
-    if (name := options.client_column) not in table or table.attrs.get("has_named_files"):
-        return np.zeros(len(table), bool)
-    is_kept = {name, "*"} & set(column_names(options.keep_columns, table))
-    return cells.is_among(cells.text(table[name]), [""] if is_kept else cells.MISSING)
+def require_clients(table: pd.DataFrame, rows: np.ndarray, options: Options) -> None:
+    """In those rows. NA may be a site's name, which a file's name or `keep_columns` then says."""
+    name, kept = options.client_column, column_names(options.keep_columns, table)
+    texts = cells.text(table[name])
+    cells.refuse(table[name], (texts == "") & rows, "is empty")
+    if not (table.attrs.get("has_named_files") or name in kept or "*" in kept):
+        advice = f"Fill it in or, if it is a name, add {name} to data.keep_columns"
+        gaps = cells.is_among(texts, cells.MISSING)
+        cells.refuse(table[name], gaps & rows, f"is a missing value. {advice}")
 
 
 def feature_columns(

@@ -5,7 +5,7 @@ like any other.
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,11 +18,6 @@ from afl_sim.data.splits import Ties
 from afl_sim.data.tabular import encoding, leaks
 
 
-class Found(NamedTuple):
-    ties: Ties
-    group_columns: list[str]
-
-
 def find(
     table: pd.DataFrame,
     features: list[str],
@@ -31,7 +26,7 @@ def find(
     given: np.ndarray | None,
     options: Options,
     notes: Notes,
-) -> Found:
+) -> Ties:
     """`given` are the table's own test rows."""
     clients = np.zeros(len(table), int)
     if options.client_column in table:
@@ -55,7 +50,7 @@ def find(
             notes.warn(
                 f"{name!r} is a feature, so one may be on both sides: see data.group_column."
             )
-    ties = Ties(clients, leaks.joined(groupings), times, time_column=time)
+    ties = Ties(clients, leaks.joined(groupings), times, time_column=time, group_columns=named)
     if groupings and given is not None and options.group_column:
         problem = "is on both sides of the given split. Drop the split, or data.group_column"
         cells.refuse(table[named[0]], given & np.isin(groupings[0], groupings[0][~given]), problem)
@@ -70,7 +65,7 @@ def find(
     if may_repeat and (copies := leaks.copies(table[features], table[labels])) is not None:
         notes.add(f"{len(copies) - copies.max() - 1:,} copies stay on their originals' side.")
         ties = ties._replace(groups=leaks.joined([*groupings, copies]))
-    return Found(ties, named)
+    return ties
 
 
 def _group_columns(

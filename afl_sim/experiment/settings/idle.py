@@ -67,9 +67,13 @@ def _rules(used: Config) -> Iterator[tuple[list[str], str, str]]:
             yield [path], f"with {switch}", switch
 
 
-def counts_bytes(config: Config) -> bool:
+def has_bandwidth(config: Config) -> bool:
     rates = config.schedule.upload, config.schedule.download, config.schedule.devices
-    return config.count_bytes or any(rate is not None for rate in rates)
+    return any(rate is not None for rate in rates)
+
+
+def counts_bytes(config: Config) -> bool:
+    return config.count_bytes or has_bandwidth(config)
 
 
 def check(given: Config, used: Config, is_new: bool) -> None:

@@ -49,13 +49,10 @@ def _as_format_4(description: dict[str, Any], folder: pathlib.Path) -> dict[str,
         kept["schedule.reply"] = "after"
     if old["schedule.policy"] == "oort":
         kept["schedule.utility"] = "mean"
-    stored = b"".join(file.read_bytes() for file in folder.glob("checkpoints/*/state.json"))
-    if old["seed"] and (
-        old["model.name"] == "transformers" or (old["model.module"] and b'weight"' in stored)
-    ):
+    records = list(folder.glob("checkpoints/*/state.json"))
+    if old["seed"] and _is_of_pytorch(old, records):
         kept["model.torch_seed"] = 0
-    records = folder.glob("checkpoints/*/state.json") if old["skip_nonfinite"] else ()
-    if any(_gave_zeros_to_its_rule(file, old) for file in records):
+    if old["skip_nonfinite"] and any(_gave_zeros_to_its_rule(file, old) for file in records):
         new["cannot_resume"] = "its rule took each skipped update for one of zeros"
     _write(new, kept)
     new["earlier_defaults"] |= kept
@@ -95,6 +92,12 @@ def _earlier_splitting(old: dict[str, Any], notes: str, folder: pathlib.Path) ->
         if is_sized and (known["encoding"] or folders.survey(path)[0] == folders.IMAGES):
             kept["data.image_size"] = known["example"]["x"][0][0]
     return kept
+
+
+def _is_of_pytorch(old: dict[str, Any], records: list[pathlib.Path]) -> bool:
+    """Flax calls no parameter `weight`."""
+    has_weights = (b'weight"' in file.read_bytes() for file in records)
+    return old["model.name"] == "transformers" or bool(old["model.module"] and any(has_weights))
 
 
 def _gave_zeros_to_its_rule(file: pathlib.Path, old: dict[str, Any]) -> bool:

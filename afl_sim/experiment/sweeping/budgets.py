@@ -47,7 +47,8 @@ def _of_rounds(cells: Sequence[Cell], against: str, reuse: Reuse) -> Iterator[st
     kinds = list({(cell.name, cell.tuned): cell for cell in cells}.values())
     path = _differing([_round(cell.used, against) for cell in kinds])
     by_rounds = [cell for cell in cells if cell.used.stop.rounds is not None]
-    if not path and against == "time" and by_rounds and any(map(_has_bandwidth, kinds)):
+    has_bandwidth = any(idle.has_bandwidth(cell.used) for cell in kinds)
+    if not path and against == "time" and by_rounds and has_bandwidth:
         path = _differing([_transfers(cell.config, reuse) for cell in kinds])
     if not path:
         return
@@ -76,11 +77,6 @@ def _round(used: Config, against: str) -> dict[str, Any]:
     if used.schedule.latency_per_step or used.schedule.devices:
         found |= _local_work(used)
     return found | ({"client.batch_size": used.client.batch_size} if used.schedule.devices else {})
-
-
-def _has_bandwidth(cell: Cell) -> bool:
-    own = cell.used.schedule
-    return any(rate is not None for rate in (own.upload, own.download, own.devices))
 
 
 def _transfers(config: Config, reuse: Reuse) -> dict[str, Any]:
