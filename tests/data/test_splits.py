@@ -33,9 +33,15 @@ def test_an_ignored_identifier_still_groups(name, tmp_path):
     assert len(test) and not set(train[name]) & set(test[name])
 
 
-def test_an_identifier_that_is_kept_as_a_feature_is_said_not_to_group(tmp_path):
-    found = read(tmp_path, noise(200, user_id=np.arange(200) // 5), keep_columns="user_id")
-    assert found.groups is None and any("on both sides" in note for note in found.notes)
+def test_a_person_who_is_kept_as_a_feature_needs_a_choice_of_split(tmp_path):
+    table = noise(200, patient_id=np.arange(200) // 5)
+    with pytest.raises(afl.InputError, match="learn each one's label by heart"):
+        read(tmp_path, table, keep_columns="patient_id")
+    train, test = sides(tmp_path, table, keep_columns="patient_id", group_column="patient_id")
+    assert len(test) and not set(train.patient_id) & set(test.patient_id)
+    assert read(tmp_path, table, keep_columns="patient_id", group_column=False).groups is None
+    things = table.rename(columns={"patient_id": "drug_id"})
+    assert read(tmp_path, things, keep_columns="drug_id").groups is None
 
 
 def test_an_ignored_date_still_orders(tmp_path):

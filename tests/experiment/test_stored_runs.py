@@ -275,3 +275,11 @@ def test_a_newer_format_is_refused(enter):
     file = pathlib.Path("mifa/config.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
     assert "Upgrade afl_sim" in refused("--workdir=mifa")
+
+
+def test_a_forecast_of_format_3_that_ignores_a_column_keeps_its_series(before):
+    stored = json.loads((file := pathlib.Path("ignored_id/config.json")).read_bytes())
+    assert afl.load_run("ignored_id").earlier_defaults["data.group_column"] is False
+    stored["data_notes"].append("Each value of 'store_id' is a series of its own.")
+    file.write_text(json.dumps(stored))
+    assert "data.group_column" not in afl.load_run("ignored_id").earlier_defaults

@@ -45,11 +45,13 @@ def find(
     elif named:
         groupings = [leaks.groups_of(table[name]) for name in named]
         notes.add(f"Rows that share their {shown} stay on one side.")
-    for name in sorted(set(identifiers) & set(features)) if options.group_column is None else ():
-        if name not in named and _repeats(table[name], clients):
-            notes.warn(
-                f"{name!r} is a feature, so one may be on both sides: see data.group_column."
-            )
+    if options.group_column is None and given is None and times is None:
+        for name in sorted(set(identifiers) & set(features)):
+            if leaks.PERSON.fullmatch(name) and _repeats(table[name], clients):
+                raise errors.InputError(
+                    f"{name!r} is a feature, so a model could learn each one's label by heart. Set "
+                    "data.group_column to it to test on new ones, or to False for known ones."
+                )
     ties = Ties(clients, leaks.joined(groupings), times, time_column=time, group_columns=named)
     if groupings and given is not None and options.group_column:
         problem = "is on both sides of the given split. Drop the split, or data.group_column"

@@ -70,12 +70,12 @@ def inputs(stored: dict[str, Any]) -> dict[str, Any]:
 def _earlier_splitting(old: dict[str, Any], notes: str, folder: pathlib.Path) -> dict[str, Any]:
     kept: dict[str, Any] = {"data.unseen_classes": True} if old["data.path"] else {}
     groups = re.search(r"Rows that share their '(.*?)' stay on one side", notes)
+    names_columns = old["data.ignore_columns"] or old["data.keep_columns"]
+    had_groups = " stay on " in notes or "a series of its own" in notes
     if old["data.group_column"] is None:
         if groups and "the groups with the latest rows" in notes:
             kept["data.group_column"] = groups[1]
-        elif "images were held out" in notes or (
-            old["data.ignore_columns"] and " stay on " not in notes
-        ):
+        elif "images were held out" in notes or (names_columns and not had_groups):
             kept["data.group_column"] = False
     if old["data.ignore_columns"] and old["data.time_column"] is None and "the latest" not in notes:
         kept["data.time_column"] = False
