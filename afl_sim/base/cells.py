@@ -75,7 +75,7 @@ def names(column: Any, *, required: bool = False) -> np.ndarray:
     bare = [re.sub(r"[\t\n\u200b\ufeff]", "", name) for name in distinct]
     spaced = [re.sub(r"\s*[^\S ]\s*", " ", name) for name in distinct]
     plain = [
-        next(filter(known.__contains__, own)) for own in zip(bare, spaced, distinct, strict=True)
+        next(filter(known.__contains__, alt)) for alt in zip(bare, spaced, distinct, strict=True)
     ]
     return np.array(list(map(whole, plain)), object)[codes]
 
@@ -193,7 +193,7 @@ def is_day_first(column: Any, otherwise: bool | None = None) -> bool | None:
         return otherwise
     distinct, codes = factorize(text(column))
     matches = map(_YEAR_LAST.match, distinct)
-    found = np.array([[int(own[1]), int(own[2])] if own else [0, 0] for own in matches])
+    found = np.array([[int(match[1]), int(match[2])] if match else [0, 0] for match in matches])
     day, month = (found[codes, place] > 12 for place in (0, 1))
     if day.any():
         refuse(column, month, f"has its month first, and another date its day. {_ADVICE}")
@@ -207,9 +207,9 @@ def seconds(column: Any, day_first: bool | None) -> np.ndarray:
     """Since 1970 in UTC, with NaN for a gap. `inf` and the year 9999 are infinite."""
     import pandas as pd
 
-    def year_first(own: re.Match[str]) -> str:
-        year = own[3] if own[3][2:] else ("20" if own[3] < "69" else "19") + own[3]
-        return f"{year}-{own[2]}-{own[1]}" if day_first else f"{year}-{own[1]}-{own[2]}"
+    def year_first(match: re.Match[str]) -> str:
+        year = match[3] if match[3][2:] else ("20" if match[3] < "69" else "19") + match[3]
+        return f"{year}-{match[2]}-{match[1]}" if day_first else f"{year}-{match[1]}-{match[2]}"
 
     if (found := _from_iso(column)) is not None:
         return found

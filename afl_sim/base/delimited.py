@@ -42,7 +42,7 @@ def read(contents: Iterator[tuple[Any, bytes]], request: Request) -> Iterator[An
             is_plain &= request.encoding == "utf-8" and not request.verbatim
             body = b"".join([bodies[0][: 2**22]] if is_plain else bodies)  # or a sample of it
             frame = _parse(body, layout, request, paths[0], int(is_plain))
-            counts = [bytes(own).count(b"\n") for own in bodies] if bodies[1:] else [len(frame)]
+            counts = [bytes(raw).count(b"\n") for raw in bodies] if bodies[1:] else [len(frame)]
             yield frame.set_axis(cells.places(paths, firsts, counts))
 
 
@@ -82,12 +82,14 @@ def _find_header(path: Any, lines: list[str], request: Request) -> tuple[str, in
             names = [cells.tidy(name).lower() for name in _cells(line, separator)]
             count = len(set(request.wanted).intersection(names))
             # A title has spaces too, but not as many as each of the rows below it.
-            below = (len(_cells(own, separator)) for own in lines[index + 1 :][:4] if own.strip())
+            below = (
+                len(_cells(later, separator)) for later in lines[index + 1 :][:4] if later.strip()
+            )
             if separator not in ": " or all(n - len(names) in (0, 1) for n in below):
                 found.append((count, separator, index + 1, names))
             if count == len(request.wanted) and found and found[-1][0] == count:
                 return found[-1][1:]
-    return max(found, key=lambda own: own[0])[1:]
+    return max(found, key=lambda candidate: candidate[0])[1:]
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -108,7 +110,7 @@ def _parse(body: bytes, layout: _Layout, request: Request, path: Any, skipped: i
     is_text = [request.text is None or name in request.text for name in names]
     decimal = cells.decimal_mark(itertools.chain(*rows), separator)
     if separator == ";" and not decimal:
-        numbers = [cell for row in rows for cell, own in zip(row, is_text, strict=False) if not own]
+        numbers = [cell for row in rows for cell, txt in zip(row, is_text, strict=False) if not txt]
         cells.refuse_doubtful_points(numbers, path)
     padded = f'[{separator}] "[^{separator}\n"]'  # a quote that opens after a space
 
@@ -119,8 +121,8 @@ def _parse(body: bytes, layout: _Layout, request: Request, path: Any, skipped: i
             sep=separator,
             names=range(len(names)),
             index_col=False,
-            dtype={place: object for place, own in enumerate(as_text) if own},
-            na_values={place: [""] if own else _GAPS for place, own in enumerate(as_text)},
+            dtype={place: object for place, text in enumerate(as_text) if text},
+            na_values={place: [""] if text else _GAPS for place, text in enumerate(as_text)},
             keep_default_na=False,
             decimal=decimal or ".",
             quoting=layout.quoting,

@@ -24,7 +24,7 @@ def read(content: bytes, wanted: Collection[str]) -> Any:
         column = frame[name]
         if column.dtype.kind == "f" and column.abs().max() >= EXACT:
             frame[name] = pd.DataFrame(rows, columns=frame.columns, dtype=object)[name]
-        elif column.isna().all() and any(str(own).startswith(f"{name}.") for own in frame):
+        elif column.isna().all() and any(str(key).startswith(f"{name}.") for key in frame):
             del frame[name]  # a null in place of nested fields
     return frame
 
@@ -40,9 +40,9 @@ def _rows(found: Any, wanted: Collection[str]) -> list[Any]:
     }:
         names, rows = found.get("columns"), found["data"]
         return [dict(zip(names, row, strict=True)) for row in rows] if names else rows
-    if all(isinstance(own, list) for own in found.values()):
+    if all(isinstance(value, list) for value in found.values()):
         return [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
-    if not all(isinstance(own, dict) for own in found.values()):
+    if not all(isinstance(value, dict) for value in found.values()):
         return [found]
     first = next(iter(found.values()))
     if {cells.tidy(name).lower() for name in first}.intersection(wanted):  # by index

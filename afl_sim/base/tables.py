@@ -41,9 +41,7 @@ def read(source: Any, required: Sequence[str], request: Request | None = None) -
     else:
         paths = list(map(pathlib.Path, source if isinstance(source, list) else [source]))
         frames = _read_files(paths, request)
-        frames = [
-            own.dropna(how="all") if own.iloc[:, 0].hasnans else own for own in frames if own.size
-        ]
+        frames = [df.dropna(how="all") if df.iloc[:, 0].hasnans else df for df in frames if df.size]
     notes: list[str] = []
     frames = [_named(frame, required, request.wanted, notes) for frame in frames if len(frame)]
     if not frames:
@@ -190,8 +188,8 @@ def _without_summaries(table: Any) -> Any:
             [cells.text(table[k].iloc[rows.clip(max=len(table) - 1)]) for k in words], 1
         )
 
-    def is_number(own: np.ndarray) -> np.ndarray:
-        return ~np.isnan(cells.to_numbers(own.ravel(), ".")).reshape(own.shape)
+    def is_number(grid: np.ndarray) -> np.ndarray:
+        return ~np.isnan(cells.to_numbers(grid.ravel(), ".")).reshape(grid.shape)
 
     firsts = np.flatnonzero(np.diff(table.index.codes[0], prepend=-1))
     lasts, top = np.append(firsts[1:], len(table)) - 1, texts(firsts)
@@ -200,11 +198,12 @@ def _without_summaries(table: Any) -> Any:
     is_units &= table.iloc[firsts].drop(columns=words).isna().all(axis=1) & ~is_number(top).any(1)
     odd = np.append(firsts[is_units], lasts[cells.is_among(texts(lasts), _TOTALS).any(axis=1)])
     if len(odd):  # a row of data has a word that other rows have too, such as its label
-        own, rest = texts(odd), table[words].drop(table.index[odd])
+        suspect, rest = texts(odd), table[words].drop(table.index[odd])
         seen = [
-            np.isin(own[:, i], cells.text(rest[k].drop_duplicates())) for i, k in enumerate(words)
+            np.isin(suspect[:, i], cells.text(rest[k].drop_duplicates()))
+            for i, k in enumerate(words)
         ]
-        odd = odd[~(np.stack(seen, axis=1) & ~is_number(own) & (own != "")).any(axis=1)]
+        odd = odd[~(np.stack(seen, axis=1) & ~is_number(suspect) & (suspect != "")).any(axis=1)]
     notes = ["{}, row {}, was left out for units or totals.".format(*at) for at in table.index[odd]]
     table = table.drop(table.index[odd]) if notes else table
     table.attrs["notes"] = notes[:1] + [f"So were {len(notes) - 1:,} more rows."] * (len(notes) > 1)

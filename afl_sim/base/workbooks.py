@@ -23,7 +23,7 @@ def as_csv(path: Any, request: Request) -> bytes:
         book, sheet.title, header=None, dtype=object, keep_default_na=False, engine="openpyxl"
     )
     frame = frame.map(
-        lambda own: own.total_seconds() if isinstance(own, datetime.timedelta) else str(own)
+        lambda cell: cell.total_seconds() if isinstance(cell, datetime.timedelta) else str(cell)
     )
     return str(frame.to_csv(header=False, index=False)).encode()
 
@@ -32,7 +32,7 @@ def _chosen(book: Any, path: Any, request: Request) -> Any:
     """By its name or number, or else the visible one with the most of the wanted columns."""
     sheets = {sheet.title.strip().lower(): sheet for sheet in book.worksheets}
     if request.sheet is not None:
-        sheets = {str(place): own for place, own in enumerate(book.worksheets, 1)} | sheets
+        sheets = {str(place): tab for place, tab in enumerate(book.worksheets, 1)} | sheets
         if (key := str(request.sheet).strip().lower()) not in sheets:
             problem = f"is {request.sheet!r}, but {path} has {', '.join(book.sheetnames):.200}."
             raise errors.ArgumentError("sheet", problem)
@@ -50,7 +50,7 @@ def _score(sheet: Any, request: Request) -> tuple[int, bool]:
     """A list of the columns' meanings names the label too, but not in its first full row."""
     rows = sheet.iter_rows(max_row=min(sheet.max_row, _HEADER_ROWS), values_only=True)
     filled = [
-        own for row in rows if (own := {cells.tidy(str(c)).lower() for c in row if c is not None})
+        got for row in rows if (got := {cells.tidy(str(c)).lower() for c in row if c is not None})
     ]
     counts = [len(row.intersection(request.wanted)) for row in filled]
     most = max(counts, default=0)

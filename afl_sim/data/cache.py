@@ -91,7 +91,7 @@ def _load(path: pathlib.Path) -> Arrays:
         texts = json.loads(file["texts"].tobytes())
         return {
             name: file[f"arr_{place}"]
-            if own is None
-            else np.array(own, object)[file[f"arr_{place}"]]
-            for place, (name, own) in enumerate(texts.items())
+            if words is None
+            else np.array(words, object)[file[f"arr_{place}"]]
+            for place, (name, words) in enumerate(texts.items())
         }

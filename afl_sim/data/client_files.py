@@ -80,8 +80,8 @@ def read_hdf5(path: pathlib.Path, options: Options) -> Iterator[Held]:
                 raise ValueError(f"{name!r} has {', '.join(keys)}, and none of {', '.join(wanted)}")
             x = group[keys[inputs]]
             errors.check_size(path, total := total + 2 * x.nbytes)
-            own_label = "y" if label == "label" and label not in keys else label
-            x, y = _values(x), _values(group[keys[own_label]]) if own_label in keys else None
+            y_key = "y" if label == "label" and label not in keys else label
+            x, y = _values(x), _values(group[keys[y_key]]) if y_key in keys else None
             if y is None and x.dtype != object:
                 raise ValueError(f"{name!r} has no {label}, only {', '.join(keys)}")
             yield name, _array(x, options), y
@@ -90,7 +90,7 @@ def read_hdf5(path: pathlib.Path, options: Options) -> Iterator[Held]:
 def _values(stored: Any) -> Any:
     if stored.dtype.kind not in "OS":
         return stored[()]
-    return np.array([own.strip() for own in stored.asstr("utf-8")[()]], object)
+    return np.array([text.strip() for text in stored.asstr("utf-8")[()]], object)
 
 
 def read_npz(path: pathlib.Path, options: Options) -> Iterator[Held]:

@@ -21,7 +21,7 @@ def fingerprints(x: Any) -> list[int]:
 def are_mostly_among(ours: Sequence[int], theirs: Container[int]) -> bool:
     """Beyond chance: rows of a few categories would also repeat among themselves."""
     distinct = set(ours)
-    return 2 * sum(own in theirs for own in distinct) > len(ours)
+    return 2 * sum(row in theirs for row in distinct) > len(ours)
 
 
 def groups(x: Any) -> np.ndarray | None:

@@ -26,37 +26,37 @@ def read(path: tables.Path, **options: Any) -> Dataset:
             rows, or in the shape (n, 1). Without an `image_size`, `prepare_image` takes each
             of PIL's images in RGB, and gives its bytes in the shape (height, width, 3).
     """
-    own, path = Options(**options), pathlib.Path(path).expanduser()
+    given, path = Options(**options), pathlib.Path(path).expanduser()
     if not path.exists():
         raise errors.InputError(f"{path}: there is no such file or folder.")
     kind, files = folders.survey(path)
     if kind == folders.TABLE:
         from afl_sim.data.tabular.examples import from_table
 
-        dataset = from_table(path, own)
-        if own.image_size and not (dataset.encoding and "side" in dataset.encoding["columns"][0]):
+        dataset = from_table(path, given)
+        if given.image_size and not (dataset.encoding and "side" in dataset.encoding["columns"][0]):
             raise errors.ArgumentError("image_size", f"is set, but {path} has no column of images.")
-        return _with_known_classes(dataset, path, own) if not own.numeric_labels else dataset
-    if own.image_size and kind != folders.IMAGES:
+        return _with_known_classes(dataset, path, given) if not given.numeric_labels else dataset
+    if given.image_size and kind != folders.IMAGES:
         raise errors.ArgumentError("image_size", f"is set, but {path} holds arrays.")
     if files:
-        dataset = client_files.read_clients(path, files, kind, own)
-    elif own.text_column:
+        dataset = client_files.read_clients(path, files, kind, given)
+    elif given.text_column:
         raise errors.ArgumentError("text_column", f"is set, but {path} holds arrays.")
     elif kind == folders.IMAGES:
         from afl_sim.data.images import read_images
 
-        dataset = read_images(path, own)
+        dataset = read_images(path, given)
     elif kind == folders.IDX:
         dataset = read_idx_folder(path)
     else:
-        dataset = read_npz(path, own.numeric_labels is False, own.floats)
-    if own.numeric_labels is False or kind == folders.IMAGES:  # else numbers may be amounts
-        dataset = _with_known_classes(dataset, path, own)
-    if own.reference is None:
+        dataset = read_npz(path, given.numeric_labels is False, given.floats)
+    if given.numeric_labels is False or kind == folders.IMAGES:  # else numbers may be amounts
+        dataset = _with_known_classes(dataset, path, given)
+    if given.reference is None:
         return dataset
-    public = read(own.reference, **options | {"reference": None, "unseen_classes": True})
-    with naming(own.reference):
+    public = read(given.reference, **options | {"reference": None, "unseen_classes": True})
+    with naming(given.reference):
         check_splits(public.train, dataset.test)
     reference = public.train
     if kind == folders.IMAGES and public.class_names:  # a label of another class is -1

@@ -33,7 +33,7 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
     if any(entry.name.lower() == "x_train.npy" for entry in entries):
         return NPY, {}
     inner = [entry for entry in entries if splits.of_folder(entry.name) and entry.is_dir()]
-    listed = [file for own in inner for file in sorted(own.iterdir())] or entries
+    listed = [file for sub in inner for file in sorted(sub.iterdir())] or entries
     listed = [file for file in listed if file.is_file() and not file.name.startswith(".")]
     named = (split for split, _ in splits.of_files([file.name for file in listed]))
     given = {
@@ -42,8 +42,8 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
     }
     found: dict[str, dict[pathlib.Path, str | None]] = {}
     for file, split in given.items():
-        if own := _kind(file):
-            found.setdefault(str(tables.kind_of(file) if own == TABLE else own), {})[file] = split
+        if form := _kind(file):
+            found.setdefault(str(tables.kind_of(file) if form == TABLE else form), {})[file] = split
     has_arrays = found.keys() & {LEAF, HDF5, NPZ, "parquet"}
     if not has_arrays and _has_classes_of_images(path, sum(map(len, found.values()))):
         return IMAGES, {}

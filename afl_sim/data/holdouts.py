@@ -109,9 +109,9 @@ def deal_test_examples(clients: np.ndarray, labels: np.ndarray, tested: np.ndarr
     order = np.lexsort((rng.random(len(tested)), tested))
     classes, firsts = np.unique(tested[order], return_index=True)
     for label, rows in zip(classes, np.split(order, firsts[1:]), strict=True):
-        own = owners[labels.searchsorted(label) : labels.searchsorted(label, "right")]
-        own = own if len(own) else np.sort(clients)
+        pool = owners[labels.searchsorted(label) : labels.searchsorted(label, "right")]
+        pool = pool if len(pool) else np.sort(clients)
         # Evenly spaced places, so that a client's count is within 1 of its exact share.
-        places = (np.arange(len(rows)) + rng.random()) * len(own) / len(rows)
-        dealt[rows] = own[places.astype(int)]
+        places = (np.arange(len(rows)) + rng.random()) * len(pool) / len(rows)
+        dealt[rows] = pool[places.astype(int)]
     return dealt

@@ -94,12 +94,10 @@ def _layout(
 ) -> dict[tuple[str, ...], tuple[str, str, str]]:
     """The client, split and class of each folder that holds the images of a class."""
     levels = (
-        i for own in places for i, name in enumerate(own[:-1]) if splits.of_folder(name) == "train"
+        i for at in places for i, name in enumerate(at[:-1]) if splits.of_folder(name) == "train"
     )
     level = min(levels, default=None)
-    if level is None and any(
-        splits.of_folder(name) == "test" for own in places for name in own[:-1]
-    ):
+    if level is None and any(splits.of_folder(name) == "test" for at in places for name in at[:-1]):
         raise errors.InputError(f"{folder}: has a folder test, but no train with classes in it.")
     depths = collections.Counter[int]()
     for place, count in places.items():
@@ -152,7 +150,7 @@ def _decoded(folder: pathlib.Path, files: list[str], side: Sizing) -> Any:
             with cache.writing(path) as file:
                 header = {"descr": "|u1", "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(file, header)
-                file.writelines(own.tobytes() for own in _read_all(files, mode, side, shape[1:]))
+                file.writelines(img.tobytes() for img in _read_all(files, mode, side, shape[1:]))
             return mapped.load(path)
         except OSError as error:
             if is_large:
@@ -202,13 +200,13 @@ def _read_all(
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for start in range(0, len(files), _IMAGES_AT_ONCE):
             some = files[start : start + _IMAGES_AT_ONCE]
-            for file, own in zip(some, pool.map(lambda k: _read(k, mode, side), some), strict=True):
-                if own.shape != shape:
+            for file, img in zip(some, pool.map(lambda k: _read(k, mode, side), some), strict=True):
+                if img.shape != shape:
                     raise errors.InputError(
-                        f"{file}: has {own.shape[1]}x{own.shape[0]} pixels, but {files[0]} has "
+                        f"{file}: has {img.shape[1]}x{img.shape[0]} pixels, but {files[0]} has "
                         f"{shape[1]}x{shape[0]}. {MIXED}."
                     )
-                yield own
+                yield img
 
 
 def is_grey(image: Image.Image) -> bool:

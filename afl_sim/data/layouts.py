@@ -38,7 +38,7 @@ def reshaped(dataset: Dataset, shape: Sequence[int]) -> Dataset:
 def _with_x(dataset: Dataset, change: Callable[[np.ndarray], np.ndarray]) -> Dataset:
     parts = {name: getattr(dataset, name) for name in ("train", "test", "reference")}
     changed: dict[str, Any] = {
-        name: own and {**own, "x": mapped.viewed(own["x"], change)} for name, own in parts.items()
+        name: p and {**p, "x": mapped.viewed(p["x"], change)} for name, p in parts.items()
     }
     return dataclasses.replace(dataset, **changed)
 

@@ -78,5 +78,5 @@ def column_names(given: Names | None, known: Collection[str] = ()) -> list[str]:
     if isinstance(given, str):
         given = [given] if cells.tidy(given).lower() in known else given.split(",")
     names = [cells.tidy(name).lower() for name in given or ()]
-    twins = (own for own in known if re.sub(r" \(\d+\)$", "", own) in names and own not in names)
+    twins = (col for col in known if re.sub(r" \(\d+\)$", "", col) in names and col not in names)
     return [*names, *twins] if all(name in known for name in names) else names

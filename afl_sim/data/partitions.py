@@ -108,16 +108,16 @@ def dirichlet_equal(
     errors.check_size("a mix of classes for each client", 32 * num_clients * int(shape[1]))
     # The logarithms of Gamma(alpha) draws, which for a small alpha would round to 0 themselves.
     mixes = np.log(rng.gamma(alpha + 1, size=shape)) - rng.standard_exponential(shape) / alpha
-    left = [rng.permutation(np.flatnonzero(classes == own)) for own in range(shape[1])]
+    left = [rng.permutation(np.flatnonzero(classes == label)) for label in range(shape[1])]
     needs, clients = np.bincount(np.arange(len(classes)) % num_clients), np.empty_like(classes)
     while needs.any():
-        mixes[:, [not len(own) for own in left]] = -np.inf
+        mixes[:, [not len(rows) for rows in left]] = -np.inf
         shares = np.exp(mixes - mixes.max(axis=1, keepdims=True))
         wishes = rng.multinomial(needs, shares / shares.sum(axis=1, keepdims=True))
-        for own in np.flatnonzero(wishes.any(axis=0)):
-            wishing = np.arange(num_clients).repeat(wishes[:, own])
-            served = rng.permutation(wishing)[: len(left[own])]
-            clients[left[own][: len(served)]], left[own] = served, left[own][len(served) :]
+        for label in np.flatnonzero(wishes.any(axis=0)):
+            wishing = np.arange(num_clients).repeat(wishes[:, label])
+            served = rng.permutation(wishing)[: len(left[label])]
+            clients[left[label][: len(served)]], left[label] = served, left[label][len(served) :]
             needs -= np.bincount(served, minlength=num_clients)
     return clients
 

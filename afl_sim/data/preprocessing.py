@@ -63,7 +63,7 @@ def from_json(stored: Any) -> Callable[[Batch], Batch] | None:
     if not isinstance(stored, dict):
         return stored and scale_bytes
     figures = stored["mean"], 1 / np.array(stored["deviation"])
-    shift, scale = (np.array(own, stored["type"]) for own in figures)
+    shift, scale = (np.array(figure, stored["type"]) for figure in figures)
     return functools.partial(_standardized, shift, scale, stored["padding"])
 
 

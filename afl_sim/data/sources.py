@@ -69,8 +69,8 @@ def synthetic(
     for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
         weights = rng.normal(rng.normal(0, alpha), 1, (features + 1, 10))
         centre = rng.normal(rng.normal(0, beta), 1, features)
-        x[start : start + size] = own = centre + deviation * rng.standard_normal((size, features))
-        y[start : start + size] = (own @ weights[:-1] + weights[-1]).argmax(axis=1)
+        x[start : start + size] = rows = centre + deviation * rng.standard_normal((size, features))
+        y[start : start + size] = (rows @ weights[:-1] + weights[-1]).argmax(axis=1)
     test = np.zeros(len(y), bool)
     spare = np.delete(np.arange(len(y)), starts)
     test[rng.choice(spare, max(1, len(y) // 10), replace=False)] = True

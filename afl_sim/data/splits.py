@@ -117,7 +117,7 @@ def spans_the_times(ties: Ties, options: Options) -> bool:
     """Whether the groups with the latest rows would bring mostly rows that are not the latest."""
     drawing = options.test_fraction, options.seed
     whole, latest = (
-        holdouts.split(ties.clients, *drawing, own, ties.times) for own in (ties.groups, None)
+        holdouts.split(ties.clients, *drawing, groups, ties.times) for groups in (ties.groups, None)
     )
     return bool(2 * (whole & ~latest).sum() > whole.sum())
 

@@ -17,10 +17,10 @@ _UNKNOWN = "\ufffd"
 def as_bytes(texts: np.ndarray, length: int, notes: Notes) -> np.ndarray:
     """Each byte plus 1, which fits no vocabulary. Zeros in front fill a short text up."""
     errors.check_size("The texts", 5 * length * len(texts))
-    encoded = [own.encode(errors="replace") for own in texts]
-    if cut := sum(len(own) > length for own in encoded):
+    encoded = [text.encode(errors="replace") for text in texts]
+    if cut := sum(len(text) > length for text in encoded):
         notes.add(f"{cut:,} texts were cut to data.sequence_length, {length:,} bytes.")
-    rows = b"".join(own[:length].rjust(length, b"\xff") for own in encoded)  # which UTF-8 lacks
+    rows = b"".join(text[:length].rjust(length, b"\xff") for text in encoded)  # which UTF-8 lacks
     return (np.frombuffer(rows, np.uint8).reshape(-1, length) + np.uint8(1)).astype(np.int32)
 
 
@@ -30,10 +30,10 @@ def as_tokens(texts: np.ndarray, length: int, tokenize: Any, notes: Notes) -> np
     (before, after), rows = _frame(tokenize), np.full((len(texts), length), -1, np.int32)
     errors.whole(len(before) + len(after) + 1, 10**5).check(sequence_length=length)
     room, tokens = length - len(before) - len(after), tokenize(list(texts))
-    if cut := sum(len(own) > room for own in tokens):
+    if cut := sum(len(ids) > room for ids in tokens):
         notes.add(f"{cut:,} texts were cut to data.sequence_length, {length:,} tokens.")
-    for row, own in zip(rows, tokens, strict=True):
-        framed = [*before, *own[:room], *after]
+    for row, ids in zip(rows, tokens, strict=True):
+        framed = [*before, *ids[:room], *after]
         row[: len(framed)] = framed
     return rows
 
@@ -76,16 +76,17 @@ def as_dataset(
         texts, length = texts + following, length if options.tokenize else len(texts[0])
     listed = [text.replace("\r\n", "\n") for text in texts]
     heads: Any = [
-        own.replace("\r\n", "\n") for own in ([""] * len(texts) if prompts is None else prompts)
+        prompt.replace("\r\n", "\n")
+        for prompt in ([""] * len(texts) if prompts is None else prompts)
     ]
     if tokenize := options.tokenize:
-        heads = [[*_frame(tokenize)[0], *own] for own in tokenize(heads)]
+        heads = [[*_frame(tokenize)[0], *lead] for lead in tokenize(heads)]
         end = [] if prompts is None or getattr(tokenize, "end", None) is None else [tokenize.end]  # type: ignore[attr-defined]
         pairs = zip(heads, tokenize(listed), strict=True)
-        tokens = [np.array([*head, *own, *end], np.int32) for head, own in pairs]
+        tokens = [np.array([*head, *body, *end], np.int32) for head, body in pairs]
         ids, lengths = np.concatenate(tokens), np.array(list(map(len, tokens)))
     else:
-        listed = [head + own for head, own in zip(heads, listed, strict=True)]
+        listed = [head + body for head, body in zip(heads, listed, strict=True)]
         points, lengths = _code_points(listed), np.array(list(map(len, listed)))
         known = points if reference is None else _code_points([*reference, _UNKNOWN])
         known = np.flatnonzero(np.bincount(known))
@@ -122,7 +123,7 @@ def as_dataset(
     if following is not None and vocabulary:
         y[:, :-1] = PADDING_LABEL
         notes.add("Only the last prediction of each piece counts.")
-    train, tested = ({"x": x[own], "y": y[own]} for own in (~held, held))
+    train, tested = ({"x": x[mask], "y": y[mask]} for mask in (~held, held))
     clients, names = (None, None) if owners is None else encode(owners[rows[~held]])
     fitted = "the vocabulary of characters" if vocabulary and reference is None else None
     if prompts is not None and not options.sequence_length:

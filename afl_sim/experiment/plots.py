@@ -163,7 +163,7 @@ def timeline(schedule: Schedule, rounds: int, *, ax: Any = None) -> "Figure":
     """
     figure, (axis,) = new_figure(1, ax, width=8, height=4.2)
     found = list(spans(schedule, rounds))
-    commits, jobs = ([s for s in found if (s.outcome == COMMITTED) == own] for own in (True, False))
+    commits, jobs = ([s for s in found if (s.outcome == COMMITTED) == yes] for yes in (True, False))
     counts = collections.Counter(job.client for job in jobs)
     shown = sorted(client for client, _ in counts.most_common(FEW))
     row = {client: place for place, client in enumerate(shown)}
@@ -171,9 +171,9 @@ def timeline(schedule: Schedule, rounds: int, *, ax: Any = None) -> "Figure":
         raise errors.ArgumentError("rounds", f"gives over {_MAX_JOBS_DRAWN:,} jobs to draw.")
     style = {"linewidth": min(8, 130 / max(len(shown), 1))}
     for outcome, (label, color) in _OUTCOMES.items():
-        own = [job for job in jobs if job.outcome == outcome and job.client in row]
-        if own:
-            bars = zip(*((row[j.client], j.start_time, j.end_time) for j in own), strict=True)
+        drawn = [job for job in jobs if job.outcome == outcome and job.client in row]
+        if drawn:
+            bars = zip(*((row[j.client], j.start_time, j.end_time) for j in drawn), strict=True)
             axis.hlines(*bars, color=color, label=label, **style)
     ended = [job for job in jobs if job.client in row and job.outcome != RUNNING]
     ends = [job.end_time for job in ended], [row[job.client] for job in ended]
@@ -286,7 +286,7 @@ def comparison(
     if any_faint:
         lines += axis.plot([], [], color="black", alpha=0.35, linewidth=1.3)
         names.append("faint: some runs have no row yet")
-    if any(own and max(own) > 10 * min(own) > 0 for own in (ends, halfway)):
+    if any(xs and max(xs) > 10 * min(xs) > 0 for xs in (ends, halfway)):
         axis.set_xscale("log")  # or a sync run would push all async ones against the axis
         axis.set_xlim(left=max(axis.get_xlim()[0], min(halfway, default=0) / 10))
     if (
@@ -325,7 +325,7 @@ def _over_runs(
 
     def quantile(share: float) -> np.ndarray:
         place, columns = share * (count - 1), np.arange(len(grid))
-        low, high = (ranked[own(place).astype(int), columns] for own in (np.floor, np.ceil))
+        low, high = (ranked[rounded(place).astype(int), columns] for rounded in (np.floor, np.ceil))
         with np.errstate(invalid="ignore"):
             return np.where(np.isnan(mean), np.nan, low + place % 1 * (high - low))
 

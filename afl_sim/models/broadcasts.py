@@ -84,9 +84,9 @@ def _follow(equation: Any, inputs: list[_Value], found: list[_Pairing]) -> _Valu
         return _Value(sources)
     shape, operands = equation.outvars[0].aval.shape, []
     for atom, value in zip(equation.invars, inputs, strict=True):
-        own = atom.aval.shape
-        known = value.varies is not None and len(value.varies) == len(own)
-        operands.append(value if known else _Value(value.sources, own, own))
+        dims = atom.aval.shape
+        known = value.varies is not None and len(value.varies) == len(dims)
+        operands.append(value if known else _Value(value.sources, dims, dims))
     if name == "broadcast_in_dim":
         sizes = dict(
             zip(equation.params["broadcast_dimensions"], operands[0].varies or (), strict=True)
@@ -101,11 +101,11 @@ def _follow(equation: Any, inputs: list[_Value], found: list[_Pairing]) -> _Valu
 
 
 def _pairing(operation: str, output: _Value, label: _Value) -> _Pairing | None:
-    own, other = output.varies or (), label.varies or ()
+    ours, other = output.varies or (), label.varies or ()
     related = _MODEL in output.sources and output.sources != label.sources
-    if not related or _MARKER not in own or _MARKER not in other:
+    if not related or _MARKER not in ours or _MARKER not in other:
         return None
-    sizes, shapes = set(zip(own, other, strict=True)), (output.written or (), label.written or ())
+    sizes, shapes = set(zip(ours, other, strict=True)), (output.written or (), label.written or ())
     if {(_MARKER, 1), (1, _MARKER)} <= sizes:
         return _Pairing(operation, shapes, True)
     uneven = any(a != b and _MARKER not in (a, b) for a, b in sizes)

@@ -22,7 +22,7 @@ LEAKS = (
 
 def mask(real: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     """Where `axis` has several rows for each example, they are taken to be adjacent."""
-    others = [own for own in range(len(shape)) if own != axis]
+    others = [dim for dim in range(len(shape)) if dim != axis]
     return jnp.expand_dims(real.repeat(shape[axis] // len(real)), others)
 
 
@@ -41,10 +41,10 @@ def left_out(call: Callable[[Batch, Masking | None], modes.Applied], batch: Batc
             grown = *x.shape[:axis], size + size // count, *x.shape[axis + 1 :]
             if size % count == 0 and grown in wider[layer]:
                 given = options.get("mask")
-                own = mask(real, x.shape, axis)
-                return options | {"mask": own if given is None else own & given.astype(bool)}
+                kept = mask(real, x.shape, axis)
+                return options | {"mask": kept if given is None else kept & given.astype(bool)}
         return options
 
     more = {k: jax.ShapeDtypeStruct((count + 1, *v.shape[1:]), v.dtype) for k, v in batch.items()}
-    jax.eval_shape(lambda own: call(own, measure), more)
+    jax.eval_shape(lambda wide: call(wide, measure), more)
     return call(batch, masked)

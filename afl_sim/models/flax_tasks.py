@@ -102,9 +102,9 @@ def flax_task(
         trainable = functools.partial(operator.contains, nnx_models.matching(model, trainable))
 
     def module(params: Tree, stats: Tree) -> nnx.Module:
-        own = nnx_models.for_evaluation(model, params, stats) if is_nnx else None
+        merged = nnx_models.for_evaluation(model, params, stats) if is_nnx else None
         source = model if isinstance(model, modes.Foreign) else None
-        return own or Bound(apply, params, stats, source, input_names(model))
+        return merged or Bound(apply, params, stats, source, input_names(model))
 
     def check(params: Tree, stats: Tree, like: Batch, data: Data, has_short_batches: bool) -> None:
         batch, key = jax.tree.map(jnp.zeros_like, like), jax.random.key(0)
@@ -119,7 +119,7 @@ def flax_task(
         takes_logits = (
             known.name in ("cross_entropy", "binary_cross_entropy") and known.takes_logits
         )
-        if takes_logits and any(ends.gives_probabilities(own.jaxpr) for own in traces):
+        if takes_logits and any(ends.gives_probabilities(trace.jaxpr) for trace in traces):
             raise errors.InputError(
                 "model.module ends in a sigmoid or softmax, but the loss takes logits. Remove "
                 "that last step, or give a model.loss that takes probabilities."
@@ -147,7 +147,7 @@ def _adapters(model: Any, init: modes.Init) -> frozenset[str]:
 
 
 def are_substrings(value: Any) -> bool:
-    return all(isinstance(own, str) for own in (value if type(value) in (list, tuple) else [value]))
+    return all(isinstance(s, str) for s in (value if type(value) in (list, tuple) else [value]))
 
 
 def is_linen(model: Any) -> bool:
@@ -190,7 +190,7 @@ def supervised(
         objective = losses.weighted(objective, class_weight)
     if ignore_label is not None:
         objective = losses.ignoring("loss", objective, ignore_label)
-        scores = {name: losses.ignoring(name, own, ignore_label) for name, own in scores.items()}
+        scores = {name: losses.ignoring(name, fn, ignore_label) for name, fn in scores.items()}
 
     def train(params: Tree, stats: Tree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Tree]:
         with traced("model.module"):

@@ -27,16 +27,16 @@ def with_frozen(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tree,
         return task, model
 
     def whole(params: Tree, frozen: dict[str, Any]) -> Tree:
-        own = iter(jax.tree.leaves(params))
+        unfrozen = iter(jax.tree.leaves(params))
         return jax.tree.unflatten(
-            structure, [frozen[n] if n in frozen else next(own) for n in names]
+            structure, [frozen[n] if n in frozen else next(unfrozen) for n in names]
         )
 
     def taking_frozen(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda params, *rest: function(whole(params, rest[-1]), *rest[:-1])
 
     functions = {name: getattr(task, name) for name in ("loss", "metrics", "module")}
-    changed = {name: own and taking_frozen(own) for name, own in functions.items()}
+    changed = {name: fn and taking_frozen(fn) for name, fn in functions.items()}
     holes = [leaf if name in trained else None for name, leaf in zip(names, leaves, strict=True)]
     params = _pruned(jax.tree.unflatten(structure, holes))
     return task.replace(frozen=frozen, **changed), (params, model[1])
@@ -49,12 +49,12 @@ def _choose(trainable: Any, names: list[str]) -> set[str]:
     else:
         chosen = set()
         for part in by_substrings(trainable):
-            own = {name for name in names if part == "*" or part in name.replace(".", "/")}
-            if not own:
+            matches = {name for name in names if part == "*" or part in name.replace(".", "/")}
+            if not matches:
                 raise errors.InputError(
                     f"model.trainable has {part!r}, which is in no path. {known}"
                 )
-            chosen |= own
+            chosen |= matches
     if not chosen:
         raise errors.InputError(f"model.trainable leaves nothing to train. {known}")
     return chosen

@@ -56,7 +56,7 @@ class Tokenizer:
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that the model expects before and after a text."""
-        (plain,), (framed,) = (self._encode(["a"], own) for own in (False, True))
+        (plain,), (framed,) = (self._encode(["a"], framing) for framing in (False, True))
         first = framed.index(plain[0])
         return framed[:first], framed[first + len(plain) :]
 
@@ -68,7 +68,7 @@ class Tokenizer:
 
     def _encode(self, texts: Sequence[str], is_framed: bool) -> list[list[int]]:
         found = self._encoder.encode_batch(list(texts), add_special_tokens=is_framed)
-        return [own.ids for own in found]
+        return [encoding.ids for encoding in found]
 
     @functools.cached_property
     def _encoder(self) -> Any:

@@ -42,6 +42,6 @@ def find_layers(task: Task, model: tuple[Tree, Tree], batch: Batch) -> list[Laye
     for name in dict.fromkeys([*(name for name in names if name not in used), *used]):
         groups.setdefault(name.replace(".", "/").rpartition("/")[0], []).append(name)
     return [
-        Layer(name, tuple(own), {f"{name}/mean".lstrip("/"), f"{name}/var".lstrip("/")} <= stats)
-        for name, own in groups.items()
+        Layer(name, tuple(paths), {f"{name}/mean".lstrip("/"), f"{name}/var".lstrip("/")} <= stats)
+        for name, paths in groups.items()
     ]

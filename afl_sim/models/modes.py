@@ -65,7 +65,7 @@ def is_torch(model: Any) -> bool:
 
 def is_torch_class(kind: type) -> bool:
     """Without importing it."""
-    return any(own.__module__ == "torch.nn.modules.module" for own in kind.__mro__)
+    return any(base.__module__ == "torch.nn.modules.module" for base in kind.__mro__)
 
 
 class Applied(NamedTuple):

@@ -92,8 +92,8 @@ def _call(module: nnx.Module, batch: Batch, key: jax.Array, train: bool, masking
             object.__setattr__(part, "__class__", _keeping_what_is_sown(type(part)))
     for place, norm in enumerate(_norms(module) if masking else ()):
         if isinstance(norm, nnx.BatchNorm):
-            own = _masking(type(norm), functools.partial(masking, place))
-            object.__setattr__(norm, "__class__", own)
+            subclass = _masking(type(norm), functools.partial(masking, place))
+            object.__setattr__(norm, "__class__", subclass)
     return module(batch["x"], **modes.further_inputs(module, batch), **arguments)
 
 

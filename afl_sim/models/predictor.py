@@ -55,7 +55,7 @@ class Predictor(nnx.Module):
                 f"{like.shape}, and not {x.dtype} {x.shape}."
             )
         batch["x"] = x if is_float else x.astype(like.dtype)
-        inputs = self._preprocess(batch | {key: jnp.asarray(own) for key, own in further.items()})
+        inputs = self._preprocess(batch | {key: jnp.asarray(v) for key, v in further.items()})
         with jax.default_matmul_precision("highest"):  # as in training
             outputs = self.model(inputs["x"], **{key: inputs[key] for key in further})
         return self._postprocess(outputs) if self._postprocess else outputs

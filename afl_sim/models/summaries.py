@@ -24,10 +24,10 @@ def auc(scored: Scored) -> float:
     """Of class 1 of two. Otherwise the mean of each class against the rest, or of each label."""
     scores, truth, _ = _by_class(scored)
     areas = []
-    for own, is_true in list(zip(scores.T, truth.T, strict=True))[_is_binary(scored) :]:
-        others = np.sort(own[~is_true])
+    for column, is_true in list(zip(scores.T, truth.T, strict=True))[_is_binary(scored) :]:
+        others = np.sort(column[~is_true])
         if len(others) and is_true.any():
-            ranks = sum(others.searchsorted(own[is_true], side) for side in ("left", "right"))
+            ranks = sum(others.searchsorted(column[is_true], side) for side in ("left", "right"))
             areas.append(np.mean(ranks) / 2 / len(others))
     return _mean(areas, scored)
 
@@ -56,7 +56,7 @@ def perplexity(scored: Scored) -> float:
 
 
 NAMED: dict[str, Summary] = {
-    own.__name__: own for own in (auc, f1, macro_f1, balanced_accuracy, perplexity)
+    summary.__name__: summary for summary in (auc, f1, macro_f1, balanced_accuracy, perplexity)
 }
 
 

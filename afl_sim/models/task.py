@@ -116,7 +116,7 @@ def with_wide_copy(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tr
         count = len(shapes)
         return lambda *args: function(*records.cast_like(args[:count], shapes), *args[count:])
 
-    metrics, module = (own and narrowing(own) for own in (task.metrics, task.module))
+    metrics, module = (fn and narrowing(fn) for fn in (task.metrics, task.module))
     return task.replace(loss=narrowing(task.loss), metrics=metrics, module=module), wide
 
 

@@ -16,11 +16,11 @@ Named = dict[str, Any]
 
 def by_name(params: Tree, stats: Tree) -> Named:
     """Such as `head/kernel`. Statistics get `stats/` in front if a parameter has their name."""
-    own = [name or "params" for name in names_of(params)]
+    names = [name or "params" for name in names_of(params)]
     others = [name or "stats" for name in names_of(stats)]
-    if set(own) & set(others):
+    if set(names) & set(others):
         others = [f"stats/{name}" for name in others]
-    return dict(zip([*own, *others], jax.tree.leaves((params, stats)), strict=True))
+    return dict(zip([*names, *others], jax.tree.leaves((params, stats)), strict=True))
 
 
 def filled(

@@ -32,8 +32,8 @@ class _FixedDraws(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
-        names = (own.name for own in function._schema.arguments)
-        given = {own.name: own.default_value for own in function._schema.arguments}
+        names = (arg.name for arg in function._schema.arguments)
+        given = {arg.name: arg.default_value for arg in function._schema.arguments}
         given |= dict(zip(names, args, strict=False)) | (kwargs or {})
         match name.removesuffix("_").removesuffix("_like"):
             case "native_dropout" if args[2]:
@@ -61,7 +61,7 @@ def _between(low: float, high: float) -> float:
 
 def call(module: torch.nn.Module, inputs: graphs.Inputs) -> Any:
     try:
-        args, further = graphs.arguments({name: own.clone() for name, own in inputs.items()})
+        args, further = graphs.arguments({name: tensor.clone() for name, tensor in inputs.items()})
         return module(*args, **further)
     except Exception as error:
         x = inputs["x"]
@@ -78,29 +78,29 @@ def compare(module: torch.nn.Module, inputs: graphs.Inputs, ours: Callable[[Any]
     hide a fault. In training, the gradients are compared too. `ours` may have further rows.
     """
     rng, module = np.random.default_rng(0), copy.deepcopy(module)
-    trained = {name: own for name, own in module.named_parameters() if own.requires_grad}
-    for own in (own for own in trained.values() if own.numel() and own.min() == own.max()):
-        own.data += torch.from_numpy(rng.normal(0, 0.02, own.shape).astype(np.float32))
-    params = {name: as_numpy(own) for name, own in trained.items()}
-    arrays = {name: as_numpy(own) for name, own in module.named_parameters()}
-    arrays |= {name: as_numpy(own.clone()) for name, own in module.named_buffers()}
+    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    for p in (p for p in trained.values() if p.numel() and p.min() == p.max()):
+        p.data += torch.from_numpy(rng.normal(0, 0.02, p.shape).astype(np.float32))
+    params = {name: as_numpy(p) for name, p in trained.items()}
+    arrays = {name: as_numpy(p) for name, p in module.named_parameters()}
+    arrays |= {name: as_numpy(buffer.clone()) for name, buffer in module.named_buffers()}
     outputs = _second_call(module, inputs)
-    weights = [rng.standard_normal(own.shape, np.float32) for own in outputs]
+    weights = [rng.standard_normal(output.shape, np.float32) for output in outputs]
 
     def weighted(params: Any, arrays: Any, weights: Any) -> Any:
         found, changed = ours(arrays | params)
         pairs = zip(_tensors(found), weights, strict=True)
-        leaves = [own[tuple(map(slice, like.shape))] for own, like in pairs]
+        leaves = [leaf[tuple(map(slice, like.shape))] for leaf, like in pairs]
         return sum((a * b).sum() for a, b in zip(leaves, weights, strict=True)), (leaves, changed)
 
     function = jax.value_and_grad(weighted, has_aux=True) if module.training else weighted
     with jax.default_matmul_precision("highest"):
         result = jax.jit(function)(params, arrays, weights)
     (_, (found, changed)), gradients = result if module.training else (result, dict[str, Any]())
-    for own, expected in zip(found, outputs, strict=True):
-        _require("outputs", own, as_numpy(expected))
-    for name, own in changed.items():
-        _require(f"buffer {name!r}", own, as_numpy(module.get_buffer(name)))
+    for leaf, expected in zip(found, outputs, strict=True):
+        _require("outputs", leaf, as_numpy(expected))
+    for name, buffer in changed.items():
+        _require(f"buffer {name!r}", buffer, as_numpy(module.get_buffer(name)))
     total: Any = sum((a * torch.from_numpy(b)).sum() for a, b in zip(outputs, weights, strict=True))
     if gradients and total.requires_grad:
         total.backward()
@@ -117,21 +117,21 @@ def compare(module: torch.nn.Module, inputs: graphs.Inputs, ours: Callable[[Any]
 
 def _second_call(module: torch.nn.Module, inputs: graphs.Inputs) -> list[torch.Tensor]:
     """From the same buffers as the first. Whatever else a call changes would be frozen here."""
-    buffers = {name: own.clone() for name, own in module.named_buffers()}
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     before = _other_randomness()
     with _FixedDraws():
         with torch.no_grad():
             first, counters = _tensors(call(module, inputs)), _plain_numbers(module)
-            for name, own in buffers.items():
-                module.get_buffer(name).copy_(own)
+            for name, buffer in buffers.items():
+                module.get_buffer(name).copy_(buffer)
         outputs = _tensors(call(module, inputs))
     if _other_randomness() != before:
         raise errors.InputError(
             "model.module draws from NumPy or `random`. Use torch.rand instead."
         )
-    if not all(own.isfinite().all() for own in outputs):
+    if not all(output.isfinite().all() for output in outputs):
         raise errors.InputError("model.module gives NaN or infinity on the data, in PyTorch too.")
-    changed = [name for name, own in _plain_numbers(module).items() if own != counters.get(name)]
+    changed = [name for name, n in _plain_numbers(module).items() if n != counters.get(name)]
     if changed or not all(is_close(a, as_numpy(b)) for a, b in zip(first, outputs, strict=True)):
         raise errors.InputError(
             f"model.module changes {min(changed, default='its outputs')} from call to call. Keep "
@@ -142,15 +142,15 @@ def _second_call(module: torch.nn.Module, inputs: graphs.Inputs) -> list[torch.T
 
 def _plain_numbers(module: torch.nn.Module) -> dict[str, Any]:
     return {
-        f"{path}.{name}".lstrip("."): float(own)
+        f"{path}.{name}".lstrip("."): float(value)
         for path, part in module.named_modules()
-        for name, own in vars(part).items()
-        if isinstance(own, int | float) and own == own
+        for name, value in vars(part).items()
+        if isinstance(value, int | float) and value == value
     }
 
 
 def _tensors(outputs: Any) -> list[Any]:
-    return [own for own in tree_leaves(outputs) if own is not None]
+    return [leaf for leaf in tree_leaves(outputs) if leaf is not None]
 
 
 def is_close(found: Any, expected: Any, tolerance: float = _TOLERANCE, floor: Any = 1e-6) -> bool:

@@ -41,14 +41,14 @@ def export(module: torch.nn.Module, inputs: Inputs, setting: str = "model.module
     try:
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
             shapes: Any = torch.export.ShapesCollection()
-            for own in torch.utils._pytree.tree_leaves(inputs):
-                shapes[own] = {0: torch.export.Dim.AUTO}
+            for leaf in torch.utils._pytree.tree_leaves(inputs):
+                shapes[leaf] = {0: torch.export.Dim.AUTO}
             program = torch.export.export(module, *arguments(inputs), dynamic_shapes=shapes)
             _mark_stopped_gradients(program.graph_module)
             table = torch.export.default_decompositions()
-            for own in list(table):
-                if _name(own) in _NOT_DECOMPOSED:
-                    table.pop(own)
+            for op in list(table):
+                if _name(op) in _NOT_DECOMPOSED:
+                    table.pop(op)
             program = program.run_decompositions(table)
             if more := torch._decomp.get_decompositions([n.target for n in _unknown(program)]):
                 program = program.run_decompositions(more)
@@ -69,7 +69,7 @@ def export(module: torch.nn.Module, inputs: Inputs, setting: str = "model.module
 
 
 def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], Inputs]:
-    return (inputs["x"],), {name: own for name, own in inputs.items() if name != "x"}
+    return (inputs["x"],), {name: tensor for name, tensor in inputs.items() if name != "x"}
 
 
 def cause(error: BaseException) -> str:
@@ -78,7 +78,7 @@ def cause(error: BaseException) -> str:
 
 def passes_through_torch(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
-    is_inside = any(own.filename.startswith(torch.__path__[0]) for own in frames)
+    is_inside = any(frame.filename.startswith(torch.__path__[0]) for frame in frames)
     return is_inside or "Tensor" in str(error) or "torch." in str(frames[-1].line)
 
 
@@ -86,8 +86,8 @@ def where(error: BaseException) -> str:
     """The user's line that led to an error."""
     frames = traceback.extract_tb(error.__traceback__)
     libraries = torch.__path__[0], __file__.rpartition("/")[0], "<"
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    return f" at `{own[-1].line}` ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    user = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" at `{user[-1].line}` ({user[-1].filename}, line {user[-1].lineno})" if user else ""
 
 
 def takes(program: Any, count: int) -> bool:
@@ -115,12 +115,12 @@ def evaluate(
             values[node] = jnp.asarray(as_numpy(program.constants[spec.target]))
     for node in (node for node in nodes if node.op == "call_function"):
         args, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        own = context
+        local = context
         if context.real is not None and "batch_norm" in (name_of(node) or ""):
             axis = 0 if has_fixed_size else _batch_axis(node.args[0])
-            own = dataclasses.replace(context, batch_axis=axis)
+            local = dataclasses.replace(context, batch_axis=axis)
         try:
-            values[node] = _call(node, list(args), dict(options), own)
+            values[node] = _call(node, list(args), dict(options), local)
         except (TypeError, ValueError, IndexError, NotImplementedError) as error:
             problem = f"uses {node.target} in a way that afl_sim lacks: {cause(error):.100}"
             raise refusal(node, problem) from error
@@ -169,23 +169,23 @@ def _call(node: Any, args: list[Any], options: dict[str, Any], context: Context)
     if name in layers.CHANNELS_LAST:
         first = args[0].array if isinstance(args[0], _Last) else jnp.moveaxis(args[0], 1, -1)
         result = layers.CHANNELS_LAST[name](context, first, *_plain(args[1:]))
-        if name.startswith("max_pool") and any(own.args[1] and own.users for own in node.users):
+        if name.startswith("max_pool") and any(user.args[1] and user.users for user in node.users):
             result = result[0], _Last(layers.places_of_maxima(first, *args[1:]))
         return [_Last(result[0]), *result[1:]] if isinstance(result, tuple) else _Last(result)
     ranks = {
-        own.array.ndim if isinstance(own, _Last) else -jnp.ndim(own)
-        for own in args
-        if hasattr(own, "shape") or isinstance(own, _Last)
+        arg.array.ndim if isinstance(arg, _Last) else -jnp.ndim(arg)
+        for arg in args
+        if hasattr(arg, "shape") or isinstance(arg, _Last)
     }
     is_last = name in operators.ELEMENTWISE and len(ranks - {0}) == 1 and max(ranks) > 0
     args = (
-        [own.array if isinstance(own, _Last) else own for own in args] if is_last else _plain(args)
+        [arg.array if isinstance(arg, _Last) else arg for arg in args] if is_last else _plain(args)
     )
     if name in layers.OTHERS:
         result = layers.OTHERS[name](context, *args, **options)
     else:
         function = operators.ELEMENTWISE.get(name) or operators.OTHERS[name]
-        result = function(*args, **{key: _plain(own) for key, own in options.items()})
+        result = function(*args, **{key: _plain(value) for key, value in options.items()})
     if isinstance(stated, torch.Tensor):  # PyTorch promotes types by other rules
         result = jnp.asarray(result).astype(_dtype(stated))
     return _Last(result) if is_last else result
@@ -228,7 +228,7 @@ def _mark_stopped_gradients(graph_module: Any) -> None:
                 with graph.inserting_after(result):
                     stopped = graph.call_function(_STOP_GRADIENT, (result,))
                 stopped.meta = dict(result.meta)
-                result.replace_all_uses_with(stopped, lambda user, own=stopped: user is not own)
+                result.replace_all_uses_with(stopped, lambda user, stop=stopped: user is not stop)
     graph_module.recompile()
 
 

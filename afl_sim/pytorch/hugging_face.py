@@ -53,11 +53,11 @@ class _OnTexts(torch.nn.Module):
 
     def _at_the_end(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """BART and T5 pick the last end token with a mask, whose size no graph can know."""
-        own = getattr(self.model, "get_base_model", lambda: self.model)()
-        shifted = own._shift_right(ids) if hasattr(own, "_shift_right") else None
-        states = own.base_model(ids, attention_mask=mask, decoder_input_ids=shifted)[0]
-        ends = ((ids == own.config.eos_token_id) * torch.arange(ids.shape[1])).argmax(1)
-        return own.classification_head(states[torch.arange(ids.shape[0]), ends])
+        base = getattr(self.model, "get_base_model", lambda: self.model)()
+        shifted = base._shift_right(ids) if hasattr(base, "_shift_right") else None
+        states = base.base_model(ids, attention_mask=mask, decoder_input_ids=shifted)[0]
+        ends = ((ids == base.config.eos_token_id) * torch.arange(ids.shape[1])).argmax(1)
+        return base.classification_head(states[torch.arange(ids.shape[0]), ends])
 
 
 class _OnImages(torch.nn.Module):
@@ -95,7 +95,7 @@ def load(source: str, facts: Mapping[str, Any], rank: int | None, seed: int) -> 
     with seeded(seed), processors.quiet():
         model, report = processors.load(name, source, output_loading_info=True, **options)
         model.config.use_cache = False
-        new = [*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])]
+        new = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
         whole = {name.rpartition(".")[0] for name in new}
         if facts.get("own_head"):  # which a run of format 3 has not
             whole = _with_own_head(model, whole, earlier, classes, task)
@@ -115,12 +115,12 @@ def save_adapters(model: Any, source: str, purpose: str, folder: pathlib.Path) -
     with processors.quiet():
         model.save_pretrained(folder)
         model.config.save_pretrained(folder)
-        own = processors.load(
+        processor = processors.load(
             "AutoImageProcessor" if purpose == "images" else "AutoTokenizer", source
         )
         if purpose == "text":
-            own.pad_token_id = model.config.pad_token_id
-        own.save_pretrained(folder)
+            processor.pad_token_id = model.config.pad_token_id
+        processor.save_pretrained(folder)
 
 
 def _with_own_head(
@@ -133,15 +133,15 @@ def _with_own_head(
         if isinstance(part, torch.nn.Linear) and part.out_features == len(classes)
     ][-1]
     if name not in new:
-        known = [own.lower().removeprefix("label_") for own in earlier]
-        ours = [own.lower().removeprefix("label_") for own in classes]
+        known = [label.lower().removeprefix("label_") for label in earlier]
+        ours = [label.lower().removeprefix("label_") for label in classes]
         if sorted(known) == sorted(ours):
-            for own in last.parameters():
-                own.data = own.data[list(map(known.index, ours))]
+            for param in last.parameters():
+                param.data = param.data[list(map(known.index, ours))]
         else:
             last.reset_parameters()
-    outer = {own: own.partition(".")[0] for own in (*new, name)}
-    return {top if task and top in _SAVED_BY_PEFT else own for own, top in outer.items()}
+    outer = {path: path.partition(".")[0] for path in (*new, name)}
+    return {top if task and top in _SAVED_BY_PEFT else path for path, top in outer.items()}
 
 
 def _with_adapters(model: Any, task: str | None, rank: int, whole: set[str]) -> Any:

@@ -43,9 +43,9 @@ def check(program: Any, batches: Iterable[graphs.Inputs]) -> None:
 def _pieces(program: Any, batch: graphs.Inputs) -> Iterable[list[torch.Tensor]]:
     """Of a size that the program takes."""
     count = len(batch["x"])
-    size = next(own for own in (256, *range(2, 256)) if graphs.takes(program, own))
+    size = next(n for n in (256, *range(2, 256)) if graphs.takes(program, n))
     for start in range(0, count, size):
-        yield [own[torch.arange(start, start + size) % count] for own in batch.values()]
+        yield [tensor[torch.arange(start, start + size) % count] for tensor in batch.values()]
 
 
 @torch.no_grad()

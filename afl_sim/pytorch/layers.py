@@ -59,7 +59,7 @@ def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> jax.Array:
     stride, padding, dilation, is_transposed, extra, groups = settings
     count, ones = x.ndim - 2, (1,) * (x.ndim - 2)
     stride, padding, dilation, extra = (_each(s, count) for s in (stride, padding, dilation, extra))
-    widths, spacing = [(own, own) for own in padding], ones
+    widths, spacing = [(pad, pad) for pad in padding], ones
     if is_transposed:
         grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, x.ndim)))
@@ -75,7 +75,7 @@ def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> jax.Array:
 def _windows(x: Any, size: Any, stride: Any, padding: Any, dilation: Any, rounds_up: bool) -> Any:
     """The arguments of `reduce_window`."""
     size, stride, padding, dilation = (
-        _each(own, x.ndim - 2) for own in (size, stride or size, padding, dilation)
+        _each(setting, x.ndim - 2) for setting in (size, stride or size, padding, dilation)
     )
     widths = []
     for n, k, s, p, d in zip(x.shape[1:-1], size, stride, padding, dilation, strict=True):
@@ -139,7 +139,7 @@ def _adaptive_max_pool(x: Any, sizes: list[int]) -> Any:
     for axis, count in enumerate(sizes, 1):
         n = x.shape[axis]
         bounds = [(i * n // count, -(-(i + 1) * n // count)) for i in range(count)]
-        parts = [jax.lax.slice_in_dim(x, *own, axis=axis) for own in bounds]
+        parts = [jax.lax.slice_in_dim(x, *span, axis=axis) for span in bounds]
         best = [jnp.take_along_axis(p, p.argmax(axis, keepdims=True), axis) for p in parts]
         x = jnp.concatenate(best, axis)
     return (x,)
@@ -150,7 +150,7 @@ def _upsample(mode: str, x: Any, sizes: Any, *rest: Any) -> jax.Array:
     options: dict[str, Any] = {"mode": mode, "align_corners": corners[0] if corners else None}
     resize = functools.partial(functional.interpolate, **options)
     name = "size" if sizes else "scale_factor"
-    return _by_axis(x, [functools.partial(resize, **{name: own}) for own in sizes or scales])
+    return _by_axis(x, [functools.partial(resize, **{name: size}) for size in sizes or scales])
 
 
 def _scaled(x: Any, mean: Any, variance: Any, eps: float, weight: Any, bias: Any) -> jax.Array:
@@ -207,9 +207,9 @@ def _lstm_cell(inputs: Any, recurrent: Any, state: Any) -> Any:
 
 
 def _gru_cell(inputs: Any, recurrent: Any, state: Any) -> Any:
-    own, old = jnp.split(inputs, 3, -1), jnp.split(recurrent, 3, -1)
-    reset, keep = (jax.nn.sigmoid(own[gate] + old[gate]) for gate in range(2))
-    return [keep * state[0] + (1 - keep) * jnp.tanh(own[2] + reset * old[2])]
+    new, old = jnp.split(inputs, 3, -1), jnp.split(recurrent, 3, -1)
+    reset, keep = (jax.nn.sigmoid(new[gate] + old[gate]) for gate in range(2))
+    return [keep * state[0] + (1 - keep) * jnp.tanh(new[2] + reset * old[2])]
 
 
 def _recurrent(
@@ -229,14 +229,14 @@ def _recurrent(
             state[0] = state[0] @ projections[0].T if projections else state[0]
             return state, state[0]
 
-        state, is_reversed = [own[place] for own in first], bool(place % directions)
+        state, is_reversed = [part[place] for part in first], bool(place % directions)
         state, outputs = jax.lax.scan(step, state, x @ entry.T + biases[0], reverse=is_reversed)
         lasts.append(state)
         return outputs
 
     for layer in range(layers):
         (x,) = _dropout(context, x, rate, trains and layer > 0)
-        x = jnp.concatenate([through(x, layer * directions + own) for own in range(directions)], -1)
+        x = jnp.concatenate([through(x, layer * directions + way) for way in range(directions)], -1)
     return x.swapaxes(0, 1) if is_batch_first else x, *map(jnp.stack, zip(*lasts, strict=True))
 
 
@@ -264,8 +264,8 @@ CHANNELS_LAST: dict[str, Operator] = {
 RECURRENT: dict[str, Operator] = {
     "lstm": functools.partial(_recurrent, _lstm_cell),
     "gru": functools.partial(_recurrent, _gru_cell),
-    "rnn_tanh": functools.partial(_recurrent, lambda own, old, _: [jnp.tanh(own + old)]),
-    "rnn_relu": functools.partial(_recurrent, lambda own, old, _: [jax.nn.relu(own + old)]),
+    "rnn_tanh": functools.partial(_recurrent, lambda new, old, _: [jnp.tanh(new + old)]),
+    "rnn_relu": functools.partial(_recurrent, lambda new, old, _: [jax.nn.relu(new + old)]),
 }
 
 
@@ -296,7 +296,7 @@ OTHERS: dict[str, Operator] = (
     | {
         "native_dropout": _dropout,
         "native_layer_norm": _layer_norm,
-        "bernoulli": lambda own, x, p=None: own.draw("bernoulli", x.shape, p=x if p is None else p),
+        "bernoulli": lambda ctx, x, p=None: ctx.draw("bernoulli", x.shape, p=x if p is None else p),
         "rand": lambda context, shape, **_: context.draw("uniform", shape),
         "rand_like": lambda context, x, **_: context.draw("uniform", x.shape),
         "randint": lambda context, *bounds, **_: context.integers(*(0, *bounds)[-3:]),

@@ -31,7 +31,7 @@ _LEAST_LOG = -100  # at which BCELoss cuts off
 
 
 def describe(loss: Any, ignore_label: int | None) -> Loss:
-    loss = next((kind() for kind, (own, _) in _KNOWN.items() if loss in (kind, own)), loss)
+    loss = next((kind() for kind, (fn, _) in _KNOWN.items() if loss in (kind, fn)), loss)
     if type(loss) not in _KNOWN:
         return Loss(None, Either("model.loss", loss) if isinstance(loss, nn.Module) else loss)
     if loss.reduction == "sum":
@@ -68,16 +68,16 @@ def _logits(shares: jax.Array) -> jax.Array:
 
 
 def _by_class(loss: Any) -> Score:
-    own = Either("model.loss", loss)
-    return lambda outputs, y: own(outputs.reshape(y.size, -1), y.ravel()).reshape(y.shape)
+    either = Either("model.loss", loss)
+    return lambda outputs, y: either(outputs.reshape(y.size, -1), y.ravel()).reshape(y.shape)
 
 
 def _by_label(loss: Any) -> Score:
-    own = Either("model.loss", loss)
+    either = Either("model.loss", loss)
 
     def score(outputs: Any, y: jax.Array) -> jax.Array:
         rows = like_labels(outputs, y).reshape(len(y), -1)
-        return own(rows, y.reshape(rows.shape).astype(rows.dtype))
+        return either(rows, y.reshape(rows.shape).astype(rows.dtype))
 
     return score
 
@@ -95,12 +95,12 @@ class Either:
     def __call__(self, outputs: Any, y: jax.Array) -> Any:
         if (program := self._program(outputs, y)) is None:
             return self._function(outputs, y)
-        arrays = {name: graphs.as_numpy(own) for name, own in self._module.named_buffers()}
+        arrays = {name: graphs.as_numpy(buffer) for name, buffer in self._module.named_buffers()}
         leaves, structure = pytree.tree_flatten({"x": outputs, "y": y})
 
-        def of_one(own: list[jax.Array]) -> jax.Array:
+        def of_one(example: list[jax.Array]) -> jax.Array:
             # Twice, or `squeeze()` would take the batch's axis too.
-            batch = pytree.tree_unflatten([jnp.stack([a, a]) for a in own], structure)
+            batch = pytree.tree_unflatten([jnp.stack([a, a]) for a in example], structure)
             return graphs.evaluate(program, arrays, batch, False, Context(None, None))[0]
 
         return jax.vmap(of_one)(leaves)
@@ -110,14 +110,14 @@ class Either:
         if self._program(like, y) is None:
             return
         rng, (shapes, structure) = np.random.default_rng(0), pytree.tree_flatten(like)
-        ours = [rng.uniform(0.02, 0.98, (len(y), *own.shape[1:])).astype("f") for own in shapes]
-        theirs = [torch.tensor(own) for own in ours]
+        ours = [rng.uniform(0.02, 0.98, (len(y), *leaf.shape[1:])).astype("f") for leaf in shapes]
+        theirs = [torch.tensor(leaf) for leaf in ours]
         if self._in_pytorch(pytree.tree_unflatten(theirs, structure), y).requires_grad:
             raise errors.InputError(
                 f"{self._setting} reads parameters, which would not be trained through it. Let "
                 "forward return what it needs of them for each example, or use client.weight_decay."
             )
-        theirs = [own.requires_grad_() for own in theirs]
+        theirs = [leaf.requires_grad_() for leaf in theirs]
         if (whole := self._in_pytorch(pytree.tree_unflatten(theirs, structure), y)).requires_grad:
             whole.backward()
 
@@ -126,7 +126,7 @@ class Either:
 
         with jax.default_matmul_precision("highest"):
             value, slopes = jax.jit(jax.value_and_grad(mean))(ours)
-        expected = [whole.item(), *(0 if own.grad is None else own.grad for own in theirs)]
+        expected = [whole.item(), *(0 if leaf.grad is None else leaf.grad for leaf in theirs)]
         if not all(map(checks.is_close, [value, *slopes], expected)):
             raise errors.InputError(
                 f"{self._setting} must be the mean of a value for each example, but a batch gives "
@@ -149,7 +149,7 @@ class Either:
                 return None
         except Exception as error:
             is_meant = graphs.passes_through_torch(error)
-        inputs = pytree.tree_map(lambda own: _tensor(np.zeros(own.shape, own.dtype)), like)
+        inputs = pytree.tree_map(lambda leaf: _tensor(np.zeros(leaf.shape, leaf.dtype)), like)
         try:
             return graphs.export(self._module, inputs, self._setting)
         except errors.InputError as error:
@@ -163,7 +163,7 @@ class Either:
         try:
             return self._module(outputs, labels := _tensor(y))
         except Exception as error:
-            shapes = pytree.tree_map(lambda own: str(list(own.shape)), outputs)
+            shapes = pytree.tree_map(lambda leaf: str(list(leaf.shape)), outputs)
             raise errors.InputError(
                 f"{self._setting} fails on outputs of the shape {shapes} and labels of "
                 f"{labels.dtype} {list(y.shape)}{graphs.where(error)}: {graphs.cause(error):.200}"

@@ -49,19 +49,19 @@ class Converted(modes.Foreign):
         if any(map(torch.nn.parameter.is_lazy, self._module.state_dict().values())):
             self.outputs(modes.zeros(example, _EXAMPLES))
         stored = self._module.state_dict().keys()
-        params = {k: graphs.as_numpy(own) for k, own in self._module.named_parameters()}
-        stats = {k: graphs.as_numpy(own) for k, own in self._module.named_buffers() if k in stored}
+        params = {k: graphs.as_numpy(v) for k, v in self._module.named_parameters()}
+        stats = {k: graphs.as_numpy(v) for k, v in self._module.named_buffers() if k in stored}
         return lambda key: (dict(params), dict(stats)), self._apply
 
     def trained(self) -> frozenset[str]:
-        return frozenset(k for k, own in self._module.named_parameters() if own.requires_grad)
+        return frozenset(k for k, param in self._module.named_parameters() if param.requires_grad)
 
     def restored(self, arrays: Mapping[str, Any]) -> torch.nn.Module:
         """A copy with those parameters and buffers, set for evaluation."""
         module = copy.deepcopy(self._module).eval()
-        for name, own in (*module.named_parameters(), *module.named_buffers()):
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if name in arrays:
-                own.data.copy_(torch.from_numpy(np.array(arrays[name])))
+                tensor.data.copy_(torch.from_numpy(np.array(arrays[name])))
         return module
 
     def in_jax(self, setting: str, score: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,10 +78,10 @@ class Converted(modes.Foreign):
     def check(self, data: Data, has_short_batches: bool) -> None:
         """Gradients are compared on a few examples, and ids on all."""
         filled = self._inputs(samples.with_extremes(data, _EXAMPLES + _FILLER))
-        batch = {name: own[:_EXAMPLES] for name, own in filled.items()}
+        batch = {name: array[:_EXAMPLES] for name, array in filled.items()}
         ids.check(self._program(batch, False), map(self._tensors, samples.all_batches(data)))
         if (
-            key := (has_short_batches, *(own.tobytes() for own in filled.values()))
+            key := (has_short_batches, *(array.tobytes() for array in filled.values()))
         ) in self._checked:
             return
         self._compare(batch, batch, False)
@@ -120,21 +120,21 @@ class Converted(modes.Foreign):
             *self._module.named_parameters(remove_duplicate=False),
             *self._module.named_buffers(remove_duplicate=False),
         ]
-        firsts = {id(own): name for name, own in reversed(named)}  # tied arrays have several names
-        tied = {name: arrays[firsts[id(own)]] for name, own in named if firsts[id(own)] in arrays}
+        firsts = {id(t): name for name, t in reversed(named)}  # tied arrays have several names
+        tied = {name: arrays[firsts[id(t)]] for name, t in named if firsts[id(t)] in arrays}
         inputs = {
             k: jnp.asarray(v, jnp.float32 if _is_float(v) else None) for k, v in inputs.items()
         }
         return graphs.evaluate(program, tied, inputs, self._is_last(inputs["x"].shape), context)
 
     def _program(self, inputs: Batch, train: bool) -> Any:
-        kinds = tuple((name, own.shape[1:], _is_float(own)) for name, own in inputs.items())
+        kinds = tuple((name, a.shape[1:], _is_float(a)) for name, a in inputs.items())
         known, size = self._programs.setdefault((kinds, train), []), len(inputs["x"])
         for count in (_EXAMPLES, size):
-            if not any(graphs.takes(own, count) for own in known):
+            if not any(graphs.takes(program, count) for program in known):
                 zeros = {k: np.zeros((count, *v.shape[1:]), v.dtype) for k, v in inputs.items()}
                 known.append(self._exported(zeros, train))
-        return next(own for own in known if graphs.takes(own, size))
+        return next(program for program in known if graphs.takes(program, size))
 
     def _exported(self, batch: Batch, train: bool) -> Any:
         try:
@@ -150,10 +150,10 @@ class Converted(modes.Foreign):
 
     def _tensors(self, batch: Batch) -> graphs.Inputs:
         found = {}
-        for name, own in self._inputs(batch).items():
-            is_mask = name != "x" and own.dtype == bool
-            array = np.asarray(own, np.float32 if _is_float(own) else bool if is_mask else np.int64)
-            is_last = name == "x" and self._is_last(own.shape)
+        for name, a in self._inputs(batch).items():
+            is_mask = name != "x" and a.dtype == bool
+            array = np.asarray(a, np.float32 if _is_float(a) else bool if is_mask else np.int64)
+            is_last = name == "x" and self._is_last(a.shape)
             found[name] = torch.from_numpy((np.moveaxis(array, -1, 1) if is_last else array).copy())
         return found
 

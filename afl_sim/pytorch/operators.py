@@ -87,7 +87,7 @@ def _extreme(find: Operator, whole: Operator) -> Operator:
             return whole(x)
         places = find(x, dim, keepdims=True)
         found = jnp.take_along_axis(x, places, dim), places
-        return found if keepdim else tuple(own.squeeze(dim) for own in found)
+        return found if keepdim else tuple(part.squeeze(dim) for part in found)
 
     return extreme
 
@@ -113,7 +113,7 @@ def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int =
 
 
 def _indices(given: list[Any]) -> tuple[Any, ...]:
-    return tuple(slice(None) if own is None else own for own in given)
+    return tuple(slice(None) if index is None else index for index in given)
 
 
 def _index_put(x: Any, indices: list[Any], values: Any, accumulate: bool = False) -> Any:
@@ -141,7 +141,7 @@ def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool = True) 
 
 
 def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, _: bool = True) -> Any:
-    return tuple(own[_slice(x, dim, 0, k)] for own in _sort(x, dim, largest))
+    return tuple(part[_slice(x, dim, 0, k)] for part in _sort(x, dim, largest))
 
 
 def _expand(x: Any, shape: list[int], implicit: bool = False) -> Any:
@@ -153,7 +153,7 @@ def _pad(x: Any, pad: list[int], value: Any = 0, mode: str | None = None) -> Any
     widths = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     if mode:
         return jnp.pad(x, widths, mode)
-    return jax.lax.pad(x, jnp.asarray(value, x.dtype), [(*own, 0) for own in widths])
+    return jax.lax.pad(x, jnp.asarray(value, x.dtype), [(*pair, 0) for pair in widths])
 
 
 def _embedding(table: Any, ids: Any, padding: int = -1, *_: Any) -> Any:
@@ -179,7 +179,7 @@ def _median(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
         return jnp.sort(x, None)[(x.size - 1) // 2]
     middle = (x.shape[dim] - 1) // 2
     return tuple(
-        jnp.take(own, jnp.array([middle] if keepdim else middle), dim) for own in _sort(x, dim)
+        jnp.take(part, jnp.array([middle] if keepdim else middle), dim) for part in _sort(x, dim)
     )
 
 
@@ -222,7 +222,7 @@ def _inverse_real_fourier(x: Any, dims: Any, scaling: int, last: int) -> Any:
 
 
 def _cat(parts: list[Any], dim: int = 0) -> Any:
-    return jnp.concatenate([own for own in parts if own.shape != (0,)] or parts, dim)
+    return jnp.concatenate([part for part in parts if part.shape != (0,)] or parts, dim)
 
 
 def _as_strided(x: Any, shape: list[int], strides: list[int], offset: int | None = None) -> Any:
@@ -301,9 +301,9 @@ OTHERS: dict[str, Operator] = {
     "topk": _topk,
     "unsqueeze": jnp.expand_dims,
     "var": _var,
-    "var_mean": lambda x, dim=None, **own: (
-        _var(x, dim, **own),
-        _reduction(jnp.mean)(x, dim, **own),
+    "var_mean": lambda x, dim=None, **options: (
+        _var(x, dim, **options),
+        _reduction(jnp.mean)(x, dim, **options),
     ),
     "view_as_complex": lambda x: jax.lax.complex(x[..., 0], x[..., 1]),
     "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),

@@ -69,7 +69,7 @@ class Images:
 
         shift, other = of_colour(0, 0, 0), np.array([40, 100, 200])
         matrix = np.stack(
-            [of_colour(*own) - shift for own in (255 * np.eye(3, dtype=int)).tolist()]
+            [of_colour(*rgb) - shift for rgb in (255 * np.eye(3, dtype=int)).tolist()]
         )
         expected = other / 255 @ matrix + shift
         if len(shift) != 3 or not np.allclose(of_colour(*other.tolist()), expected, 1e-3, 1e-3):

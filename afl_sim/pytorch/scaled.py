@@ -76,9 +76,9 @@ class Scaled(torch.nn.Module):
 
 def _order(recipe: Mapping[str, Any], columns: Sequence[str] | None) -> Any:
     """Where a tensor has each feature, or None if that is not known."""
-    features = [own["name"] for own in recipe["features"]]
+    features = [feature["name"] for feature in recipe["features"]]
     if columns is None:
-        places = [own["place"] for own in recipe["features"]]
+        places = [feature["place"] for feature in recipe["features"]]
         return slice(None) if places == sorted(places) else None
     given = [cells.tidy(str(name)).lower() for name in columns]
     if sorted(given) != sorted(features):

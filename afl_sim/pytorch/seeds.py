@@ -35,7 +35,7 @@ class Redraw:
 
 def _digests(module: torch.nn.Module) -> dict[str, bytes]:
     return {
-        name: hashlib.sha1(own.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()).digest()
-        for name, own in module.state_dict().items()
-        if torch.is_tensor(own) and not torch.nn.parameter.is_lazy(own)
+        name: hashlib.sha1(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()).digest()
+        for name, value in module.state_dict().items()
+        if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
     }

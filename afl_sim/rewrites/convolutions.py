@@ -28,7 +28,7 @@ Form = Callable[[jax.Array, jax.Array], jax.Array]  # (x, kernel), with the chan
 def rule(equation: Any, scope: Scope, *, always: bool = False) -> list[jax.Array] | None:
     """`always` makes a product of any, for a `vmap` that would make a grouped convolution of it."""
     params, types = equation.params, [a.aval for a in (*equation.invars, *equation.outvars)]
-    alike = all(own.size and own.dtype == types[0].dtype for own in types)
+    alike = all(aval.size and aval.dtype == types[0].dtype for aval in types)
     if not alike or types[0].dtype not in ("float32", "float64") or types[0].ndim < 3:
         return None
     if params["batch_group_count"] > 1:

@@ -39,7 +39,7 @@ def _backward(strides: Any, dilation: Any, saved: Any, gradient: jax.Array) -> t
     def add_example(sums: list[jax.Array], example: Any) -> tuple[list[jax.Array], None]:
         # Summed by itself, each slice would be copied first. One example's sums stay in the cache.
         parts = shifted(example[0][None], taps, counts, strides, dilation)
-        return [own + part[0] * example[1] for own, part in zip(sums, parts, strict=True)], None
+        return [acc + part[0] * example[1] for acc, part in zip(sums, parts, strict=True)], None
 
     sums, _ = jax.lax.scan(
         add_example, [jnp.zeros_like(gradient[0])] * math.prod(taps), (x, gradient)

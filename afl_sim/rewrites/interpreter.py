@@ -53,7 +53,7 @@ def with_rules(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]
     def interpreted(*args: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return function(*args)  # someone wants to see its values
-        jaxpr, shapes = jax.make_jaxpr(lambda *own: function(*own), return_shape=True)(*args)
+        jaxpr, shapes = jax.make_jaxpr(lambda *trees: function(*trees), return_shape=True)(*args)
         results = evaluate(jaxpr, rules, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

@@ -59,7 +59,7 @@ class _Windows:
     def _merge(self, counts: Sequence[int] | None, size: int | None = None) -> list[int]:
         """A shape in which each pooled axis is followed by one for the places in a window."""
         pairs = zip(counts or [1] * len(self.sizes), self.sizes, strict=True)
-        return [n for count, own in pairs for n in ([count, size or own] if own > 1 else [count])]
+        return [n for count, k in pairs for n in ([count, size or k] if k > 1 else [count])]
 
     def _place(self, x: jax.Array, at: Sequence[int], strides: Sequence[int]) -> jax.Array:
         axes = zip(self.shape, x.shape, at, self.padding, strides, strict=True)

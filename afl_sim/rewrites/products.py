@@ -30,15 +30,15 @@ def gradient_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
     """
     (summed, batch), operands = equation.params["dimension_numbers"], scope.operands(equation)
     kinds = {atom.aval.dtype.name for atom in (*equation.invars, *equation.outvars)}
-    count, smallest = len(batch[0]), min(own.size for own in operands)
+    count, smallest = len(batch[0]), min(x.size for x in operands)
     if kinds != {"float32"} or not 0 < smallest < limits.MAX_VALUES_TRANSPOSED:
         return None
-    if any(own != tuple(range(count)) for own in batch):
+    if any(axes != tuple(range(count)) for axes in batch):
         return None
-    if any(own != tuple(range(count, count + len(summed[0]))) for own in summed):
+    if any(axes != tuple(range(count, count + len(summed[0]))) for axes in summed):
         return None
     stack, length = operands[0].shape[:count], math.prod(operands[0].shape[i] for i in summed[0])
-    left, right = (own.reshape(*stack, length, -1) for own in operands)
+    left, right = (x.reshape(*stack, length, -1) for x in operands)
     if (
         length < limits.MIN_SUMMED_TRANSPOSED
         and max(left.shape[-1], right.shape[-1]) < limits.MIN_WIDTH_TRANSPOSED
@@ -56,7 +56,7 @@ def precision_of(equation: Any) -> contextlib.AbstractContextManager[Any]:
     """Gives the products of a form the precision of the operation that it replaces."""
     if (given := equation.params["precision"]) is None:
         return contextlib.nullcontext()
-    return jax.default_matmul_precision(max(given, key=lambda own: own.value).name.lower())
+    return jax.default_matmul_precision(max(given, key=lambda level: level.value).name.lower())
 
 
 def is_transposed(equation: Any) -> bool:

@@ -39,11 +39,11 @@ def rule(equation: Any, scope: Scope) -> list[Any] | None:
     _sort_equations(body, fixed, scope.rules, params["length"])
     if not body.products:
         return interpreter.scan(
-            equation, operands, lambda own, *args: interpreter.evaluate(own, scope.rules, *args)
+            equation, operands, lambda inner, *args: interpreter.evaluate(inner, scope.rules, *args)
         )
     sliced = dict(zip(body.sliced, operands[last:], strict=True))
     weights = {
-        left: jnp.concatenate([fixed[own.invars[1]] for own in together], axis=1)
+        left: jnp.concatenate([fixed[dot.invars[1]] for dot in together], axis=1)
         for left, together in body.products.items()
     }
     early = [sliced[left] @ weights.pop(left) if left in sliced else None for left in body.products]
@@ -104,11 +104,11 @@ def _loop(
                 matrix, product, offset = pieces[left]
                 product = _times(scope.read(left), *matrix) if product is None else product
                 product = product if offset is None else product + offset
-                ends = itertools.accumulate(own.outvars[0].aval.shape[-1] for own in together)
-                for own, part in zip(
+                ends = itertools.accumulate(dot.outvars[0].aval.shape[-1] for dot in together)
+                for dot, part in zip(
                     together, jnp.split(product, list(ends)[:-1], -1), strict=True
                 ):
-                    scope.write(own, [part])
+                    scope.write(dot, [part])
         results = [scope.read(atom) for atom in body.jaxpr.outvars]
         lefts = [None if w is None else scope.read(left) for left, (w, _, _) in pieces.items()]
         return results[: len(carry)], (results[len(carry) :], lefts)

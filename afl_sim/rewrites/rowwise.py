@@ -31,5 +31,5 @@ def convolve(
 
 
 def _resized(x: jax.Array, axis: int, size: int) -> jax.Array:
-    margins = [(0, (size - x.shape[axis]) * (own == axis), 0) for own in range(x.ndim)]
+    margins = [(0, (size - x.shape[axis]) * (dim == axis), 0) for dim in range(x.ndim)]
     return jax.lax.pad(x, np.zeros((), x.dtype), margins)

@@ -25,7 +25,7 @@ Column = dict[str, Any]
 def fit(column: pd.Series, as_it_is: bool, floats: Any, notes: Notes) -> Column:
     """With `as_it_is`, numbers stay numbers and words are categories, whatever they look like."""
     name, kind = str(column.name), kind_of(column, as_it_is)
-    own: Column = {"name": name, "kind": kind, "features": [name]}
+    spec: Column = {"name": name, "kind": kind, "features": [name]}
     if kind == "category":
         values = sorted({cell.lower() for cell in pd.unique(cells.text(column))} - {*cells.MISSING})
         if len(values) > min(MAX_CATEGORIES, max(10, len(column) // 2)):
@@ -35,50 +35,50 @@ def fit(column: pd.Series, as_it_is: bool, floats: Any, notes: Notes) -> Column:
                 "category: name it in data.ignore_columns, or as data.text_column. Numbers need "
                 "to be without their units."
             )
-        own |= {"values": values, "features": [f"{name}_{value}" for value in values]}
+        spec |= {"values": values, "features": [f"{name}_{value}" for value in values]}
     elif kind == "date":
         day_first = cells.is_day_first(column)
         times = cells.seconds(column, day_first)
         times = times[np.isfinite(times)]
         cycles = [k for k, n in CYCLES.items() if np.ptp(times) > n and np.ptp(times % n) > 0]
         waves = [f"{name}_{cycle}_{wave}" for cycle in cycles for wave in ("sin", "cos")]
-        own |= {"day_first": day_first, "origin": float(times.min()), "cycles": cycles}
-        own["features"] = [f"{name}_days", *waves]
+        spec |= {"day_first": day_first, "origin": float(times.min()), "cycles": cycles}
+        spec["features"] = [f"{name}_days", *waves]
     else:
-        least, most = (own.reduce(_numbers(column)) for own in (np.fmin, np.fmax))
+        least, most = (ufunc.reduce(_numbers(column)) for ufunc in (np.fmin, np.fmax))
         spread, size = most - least, max(abs(least), abs(most))
         if 0 < spread < size / (2**14 if size > 2**24 else 2**18):  # too little for 32 bits
-            own |= {"origin": float(least), "features": [f"{name}_offset"]}
+            spec |= {"origin": float(least), "features": [f"{name}_offset"]}
         if column.dtype.kind == "O" and "," in (cell := cells.text(column.iloc[:1])[0]):
             notes.add(f"In {name!r}, {cell!r} was read as the number {_numbers(column)[0]:g}.")
-    if own["features"] != [name]:
+    if spec["features"] != [name]:
         how = "one-hot" if kind == "category" else "numeric"
-        notes.add(f"The column {name!r} became the {how} features {', '.join(own['features'])}.")
-    found = _convert(own, column, floats)
+        notes.add(f"The column {name!r} became the {how} features {', '.join(spec['features'])}.")
+    found = _convert(spec, column, floats)
     if not (known := ~np.isnan(found[0])).any():
         raise errors.InputError(
             f"{column.index[0][0]}: the column {name!r} has no value in any training row. Name it "
             "in data.ignore_columns."
         )
-    return own | {"means": [float(values[known].mean(dtype=float)) for values in found]}
+    return spec | {"means": [float(values[known].mean(dtype=float)) for values in found]}
 
 
 def fit_whole(column: pd.Series, options: Options) -> Column:
     """For the one column that is the whole input: of texts, images or lists."""
-    own: Column = {"name": column.name, "kind": "array", "features": []}
+    col: Column = {"name": column.name, "kind": "array", "features": []}
     if not options.text_column:
         side = isinstance(column.iloc[0], bytes | dict) and options.sizing
         if callable(side):
-            return own | {"processor": cache_key(side)}
-        return own | {"side": side} if side else own
+            return col | {"processor": cache_key(side)}
+        return col | {"side": side} if side else col
     if not (longest := max(len(cell.encode(errors="replace")) for cell in cells.text(column))):
         cells.fail(column, 0, "is empty, and so is every other text")
     if options.tokenize:
         length = options.sequence_length or text.longest_in_tokens(
             cells.text(column), options.tokenize
         )
-        return own | {"kind": "text", "length": length, "is_tokenized": True}
-    return own | {"kind": "text", "length": options.sequence_length or min(longest, text.MAX_BYTES)}
+        return col | {"kind": "text", "length": length, "is_tokenized": True}
+    return col | {"kind": "text", "length": options.sequence_length or min(longest, text.MAX_BYTES)}
 
 
 def kind_of(column: pd.Series, as_it_is: bool = False) -> str:
@@ -147,52 +147,52 @@ def transform(
             return text.as_tokens(texts, length, options.tokenize, notes)
         return text.as_bytes(texts, length, notes)
     if columns[0]["kind"] == "array":
-        own = columns[0]
-        side = options.prepare_image if "processor" in own else own.get("side")
-        return as_array(table[own["name"]], floats, own.get("shape"), side)
+        spec = columns[0]
+        side = options.prepare_image if "processor" in spec else spec.get("side")
+        return as_array(table[spec["name"]], floats, spec.get("shape"), side)
     order = {name: place for place, name in enumerate(feature_names(columns))}
     errors.check_size(table.index[0][0], 8 * len(table) * len(order))
     x = np.empty((len(order), len(table)), floats)
-    for own in columns:
-        found = _convert(own, column := table[own["name"]], floats)
+    for spec in columns:
+        found = _convert(spec, column := table[spec["name"]], floats)
         if (unknown := np.isnan(found[0])).any():
-            if not fill or "means" not in own:
-                cells.refuse(column, unknown & (gaps(column) | ("means" not in own)), GAP)
+            if not fill or "means" not in spec:
+                cells.refuse(column, unknown & (gaps(column) | ("means" not in spec)), GAP)
             found = [
-                np.where(unknown, mean, v) for mean, v in zip(own["means"], found, strict=True)
+                np.where(unknown, mean, v) for mean, v in zip(spec["means"], found, strict=True)
             ]
-            what = "missing or new" if own["kind"] == "category" else "missing"
-            notes.add(f"{unknown.sum():,} {what} values of {own['name']!r} became the mean.")
-        for name, values in zip(own["features"], found, strict=True):
+            what = "missing or new" if spec["kind"] == "category" else "missing"
+            notes.add(f"{unknown.sum():,} {what} values of {spec['name']!r} became the mean.")
+        for name, values in zip(spec["features"], found, strict=True):
             x[order[name]] = values
     return x.T
 
 
 def feature_names(columns: list[Column]) -> list[str]:
     """In the order of their names (x2 before x10), whatever order the file has."""
-    names = [name for own in columns for name in own["features"]]
+    names = [name for spec in columns for name in spec["features"]]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise errors.InputError(f"Two columns both give the feature {twice!r}. Rename one.")
     return sorted(names, key=lambda name: (name.rstrip("0123456789"), len(name), name))
 
 
-def _convert(own: Column, column: pd.Series, floats: Any) -> list[np.ndarray]:
+def _convert(spec: Column, column: pd.Series, floats: Any) -> list[np.ndarray]:
     """Each feature's values, with NaN for a gap."""
-    if own["kind"] == "category":
+    if spec["kind"] == "category":
         distinct, codes = cells.factorize(
             cells.names(column) if column.dtype.kind == "f" else cells.text(column)
         )
         spelled = np.array([cell.lower() for cell in distinct], object)
-        unknown = np.where(np.isin(spelled, own["values"]), 0, np.nan).astype(np.float32)
-        return [((spelled == value) + unknown)[codes] for value in own["values"]]
-    if own["kind"] == "date":
-        times = cells.seconds(column, cells.is_day_first(column, own["day_first"]))
+        unknown = np.where(np.isin(spelled, spec["values"]), 0, np.nan).astype(np.float32)
+        return [((spelled == value) + unknown)[codes] for value in spec["values"]]
+    if spec["kind"] == "date":
+        times = cells.seconds(column, cells.is_day_first(column, spec["day_first"]))
         times = np.where(np.isfinite(times), times, np.nan)
-        angles = [2 * np.pi * (times / CYCLES[cycle] % 1) for cycle in own["cycles"]]
+        angles = [2 * np.pi * (times / CYCLES[cycle] % 1) for cycle in spec["cycles"]]
         waves = [wave(angle).round(6) for angle in angles for wave in (np.sin, np.cos)]
-        return [(times - own["origin"]) / _DAY, *waves][-len(own["features"]) :]
-    values = _numbers(column) - own.get("origin", 0)
+        return [(times - spec["origin"]) / _DAY, *waves][-len(spec["features"]) :]
+    values = _numbers(column) - spec.get("origin", 0)
     cells.refuse(column, np.abs(values) > np.finfo(np.float32).max, "is a huge value")
     return [values.astype(floats) if column.dtype.kind in "biuf" else values]
 
@@ -226,12 +226,12 @@ def as_array(
             if not shape and not is_grey(image):
                 return as_array(column, floats, [3], side)
             # Without a side they are taken as stored, which is what runs have digests of.
-            own = pixels(ImageOps.exif_transpose(image) if side else image, mode, side)
+            array = pixels(ImageOps.exif_transpose(image) if side else image, mode, side)
             if images is None:
-                errors.check_size(file, 2 * len(column) * own.size)
-                images = np.empty((len(column), *own.shape), np.uint8)
-            if own.shape != images.shape[1:]:
-                shapes = f"its shape is {own.shape}, and others' {images.shape[1:]}"
+                errors.check_size(file, 2 * len(column) * array.size)
+                images = np.empty((len(column), *array.shape), np.uint8)
+            if array.shape != images.shape[1:]:
+                shapes = f"its shape is {array.shape}, and others' {images.shape[1:]}"
                 raise ValueError(f"{shapes}. {MIXED}")
-            images[row] = own
+            images[row] = array
     return np.asarray(images)

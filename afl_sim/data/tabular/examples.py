@@ -144,10 +144,10 @@ def _fit(
             for name in features + names * bool(options.window)
         ]
     if options.window:  # it carries its level in its labels, and every test day would be new
-        for own in (own for own in columns if own["name"] == found.time_column):
-            own |= {"features": own["features"][1:], "means": own["means"][1:]}
-            notes.add(f"A window leaves out the trend of {own['name']!r}, and keeps any cycles.")
-        columns = [own for own in columns if own["features"]]
+        for spec in (spec for spec in columns if spec["name"] == found.time_column):
+            spec |= {"features": spec["features"][1:], "means": spec["means"][1:]}
+            notes.add(f"A window leaves out the trend of {spec['name']!r}, and keeps any cycles.")
+        columns = [spec for spec in columns if spec["features"]]
     series = [options.client_column, *found.group_columns]
     order = {"window": options.window, "series": series, "time": found.time_column}
     return {"columns": columns, "labels": names, **order}
@@ -178,25 +178,25 @@ def _of_arrays(
 
 
 def _fitted(stored: dict[str, Any], identifiers: list[str], options: Options) -> str | None:
-    for own in stored["columns"]:
-        if "values" in own or "origin" in own:
-            return f"the {'categories' if 'values' in own else 'origin'} of {own['name']!r}"
-        if options.missing == "mean" and "means" in own:
-            return f"the mean of {own['name']!r}"
-        if "length" in own and not options.sequence_length:
+    for spec in stored["columns"]:
+        if "values" in spec or "origin" in spec:
+            return f"the {'categories' if 'values' in spec else 'origin'} of {spec['name']!r}"
+        if options.missing == "mean" and "means" in spec:
+            return f"the mean of {spec['name']!r}"
+        if "length" in spec and not options.sequence_length:
             return "the default of data.sequence_length"
     left_out = set(identifiers) - {options.group_column, *(k["name"] for k in stored["columns"])}
     left_out -= set(column_names(options.ignore_columns, left_out))
-    return f"the choice to leave {min(left_out)!r} out" if left_out and own["features"] else None
+    return f"the choice to leave {min(left_out)!r} out" if left_out and spec["features"] else None
 
 
 def _public(stored: dict[str, Any], table: pd.DataFrame, classes: Any, options: Options) -> Any:
     """The reference's examples. A label of another class is -1."""
     table = table[~np.any([labels.gaps(table[name]) for name in stored["labels"]], axis=0)]
     x = encoding.transform(stored["columns"], table, options, True, Notes())
-    y, own = labels.convert(table[stored["labels"]], not classes, None)
-    if classes and own:
-        y = np.array([classes.index(name) if name in classes else -1 for name in own])[y]
+    y, names = labels.convert(table[stored["labels"]], not classes, None)
+    if classes and names:
+        y = np.array([classes.index(name) if name in classes else -1 for name in names])[y]
     return {"x": np.ascontiguousarray(x[:, None] if options.window else x), "y": y}
 
 

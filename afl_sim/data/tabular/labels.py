@@ -66,5 +66,5 @@ def published_names(file: pathlib.Path, labels: list[str]) -> list[str] | None:
 
     facts = json.loads((pyarrow.parquet.read_schema(file).metadata or {}).get(b"huggingface", "{}"))
     features = facts.get("info", {}).get("features", {})
-    own = next((value for name, value in features.items() if [name.lower()] == labels), None)
-    return own.get("names") if isinstance(own, dict) else None
+    feature = next((value for name, value in features.items() if [name.lower()] == labels), None)
+    return feature.get("names") if isinstance(feature, dict) else None

@@ -57,11 +57,11 @@ def copies(features: pd.DataFrame, labels: pd.DataFrame) -> np.ndarray | None:
     codes = pd.factorize(pd.util.hash_pandas_object(table, index=False))[0]
     counts, (name, *others) = np.bincount(codes), features
     if not others and table[name].dtype.kind in "Of":  # no other column shows what chance is
-        own, distinct = pd.factorize(table[name], use_na_sentinel=False)
+        ids, distinct = pd.factorize(table[name], use_na_sentinel=False)
         are_many = table[name].dtype.kind == "O" or 1.5 * len(counts) < len(table)
-        return own if are_many and len(distinct) > max(_FEW, 0.9 * len(counts)) else None
+        return ids if are_many and len(distinct) > max(_FEW, 0.9 * len(counts)) else None
     shares = (table[name].value_counts(normalize=True, dropna=False) for name in table)
-    expected = len(table) ** 2 * np.prod([(own**2).sum() for own in shares])
+    expected = len(table) ** 2 * np.prod([(share**2).sum() for share in shares])
     return codes if (counts * (counts - 1.0)).sum() > 20 * expected else None
 
 
@@ -72,7 +72,7 @@ def joined(groupings: list[np.ndarray]) -> np.ndarray | None:
     from scipy.sparse import coo_array, csgraph
 
     rows = np.arange(len(groupings[0]))
-    firsts = np.concatenate([np.unique(own, return_index=True)[1][own] for own in groupings])
+    firsts = np.concatenate([np.unique(ids, return_index=True)[1][ids] for ids in groupings])
     links = np.ones(len(firsts)), (np.tile(rows, len(groupings)), firsts)
     return csgraph.connected_components(coo_array(links, (len(rows),) * 2), directed=False)[1]
 

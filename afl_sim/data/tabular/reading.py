@@ -39,7 +39,7 @@ def read(source: Any, options: Options, required: list[str], labels: list[str]) 
     table = tables.read(list(files) or source, required, request)
     file = table.index.get_level_values(0)
     if any(files.values()):
-        _add(table, options.split_column, file.map({str(k): own for k, own in files.items()}))
+        _add(table, options.split_column, file.map({str(k): split for k, split in files.items()}))
     owners = {str(path): name for path, name in folders.clients_in_names(files).items()}
     are_named = len(set(owners.values())) > 1 and all(owners.values())
     if are_named and options.client_column not in table:
