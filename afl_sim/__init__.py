@@ -7,17 +7,15 @@ import sys
 if sys.platform == "win32":
     raise ImportError("afl_sim needs POSIX signals and file locks. On Windows, use it in WSL.")
 
-from afl_sim import aggregators, algorithms, data, models, privacy, testing, timing
+from afl_sim import aggregators, algorithms, core, data, models, privacy, testing, timing
 from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.algorithms.compression import error_feedback
 from afl_sim.algorithms.protocol import with_defaults
 from afl_sim.base.errors import DivergenceError, InputError
 from afl_sim.clients import Client, LocalStep
-from afl_sim.core.state import State
 from afl_sim.data import Data
 from afl_sim.drivers.options import Execution
-from afl_sim.drivers.scan.plans import Plan, stack_plans
 from afl_sim.drivers.sharing import KernelCache
 from afl_sim.experiment import plots
 from afl_sim.experiment.running.runner import run_experiment
@@ -30,7 +28,8 @@ from afl_sim.models.flax_tasks import flax_task
 from afl_sim.models.layer_order import Layer
 from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
-from afl_sim.simulation import Simulation
+from afl_sim.simulation import Simulation, State
+from afl_sim.simulation.plans import Plan, stack_plans
 
 __all__ = [
     "Algorithm",
@@ -53,6 +52,7 @@ __all__ = [
     "aggregators",
     "algorithms",
     "build",
+    "core",
     "data",
     "error_feedback",
     "flax_task",

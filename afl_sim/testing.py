@@ -15,11 +15,10 @@ from afl_sim.algorithms import Algorithm, fedavg
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, as_arrays, to_host
 from afl_sim.clients import Client
-from afl_sim.core.state import State
 from afl_sim.data import Data
 from afl_sim.experiment.checkpointing import checkpoints, packing
 from afl_sim.models.task import Task
-from afl_sim.simulation import Simulation
+from afl_sim.simulation import Simulation, State
 
 __all__ = ["check_aggregator", "check_client"]
 
@@ -103,7 +102,7 @@ def _check(
             ) from error
     found = advance(second, restored, 3 * buffer_size)
     outcomes = [
-        (state.params, dict(state.clients), sim.evaluate_clients(state))
+        (state.params, state.nodes["clients"], sim.evaluate_clients(state))
         for sim, state in ((first, expected), (second, found))
     ]
     if not all(map(_are_equal, *map(jax.tree.leaves, outcomes))):

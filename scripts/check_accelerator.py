@@ -20,6 +20,7 @@ from jax.flatten_util import ravel_pytree
 
 import afl_sim as afl
 from afl_sim.experiment import cli
+from afl_sim.simulation.inspection import execution
 
 ROUNDS, TOLERANCE = 4, 1e-4
 SECONDS_TIMED, LATEST_START = 2, 390
@@ -73,7 +74,7 @@ def check(case: str) -> bool:
         sim = afl.build(config_of(CASES[case] | way))
         first, again = (sim.run(sim.init(), ROUNDS)[0].params for _ in range(2))
         bits = "the same" if np.array_equal(flat(first), flat(again)) else "other"
-        title = f"{case}, {sim.engine}, again with {bits} bits"
+        title = f"{case}, {execution(sim)}, again with {bits} bits"
         results.append(agrees(title, first, config_of(CASES[case])))
     return all(results)
 

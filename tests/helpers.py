@@ -18,7 +18,6 @@ from flax import nnx
 
 import afl_sim as afl
 from afl_sim import main
-from afl_sim.core import asm
 from afl_sim.experiment import cli
 from afl_sim.experiment.checkpointing import checkpoints, packing
 
@@ -214,4 +213,4 @@ def write_config(path, *lines):
 def state_contents(state):
     clients = range(len(state.asm.lookup))
     own = [(state.memory(client), state.client_state(client)) for client in clients]
-    return dict(asm.snapshots(state.asm)), own, state.asm.lookup, state.skipped_updates, state.time
+    return dict(state.versions.entries), own, state.asm.lookup, state.skipped_updates, state.time

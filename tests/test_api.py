@@ -12,19 +12,20 @@ from helpers import ROOT
 
 import afl_sim as afl
 from afl_sim import main, sweep
-from afl_sim.core import asm
 from afl_sim.experiment.settings.config import settings
+from afl_sim.simulation.state import ASM
 
 LAYERS = [
     "base",
-    "timing rewrites",
+    "core timing rewrites",
     "data",
     "models pytorch",
     "clients",
     "aggregators",
     "algorithms privacy",
-    "core",
     "drivers",
+    "features",
+    "evaluation",
     "simulation",
     "experiment.checkpointing",
     "experiment.settings experiment.plots experiment.__init__",
@@ -33,16 +34,16 @@ LAYERS = [
     "experiment.sweeping experiment.cli experiment.torch_commands",
     "testing main sweep __init__",
 ]
-INTERNAL = {"clients", "newcomer", "tally", "counts", "account", "losses", "hyperparameters"}
+INTERNAL = {afl.timing.Event: ["lookup"], afl.Plan: [f.name for f in dataclasses.fields(afl.Plan)]}
 # Users get these from the package, and never construct them.
-GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics, asm.ASM)
+GIVEN = (afl.State, afl.Run, afl.LocalStep, afl.timing.Schedule, afl.timing.Statistics)
 GIVEN += (afl.timing.Server, afl.timing.Job, afl.models.Predictor, afl.Plan)
 
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters]
-    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
+    return re.sub(r"<function (\w+\.)?(\S+) at \w+>", r"\2", str(inspect.Signature(bare)))
 
 
 def surface(name, value):
@@ -52,13 +53,15 @@ def surface(name, value):
     elif not inspect.isclass(value):
         yield name + signature(value)
     elif issubclass(value, tuple):
-        yield f"{name}({', '.join(value._fields)})"
+        yield f"{name}({', '.join(f for f in value._fields if f not in INTERNAL.get(value, ()))})"
     elif issubclass(value, Exception) or value is afl.Config:
         yield name
     else:
         yield name + ("" if value in GIVEN else signature(value.__init__).replace("self, ", ""))
         if value in GIVEN and dataclasses.is_dataclass(value):
-            fields = (f.name for f in dataclasses.fields(value) if f.name not in INTERNAL)
+            fields = (
+                f.name for f in dataclasses.fields(value) if f.name not in INTERNAL.get(value, ())
+            )
             yield from (f"{name}.{field}" for field in fields if field[0] != "_")
         for member, item in vars(value).items():
             if member[0] != "_" and inspect.isfunction(item) and item.__name__ == member:
@@ -69,7 +72,7 @@ def surface(name, value):
 
 def public():
     yield from surface("afl", afl)
-    yield from surface("state.asm", asm.ASM)
+    yield from surface("state.asm", ASM)
     yield from (f"config.{path} = {value}" for path, value in settings(afl.Config()).items())
     for module in (main, sweep):
         yield from (f"{module.__name__} --{flag[1]}={flag[2]}" for flag in module._FLAGS)

@@ -59,6 +59,7 @@ class Update(Record):
         index: the arrival that this update belongs to, counted from 0.
         kept: what the client keeps for its next job. An aggregator does not get to see it.
         server_gradient: in `add`, `params -> gradient` on the data's `server` examples, if any.
+        beside: for afl_sim's own use. It carries an extension's messages to `server_step`.
     """
 
     start: Tree
@@ -71,6 +72,7 @@ class Update(Record):
     index: int
     kept: Tree = None
     server_gradient: Any = dataclasses.field(default=None, metadata={"static": True})
+    beside: Tree = None
 
 
 @jax.tree_util.register_dataclass

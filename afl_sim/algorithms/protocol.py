@@ -97,14 +97,12 @@ def require_schedule(missing: Mapping[str, tuple[Any, Any]], advice: str) -> Non
         raise errors.ArgumentError("algorithm", problem)
 
 
-def count_job_bytes(
-    algorithm: Algorithm, params: Tree, stats: Tree, shared: Tree
-) -> tuple[int, int]:
-    """One job's upload and download."""
+def count_job_bytes(algorithm: Algorithm, model: Any, shared: Tree) -> tuple[int, int]:
+    """One job's upload and download, for those parameters and statistics."""
     (UPLOAD_BYTES | errors.NONE).check(upload_bytes=algorithm.upload_bytes)
     effect = traffic.in_turn(effect_of(algorithm.client), algorithm.aggregator.traffic)
-    own = effect(traffic.of_model(params, count_bytes(shared)))
-    beside = 0 if algorithm.client.keeps_stats else count_bytes(stats)
+    own = effect(traffic.of_model(model[0], count_bytes(shared)))
+    beside = 0 if algorithm.client.keeps_stats else count_bytes(model[1])
     if isinstance(algorithm.upload_bytes, numbers.Real):
         return math.ceil(algorithm.upload_bytes), own.down + beside
     if own.is_guess and algorithm.upload_bytes is None:

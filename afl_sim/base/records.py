@@ -94,6 +94,20 @@ def count_bytes(tree: Tree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def rows_like(arrays: Tree, count: int) -> Tree:
+    """The shapes of that many rows of each, as JAX would take them."""
+
+    def leaf(x: Any) -> Any:
+        return jax.ShapeDtypeStruct((count, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
+
+    return jax.tree.map(leaf, dict(arrays))
+
+
+def known(array: Any) -> Any:
+    """In NumPy unless it is traced, so that the host computes with it at once, and in 64 bits."""
+    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+
+
 def is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -109,7 +123,7 @@ def names_of(tree: Tree) -> list[str]:
     return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths]
 
 
-def conform(function: str, result: Tree, **before: Tree) -> tuple[Tree, ...]:
+def conform(function: str, result: Tree, /, **before: Tree) -> tuple[Tree, ...]:
     """Checks, while tracing, that a function returned values like those it was given."""
     if not (isinstance(result, tuple) and len(result) == len(before)):
         raise errors.InputError(f"{function} must return ({', '.join(before)}).")

@@ -46,6 +46,7 @@ class Stream(enum.IntEnum):
 
     def rows_of_words(self, count: int, rows: np.ndarray) -> np.ndarray:
         """`words` for each row of a seed and its counters."""
-        messages = np.insert(rows, 1, self, axis=1).astype("<u4", order="C")
-        digests = b"".join([hashlib.shake_128(own).digest(8 * count) for own in messages])
+        messages = np.empty((len(rows), rows.shape[1] + 1), "<u4")
+        messages[:, 0], messages[:, 1], messages[:, 2:] = rows[:, 0], self.value, rows[:, 1:]
+        digests = b"".join([hashlib.shake_128(row).digest(8 * count) for row in messages])
         return np.frombuffer(digests, "<i8").reshape(len(rows), count) & (2**63 - 1)

@@ -1,6 +1,18 @@
-"""The step: train, add, commit. It reads no value, so every driver can call it, JAX included."""
+"""The transition: `arrive` and `commit`. It reads no array's value, so JAX can trace it.
 
-import dataclasses
+Every driver does what this loop does, only faster:
+
+    state = first_state(spec, spec.model)
+    for place, event in enumerate(spec.schedule):
+        (ids,) = pack_ids(spec, [event], place)
+        route = Route(event.link, event.client, event.receiver, event.source, event.made, ids)
+        state, loss = arrive(spec, spec.consts, state, route, run_job)
+        if event.made is not None:
+            state, is_finite = commit(spec, spec.consts, state, route)
+        state = state.replace(versions=state.versions.without(event.dropped))
+"""
+
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,221 +20,110 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from immutables import Map
 
-from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, RoundSize, Update
-from afl_sim.base import records
-from afl_sim.base.records import Record, Tree, all_leaves, as_arrays, conform, stays_finite
-from afl_sim.base.seeding import Stream
-from afl_sim.base.tracing import differentiable_if_sound, traced
-from afl_sim.clients.job import Job, Result, Training
-from afl_sim.core.asm import Snapshot
-from afl_sim.core.state import Buffer, ClientState, Tally
-from afl_sim.timing import Event
+from afl_sim.base.records import Tree, all_leaves, as_arrays, conform
+from afl_sim.core.spec import Ids, Job, Result, Round, Spec, Worker
+from afl_sim.core.state import CLIENTS, SERVER, Ledger, Node, Sparse, State
 
 
-class Shapes(NamedTuple):
-    """The arrays that a state is made of, or only their shapes."""
+class Route(NamedTuple):
+    """An event, as indices into the stores of one state. All but the link may be tracers."""
 
-    snapshot: Snapshot
-    buffer: Buffer
-    client: ClientState
-
-
-class StepInfo(NamedTuple):
-    """What a driver reads after some steps."""
-
-    losses: Any  # of the arrivals; NaN for an update that is not finite
-    is_finite: Any  # the new version, if there is one
+    link: str
+    sender: Any
+    receiver: Any
+    source: Any  # the version that the job starts from
+    made: Any  # the version that a commit makes
+    packed_ids: Any
 
 
-class ArrivalIds(NamedTuple):
-    """They travel as one array of uint32, since each argument of a kernel costs time."""
-
-    seed: Any
-    client: Any
-    earlier_jobs: Any
-    version: Any
-    staleness: Any
-    size: Any
-    time_bits: Any  # of a float32, and of another for what that leaves out
-    time_rest_bits: Any
+def first_state(spec: Spec, model: Node, device: Any = None) -> State:
+    """Version 0 is the server's first model."""
+    first = jax.device_put(spec.placed(as_arrays(spec.init(model))), device)
+    nodes = {group: Sparse(node) for group, node in first.items()}
+    nodes[SERVER] = Sparse({}).put(0, first[SERVER])
+    counts = Map({name: counter.initial for name, counter in spec.counters.items()})
+    versions = Sparse({}).put(0, first[SERVER]["model"])
+    return spec.start(State(versions, nodes, Ledger(counts=counts)))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Step(Record):
-    training: Training
-    rule: Aggregator
-    population: Population
-    seed: int
-    skip_nonfinite: bool
-
-    def arrive(
-        self,
-        buffer: Buffer,
-        client: ClientState,
-        start: Snapshot,
-        ids: tuple[Any, Any, Any],
-        train: Callable[[Job], Result],
-    ) -> tuple[Buffer, ClientState, jax.Array]:
-        """One arrival. The host calls the two blocks apart, so that it can train ahead."""
-        job_ids, arrival_ids, index = ids
-        # The client block.
-        job = self.job(start, client, job_ids)
-        result, _ = self._attempt(lambda: ((own := train(job)), jnp.isfinite(own.loss)))
-        # The server block.
-        return self.add(buffer, client, as_update(job, result, index), arrival_ids)
-
-    def job(self, start: Snapshot, client: ClientState, ids: Any) -> Job:
-        memory = client.memory if self.training.client.reads_memory else None
-        return Job(*start, memory, client.kept, None, ids)
-
-    def add(
-        self, buffer: Buffer, client: ClientState, update: Update, ids: Any
-    ) -> tuple[Buffer, ClientState, jax.Array]:
-        """Also gives the update's loss, which is NaN if the update is not finite."""
-        if not self.skip_nonfinite:  # then one check of the rule's state, at the commit, is enough
-            return *self._take(buffer, client, update, ids), update.loss
-        tally = buffer.tally._replace(skipped_updates=buffer.tally.skipped_updates + 1)
-        skipped = buffer._replace(tally=tally), client, jnp.full_like(update.loss, jnp.nan)
-
-        def take() -> tuple[Any, jax.Array]:
-            later, own = self._take(buffer, client, update, ids)
-            fits = stays_finite((buffer.aggregator, client.memory), (later.aggregator, own.memory))
-            return (later, own, update.loss), fits
-
-        def try_it() -> tuple[Buffer, ClientState, jax.Array]:
-            taken, fits = self._attempt(take)
-            return optax.tree.where(fits, taken, skipped)
-
-        return jax.lax.cond(jnp.isfinite(update.loss), try_it, lambda: skipped)
-
-    def _attempt(self, function: Callable[[], tuple[Any, jax.Array]]) -> tuple[Any, jax.Array]:
-        return differentiable_if_sound(function) if self.skip_nonfinite else function()
-
-    def _take(
-        self, buffer: Buffer, client: ClientState, update: Update, ids: Any
-    ) -> tuple[Buffer, ClientState]:
-        state, memory, arrival = buffer.aggregator, client.memory, _arrival(ids)
-        seen = update.replace(
-            kept=None, server_gradient=self.training.server_gradient(update.stats)
-        )
-        with traced("algorithm.aggregator's add"):
-            result = self.rule.add(state, memory, seen, arrival)
-        state, memory = conform("The aggregator's add", result, state=state, memory=memory)
-        tally = _tallied(buffer.tally, update, arrival.size)
-        return Buffer(state, tally), ClientState(memory, update.kept)
-
-    def commit(
-        self, buffer: Buffer, old: Snapshot, ids: Any, size: RoundSize | None
-    ) -> tuple[Buffer, Snapshot, jax.Array]:
-        """The next version, and whether it is finite. `ids` are the seed and the old version."""
-        (state, tally), key = buffer, records.key(ids[0], Stream.COMMIT, ids[1])
-
-        def by_rule() -> tuple[tuple[Tree, Tree], jax.Array]:
-            with traced("algorithm.aggregator's commit"):
-                result = self.rule.commit(_with_size(state, size), old.params, key)
-            result = _with_size(result, size and RoundSize())
-            new, after = conform("The aggregator's commit", result, params=old.params, state=state)
-            # A rule may keep infinities in its state, as the start of a minimum, say.
-            is_finite = all_leaves(jnp.isfinite, new) & all_leaves(lambda x: ~jnp.isnan(x), after)
-            return (new, after), is_finite
-
-        (params, after), is_finite = self._attempt(by_rule)
-        model = params, optax.tree.where(tally.accepted > 0, tally.stats, old.stats)
-        if self.skip_nonfinite:
-            model = optax.tree.where(is_finite, model, (old.params, old.stats))
-            after = jax.tree.map(
-                lambda was, now: jnp.where(is_finite | stays_finite(was, now), now, was),
-                state,
-                after,
-            )
-            tally = tally._replace(skipped_rounds=tally.skipped_rounds + ~is_finite)
-        return Buffer(after, _cleared(tally)), Snapshot(*model, self._share(after)), is_finite
-
-    def init(self, params: Tree, stats: Tree) -> Shapes:
-        with traced("algorithm.aggregator's init"):
-            aggregator = as_arrays(self.rule.init(params, self.population))
-            memory = as_arrays(self.rule.init_memory(params)) if self.rule.init_memory else None
-        zero, zeros = np.int32(0), optax.tree.zeros_like(stats)
-        tally = as_arrays(Tally(zeros, 0.0, zero, 0.0, np.nan, zero, zero))
-        return Shapes(
-            Snapshot(params, stats, self._share(aggregator)),
-            Buffer(aggregator, tally),
-            ClientState(memory, self.training.initial_kept(params, stats)),
-        )
-
-    def is_sized(self, aggregator: Tree) -> bool:
-        """Whether that state of the rule has to be told each round's size."""
-        may_be_short = self.population.rounds_vary or self.skip_nonfinite
-        return may_be_short and any(map(_is_size, jax.tree.leaves(aggregator, _is_size)))
-
-    def sizes(self, aggregator: Tree, of_rounds: Sequence[int]) -> tuple[int, ...]:
-        """All that the rule may have to be told, if rounds have those numbers of arrivals."""
-        if not self.is_sized(aggregator):
-            return ()
-        return tuple(range(max(of_rounds, default=0) + 1) if self.skip_nonfinite else of_rounds)
-
-    def _share(self, aggregator: Tree) -> Tree:
-        with traced("algorithm.aggregator's share"):
-            return as_arrays(self.rule.share(aggregator)) if self.rule.share else None
+def fetch(spec: Spec, consts: Tree, state: State, route: Route) -> Job:
+    link = spec.links[route.link]
+    sender = state.nodes[link.senders].get(route.sender)
+    node = {name: sender[name] for name in link.worker.reads}
+    return Job(state.versions.get(route.source), node, consts, route.packed_ids)
 
 
-def as_update(job: Job, result: Result, index: int) -> Update:
-    """What the server gets of a job, which is the arrival with that index."""
-    return Update(start=job.start, shared=job.shared, index=index, **result._asdict())
+def train(
+    worker: Worker, job: Job, steps: int = 0, batch_at: Any = None, counts: Any = None
+) -> Result:
+    """`batch_at(step)` is a batch. `counts` has how many of each count; 0 leaves a step out."""
+
+    def step(index: jax.Array, progress: Tree) -> Tree:
+        if counts is None:
+            return worker.step(job, progress, batch_at(index), None, worker.gradient)
+        count = jnp.maximum(counts[index], 1)
+        later = worker.step(job, progress, batch_at(index), count, worker.gradient)
+        return optax.tree.where(counts[index] > 0, later, progress)
+
+    progress = worker.begin(job)
+    return worker.finish(job, jax.lax.fori_loop(0, steps, step, progress) if steps else progress)
 
 
-def arrival_ids(step: Step, events: Sequence[Event]) -> np.ndarray:
-    """A row of `ArrivalIds` for each."""
-    size = step.training.data.sizes.item
-    numbers = [
-        (step.seed, e.client, e.job, e.start_version + e.staleness, e.staleness, size(e.client))
-        for e in events
-    ]
-    times = np.minimum([event.time for event in events], 3e38)
-    bits = np.array([times, times - times.astype(np.float32)], np.float32).view(np.uint32)
-    return np.concatenate([np.array(numbers, np.uint32), bits.T], axis=1)
+def arrive(
+    spec: Spec, consts: Tree, state: State, route: Route, run_job: Callable[[Job], Result]
+) -> tuple[State, jax.Array]:
+    """Fetches a job, trains it, and delivers its message. Also gives the rule's `outcome`.
+
+    `run_job` is `train` on the job's batches. The host has called that early, and gives its result.
+    """
+    link, job = spec.links[route.link], fetch(spec, consts, state, route)
+    message, trained = link.worker.guard(lambda: run_job(job))
+    sender = state.nodes[link.senders].get(route.sender)
+    receiver = state.nodes[link.receivers].get(route.receiver)
+    of_receiver, of_sender = link.rule.add(receiver, sender | trained, message, job)
+    state = state.changed(link.senders, route.sender, _fitted(spec, sender, trained | of_sender))
+    state = state.changed(link.receivers, route.receiver, _fitted(spec, receiver, of_receiver))
+    return state, link.rule.outcome(receiver, of_receiver, message)
 
 
-def _arrival(packed: jax.Array) -> Arrival:
-    ids = ArrivalIds(*packed.astype(jnp.int32))
-    key = records.key(packed[0], Stream.ARRIVAL, ids.client, ids.earlier_jobs)
-    time = jax.lax.bitcast_convert_type(packed[-2:], jnp.float32).astype(float).sum()
-    return Arrival(ids.client, ids.staleness, ids.size, ids.version, key, time)
+def commit(
+    spec: Spec, consts: Tree, state: State, route: Route, size: int | None = None
+) -> tuple[State, jax.Array]:
+    """The receiver makes its next version. Also tells whether that is finite."""
+    link = spec.links[route.link]
+    receiver = state.nodes[link.receivers].get(route.receiver)
+    changes = link.rule.commit(receiver, Round(Ids(*route.packed_ids), consts, size))
+    changes = _fitted(spec, receiver, changes)
+    model = (receiver | changes)["model"]
+    # A rule may keep infinities, as the start of a minimum, say.
+    is_finite = all_leaves(jnp.isfinite, model["params"])
+    is_finite &= all_leaves(lambda x: ~jnp.isnan(x), changes | {"model": None})
+    state = state.changed(link.receivers, route.receiver, changes)
+    return state.replace(versions=state.versions.put(route.made, model)), is_finite
 
 
-def _tallied(tally: Tally, update: Update, size: jax.Array) -> Tally:
-    size_sum = tally.size_sum + size
-
-    def average(mean: jax.Array, new: jax.Array) -> jax.Array:
-        # A running mean stays within what clients report: a variance cannot turn negative.
-        new = jnp.asarray(new, mean.dtype)
-        if not jnp.issubdtype(mean.dtype, jnp.inexact):
-            return new
-        moved = mean + (new - mean) * jnp.asarray(size / size_sum, mean.dtype)
-        return jnp.where(new == mean, mean, moved)  # a constant may be infinite
-
-    return tally._replace(
-        stats=jax.tree.map(average, tally.stats, update.stats),
-        size_sum=size_sum,
-        accepted=tally.accepted + 1,
-        loss_sum=tally.loss_sum + update.loss,
-    )
-
-
-def _cleared(tally: Tally) -> Tally:
-    return optax.tree.zeros_like(tally)._replace(
-        train_loss=tally.loss_sum / tally.accepted,
-        skipped_updates=tally.skipped_updates,
-        skipped_rounds=tally.skipped_rounds,
-    )
+def pack_ids(spec: Spec, events: Sequence[Any], first: int) -> np.ndarray:
+    """A row of `Ids` for each of some consecutive events, from the place `first` on."""
+    seeds, sizes = {}, {}
+    for name, link in spec.links.items():
+        seeds[name] = spec.seed ^ (0 if name == CLIENTS else zlib.crc32(name.encode()))
+        sizes[name] = (lambda sender: 1) if link.sizes is None else link.sizes.item
+    rows = [
+        (seeds[e.link], e.client, e.receiver, e.job, e.start_version, e.staleness,
+         sizes[e.link](e.client), e.steps or 0, place, 0, 0)
+        for place, e in enumerate(events, first)
+    ]  # fmt: skip
+    ids, times = np.array(rows, np.uint32), np.array([min(e.time, 3e38) for e in events])
+    parts = ids[:, -2:].view(np.float32)
+    parts[:, 0] = times
+    parts[:, 1] = times - parts[:, 0]
+    return ids
 
 
-def _is_size(node: Any) -> bool:
-    return isinstance(node, RoundSize)
-
-
-def _with_size(tree: Tree, size: RoundSize | None) -> Tree:
-    if size is None:
-        return tree
-    return jax.tree.map(lambda x: size if _is_size(x) else x, tree, is_leaf=_is_size)
+def _fitted(spec: Spec, node: Node, changes: Node) -> Node:
+    """A node keeps its entries and their shapes, so that it fits a loop and a checkpoint."""
+    old = {name: node.get(name) for name in changes}
+    fitted = conform("A worker or a rule", tuple(changes.values()), **old)
+    return spec.placed(dict(zip(changes, fitted, strict=True)))

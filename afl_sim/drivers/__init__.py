@@ -1,1 +1,1 @@
-"""The two ways to call the step: from the host, and in a compiled loop."""
+"""Fast ways to call the core's transition: from the host, and in a compiled loop."""

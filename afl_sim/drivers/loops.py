@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from afl_sim.base.records import Tree
-from afl_sim.clients.job import Job
+from afl_sim.core import Job
 
 Item = TypeVar("Item")
 
@@ -33,13 +33,13 @@ def unstack(tree: Tree, count: int) -> list[Tree]:
 
 
 def split_ids(jobs: list[Job]) -> tuple[list[Tree], np.ndarray]:
-    """The jobs without their ids, and those as one array: each array from the host costs time."""
-    return [job[:-1] for job in jobs], np.array([job.packed_ids for job in jobs])
+    """The jobs' own arrays, and their ids as one: each array from the host costs time."""
+    return [job[:2] for job in jobs], np.array([job.packed_ids for job in jobs])
 
 
 def stack_jobs(without_ids: list[Tree], ids: jax.Array) -> Job:
-    """What `split_ids` gave, as one job with a leading axis."""
-    return Job._make([*stack(without_ids), ids])
+    """What `split_ids` gave, as one job with a leading axis and without `consts`."""
+    return Job._make([*stack(without_ids), None, ids])
 
 
 def row(tree: Tree, index: Any) -> Tree:

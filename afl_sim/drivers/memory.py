@@ -1,40 +1,96 @@
-"""An estimate of the host memory that a simulation needs."""
+"""The one estimate of memory. It decides what is refused, and how many jobs a device takes."""
+
+import contextlib
+import math
+from typing import Any, NamedTuple
 
 import jax
 
-from afl_sim.base.records import count_bytes, host
-from afl_sim.clients.client import count_steps
+from afl_sim.base import errors
+from afl_sim.base.records import Tree, count_bytes
+from afl_sim.core import CLIENTS, SERVER, Spec
 from afl_sim.data.mapped import Mapped
 from afl_sim.drivers import tuning
-from afl_sim.drivers.engine import Engine
-from afl_sim.drivers.host.kernels import example_bytes
+from afl_sim.timing.events import UnansweredError
 
-_BASE_BYTES = 500e6  # Python, JAX and Orbax
-_ARRAY_BYTES = 1500  # beside an array's values
-_CLIENT_BYTES = 400  # in the schedule
+_BASE = 500e6  # Python, JAX and Orbax
+_OF_AN_ARRAY = 1500  # on the host, beside its values
+_OF_A_CLIENT = 400  # in the schedule
+_STATE_SHARE, _JOBS_SHARE = 0.4, 0.75  # of a device's free memory
+_ARRIVALS_FOR_EACH_CLIENT, _MAX_ARRIVALS = 50, 200_000  # that are played to count live versions
 
 
-def peak_bytes(engine: Engine, versions: int, clients_seen: int) -> float:
-    """The peak is while a checkpoint is written."""
-    data, client = engine.parts.training.data, engine.parts.training.client
-    snapshot, buffer, of_client = (
-        count_bytes(tree) + _ARRAY_BYTES * len(jax.tree.leaves(tree))
-        for tree in engine.parts.shapes
-    )
-    state = versions * snapshot + clients_seen * of_client + buffer
-    examples = jax.tree.leaves((data.train, data.test, data.validation))
-    held = [own.rows if isinstance(own, Mapped) else own for own in examples]
-    fixed = (
-        _BASE_BYTES
-        + count_bytes((held, engine.parts.training.task.frozen))
-        + _CLIENT_BYTES * data.num_clients
-    )
-    if engine.home != host():
-        return fixed + 2 * state
-    steps = int(count_steps(client, data.sizes.max()))
-    gathered = min(steps, tuning.MAX_STEPS_COMPILED_WHOLE)
-    job = engine.parts.training.batch_size * (24 * steps + 4 * example_bytes(data) * gathered)
-    job += 8 * (snapshot + of_client) + 4 * buffer  # in training, ahead, and awaiting evaluation
-    if engine.worker.groups and not engine.choice.batched:
-        job *= 8  # they are queued in groups
-    return fixed + 3 * state + engine.parallel_jobs * job
+class Footprint(NamedTuple):
+    """The sizes of the parts of a state."""
+
+    version: int
+    client: int
+    servers: int  # one node of each other group, without its model
+
+    def state(self, versions: int, clients: int) -> int:
+        return versions * self.version + clients * self.client + self.servers
+
+
+def footprint(spec: Spec, of_an_array: int = 0) -> Footprint:
+    def size(tree: Tree) -> int:
+        return count_bytes(tree) + of_an_array * len(jax.tree.leaves(tree))
+
+    others = [node | {"model": None} for group, node in spec.shapes.items() if group != CLIENTS]
+    return Footprint(size(spec.shapes[SERVER]["model"]), size(spec.shapes[CLIENTS]), size(others))
+
+
+def of_constants(spec: Spec, held_out: Tree) -> int:
+    """With the examples, as far as they are not mapped from disk."""
+    examples = [link.worker.sampler.examples for link in spec.links.values() if link.worker.sampler]
+    held = [x.rows if isinstance(x, Mapped) else x for x in jax.tree.leaves((examples, held_out))]
+    return count_bytes((held, spec.consts))
+
+
+def of_job(sizes: Footprint, kernels: Any, copies_of_batches: int, num_devices: int = 1) -> int:
+    """Its batches, and its arrays in training, ahead of it and awaiting evaluation."""
+    batches = copies_of_batches * kernels.batch_memory * kernels.steps_gathered
+    indices = 8 * kernels.sampler.batch_size * kernels.most_steps
+    return batches + indices + 8 * num_devices * (sizes.version + sizes.client) + 4 * sizes.servers
+
+
+def peak(engine: Any, versions: int, clients_seen: int) -> float:
+    """On the host. The peak is while a checkpoint is written."""
+    spec, sizes = engine.spec, footprint(engine.spec, _OF_AN_ARRAY)
+    fixed = _BASE + of_constants(spec, engine.held_out) + _OF_A_CLIENT * spec.schedule.num_clients
+    if not engine.holds_state_on_host:
+        return fixed + 2 * sizes.state(versions, clients_seen)
+    jobs = engine.choice.parallel_clients
+    if engine.trainers[CLIENTS].groups and not engine.choice.batched:
+        jobs *= 8  # they are queued in groups
+    return fixed + 3 * sizes.state(versions, clients_seen) + jobs * of_job(sizes, engine.kernels, 4)
+
+
+def of_device_job(spec: Spec, kernels: Any, num_devices: int) -> int:
+    """With the activations, which on a device are worth a compilation to know."""
+    activations = kernels.step_memory().temp_size_in_bytes
+    return activations + of_job(footprint(spec), kernels, 3, num_devices)
+
+
+def of_largest_state(spec: Spec, free: int) -> int:
+    """The schedule is played only if a version for each client would be too much."""
+    schedule, sizes = spec.schedule, footprint(spec)
+    versions = (clients := schedule.num_clients) + 1
+    if sizes.state(versions, clients) > _STATE_SHARE * free:
+        arrivals = min(_ARRIVALS_FOR_EACH_CLIENT * clients, _MAX_ARRIVALS)
+        with contextlib.suppress(UnansweredError):
+            most = schedule.statistics(math.ceil(arrivals / schedule.buffer_size)).peak_versions
+            versions = min(versions, math.ceil(1.25 * most))  # later peaks are a little higher
+    return sizes.state(versions, clients)
+
+
+def fit(free: int, job: int, state: int, state_on_device: bool | None) -> tuple[bool, int]:
+    """Whether the state goes on a device with that much `free`, and how many jobs fit beside it."""
+    on_device = state <= _STATE_SHARE * free if state_on_device is None else state_on_device
+    jobs = int(_JOBS_SHARE * (free - state * on_device) / job)
+    if jobs < 1:
+        raise errors.InputError(
+            f"Batched training needs {(job + state * on_device) / 1e9:.2f} GB beside "
+            f"the data, but the device has {free / 1e9:.2f} GB left. With "
+            "execution.parallel_clients=1, the data and the state stay on the host."
+        )
+    return on_device, min(tuning.MAX_JOBS_ON_A_DEVICE, 2 ** (jobs.bit_length() - 1))

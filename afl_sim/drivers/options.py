@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from afl_sim.base import errors
-from afl_sim.base.records import Record, count_bytes
-from afl_sim.core.parts import Parts
+from afl_sim.base.records import Record, Tree
+from afl_sim.core import Spec
 from afl_sim.data import mapped
-from afl_sim.drivers import fitting, machines, tuning
+from afl_sim.drivers import machines, memory, tuning
 from afl_sim.drivers.host.kernels import Kernels
 from afl_sim.drivers.sharing import KernelCache
 
@@ -45,53 +45,57 @@ class Execution(Record):
     precision: str | None = None
 
 
-def local_device(wish: Execution) -> Any:
+def local_device(asked: Execution) -> Any:
     """This process's first device, which evaluates and trains single jobs."""
-    return next(d for d in wish.devices or jax.devices() if d.process_index == jax.process_index())
+    return next(d for d in asked.devices or jax.devices() if d.process_index == jax.process_index())
 
 
-def matmul_precision(wish: Execution) -> str | None:
+def matmul_precision(asked: Execution) -> str | None:
     """In JAX's words, or None to leave it to JAX. A CPU has only the full one."""
-    (PRECISION | errors.NONE).check(precision=wish.precision)
-    if wish.precision:
-        return "highest" if wish.precision == "full" else "default"
+    (PRECISION | errors.NONE).check(precision=asked.precision)
+    if asked.precision:
+        return "highest" if asked.precision == "full" else "default"
     is_open = jax.config.values["jax_default_matmul_precision"] is None
-    return "highest" if is_open and local_device(wish).platform != "cpu" else None
+    return "highest" if is_open and local_device(asked).platform != "cpu" else None
 
 
-def is_batched(wish: Execution) -> bool:
-    if wish.batched is not None:
-        return wish.batched
-    accelerated = local_device(wish).platform != "cpu" and wish.parallel_clients != 1
-    return accelerated or _has_several_hosts(wish)
+def is_batched(asked: Execution) -> bool:
+    if asked.batched is not None:
+        return asked.batched
+    accelerated = local_device(asked).platform != "cpu" and asked.parallel_clients != 1
+    return accelerated or _has_several_hosts(asked)
 
 
-def _has_several_hosts(wish: Execution) -> bool:
-    return any(d.process_index != jax.process_index() for d in wish.devices or jax.devices())
+def _has_several_hosts(asked: Execution) -> bool:
+    return any(d.process_index != jax.process_index() for d in asked.devices or jax.devices())
 
 
-def _is_mapped(parts: Parts) -> bool:
-    data = parts.training.data
-    return mapped.is_among((data.train, data.test, data.validation))
+def _is_mapped(spec: Spec, held_out: Tree) -> bool:
+    samplers = filter(None, (link.worker.sampler for link in spec.links.values()))
+    return mapped.is_among(([sampler.examples for sampler in samplers], held_out))
 
 
-def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
-    """The wish with every choice made."""
-    (PARALLEL_CLIENTS | errors.NONE).check(parallel_clients=wish.parallel_clients)
-    devices, device = list(wish.devices or jax.devices()), local_device(wish)
-    several_hosts, batched = _has_several_hosts(wish), is_batched(wish)
-    if _is_mapped(parts):
-        if wish.batched or wish.compiled or several_hosts:
+def choose(asked: Execution, spec: Spec, held_out: Tree, kernels: Kernels) -> Execution:
+    """With every choice made, but whether to compile a loop."""
+    (PARALLEL_CLIENTS | errors.NONE).check(parallel_clients=asked.parallel_clients)
+    devices, device = list(asked.devices or jax.devices()), local_device(asked)
+    several_hosts, batched = _has_several_hosts(asked), is_batched(asked)
+    if _is_mapped(spec, held_out):
+        if asked.batched or asked.compiled or several_hosts:
             raise errors.ArgumentError(
-                "compiled" if wish.compiled else "batched",
+                "compiled" if asked.compiled else "batched",
                 "would put all examples on the device, but they are mapped from disk.",
             )
         batched = False
+    if spec.sharding and (asked.batched or (asked.parallel_clients or 1) > 1):
+        name = "batched" if asked.batched else "parallel_clients"
+        raise errors.ArgumentError(name, "cannot go with sharding, where a job takes all devices.")
+    batched &= not spec.sharding
     if several_hosts and not batched:
         raise errors.ArgumentError("batched", "must not be false on several hosts.")
-    if wish.state_on_device and not batched:
+    if asked.state_on_device and not batched:
         raise errors.ArgumentError("state_on_device", "needs batched execution.")
-    if wish.compiled and (batched or parts.schedule.traits.may_set_steps):
+    if asked.compiled and (batched or spec.schedule.traits.may_set_steps):
         raise errors.ArgumentError(
             "compiled",
             "cannot go with batched execution, or a policy that may ask or choose steps.",
@@ -101,46 +105,41 @@ def choose(wish: Execution, parts: Parts, kernels: Kernels) -> Execution:
         threads = cores + (cores > 1)  # a spare thread keeps the cores busy between jobs
         if kernels.worth_grouping:
             threads = min(cores, tuning.MAX_THREADS_FOR_GROUPS)
-        threads = wish.parallel_clients or threads
-        return Execution(threads, False, False, [device], wish.rewrite, compiled=wish.compiled)
-    on_device, each = _fit_to_device(wish, parts, kernels, len(devices))
+        threads = 1 if spec.sharding else asked.parallel_clients or threads
+        return asked.replace(
+            parallel_clients=threads, batched=False, state_on_device=False, devices=[device]
+        )
+    on_device, each = bool(asked.state_on_device), tuning.JOBS_ON_A_DEVICE_OF_UNKNOWN_SIZE
+    if (free := machines.free_device_bytes(device)) is not None:
+        free -= memory.of_constants(spec, held_out)
+        sizes = (
+            memory.of_device_job(spec, kernels, len(devices)),
+            memory.of_largest_state(spec, free),
+        )
+        on_device, each = memory.fit(free, *sizes, asked.state_on_device)
+    each = min(each, -(-spec.schedule.num_clients // len(devices)))
     if several_hosts and machines.agree(not on_device):
         on_device = False
-    if wish.parallel_clients:
-        each = -(-wish.parallel_clients // len(devices))
+    if asked.parallel_clients:
+        each = -(-asked.parallel_clients // len(devices))
     elif several_hosts:
         each = -machines.agree(-each)
-    return Execution(each * len(devices), True, on_device, devices, wish.rewrite, compiled=False)
+    chosen = asked.replace(batched=True, compiled=False, devices=devices)
+    return chosen.replace(parallel_clients=each * len(devices), state_on_device=on_device)
 
 
-def is_worth_compiling(parts: Parts, kernels: Kernels) -> bool:
+def is_worth_compiling(engine: Any) -> bool:
     """By shapes alone, or results would not repeat."""
-    schedule, (snapshot, buffer, of_client) = parts.schedule, map(count_bytes, parts.shapes)
-    if schedule.traits.may_set_steps or parts.step.is_sized(parts.shapes.buffer.aggregator):
-        return False
-    if _is_mapped(parts):
+    spec, kernels, schedule = engine.spec, engine.kernels, engine.spec.schedule
+    is_sized = any(link.rule.sizes([schedule.buffer_size]) for link in spec.links.values())
+    if schedule.traits.may_set_steps or is_sized or spec.sharding:
         return False
     if not kernels.is_small or kernels.operations > tuning.MAX_JOB_OPERATIONS_IN_A_SCAN:
         return False
-    slots = min(schedule.num_clients, tuning.ARRIVALS_IN_A_SCAN)
-    fits = slots * (snapshot + of_client) <= tuning.MAX_BYTES_IN_A_SCAN
-    # After a divergence the loop goes on, which a callback would show.
-    traced = parts.server_traces[1:]
+    slots, sizes = min(schedule.num_clients, tuning.ARRIVALS_IN_A_SCAN), memory.footprint(spec)
     return (
-        fits
-        and buffer <= tuning.MAX_BUFFER_BYTES_IN_A_SCAN
-        and not any(own.jaxpr.effects for own in traced)
+        not _is_mapped(spec, engine.held_out)
+        and sizes.state(slots, slots) <= tuning.MAX_BYTES_IN_A_SCAN
+        and sizes.servers <= tuning.MAX_BUFFER_BYTES_IN_A_SCAN
+        and not engine.rules_have_effects  # after a divergence the loop goes on, which they'd show
     )
-
-
-def _fit_to_device(
-    wish: Execution, parts: Parts, kernels: Kernels, num_devices: int
-) -> tuple[bool, int]:
-    data = parts.training.data
-    on_device, each = bool(wish.state_on_device), tuning.JOBS_ON_A_DEVICE_OF_UNKNOWN_SIZE
-    if (free := machines.free_device_bytes(local_device(wish))) is not None:
-        free -= count_bytes((data.train, data.test, data.validation, parts.training.task.frozen))
-        job_bytes = fitting.count_job_bytes(parts, kernels, num_devices)
-        state_bytes = fitting.count_state_bytes(parts, free)
-        on_device, each = fitting.fit_to_memory(free, job_bytes, state_bytes, wish.state_on_device)
-    return on_device, min(each, -(-data.num_clients // num_devices))

@@ -87,7 +87,7 @@ class SharedJit:
 
     def _make(self, args: Any, types: Hashable) -> functools.partial[Any]:
         with at_precision(self._options.precision):
-            trace = jax.make_jaxpr(lambda *own: self._function(*own), return_shape=True)
+            trace = jax.make_jaxpr(lambda *given: self._function(*given), return_shape=True)
             jaxpr, shapes = trace(*args)
         numbers, results = _Numbers(), jax.tree.structure(shapes)
         description = numbers.describe(jaxpr, self._options.lift)
@@ -221,11 +221,11 @@ class _WithNumbers(Scope):
         elif equation.primitive.name == "while":
             results = self._while(params, operands)
         elif equation.primitive.name == "cond":
-            branches = [functools.partial(self.call, own) for own in params["branches"]]
+            branches = [functools.partial(self.call, branch) for branch in params["branches"]]
             results = jax.lax.switch(operands[0], branches, *operands[1:])
         elif equation.primitive.name == "shard_map":
             layout = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-            sharded = jax.shard_map(lambda *own: tuple(self.call(params["jaxpr"], *own)), **layout)
+            sharded = jax.shard_map(lambda *xs: tuple(self.call(params["jaxpr"], *xs)), **layout)
             results = sharded(*operands)
         else:
             results = self.call(params.get("jaxpr") or params["call_jaxpr"], *operands)

@@ -1,10 +1,11 @@
 """A simulation's private rule, and what it has spent."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +14,40 @@ import numpy as np
 from afl_sim.aggregators import Aggregator, Arrival, Population, Update
 from afl_sim.aggregators.transforms import split_transforms, transformed
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, as_arrays, host
+from afl_sim.base.logs import EMPTY, Log
+from afl_sim.base.records import Record, Tree, as_arrays, host
 from afl_sim.privacy import bounds
 from afl_sim.privacy.mechanism import PrivateState, private
 from afl_sim.privacy.settings import Privacy
 from afl_sim.privacy.spending import Spent
 from afl_sim.privacy.sums import find_sum, weight_of
 from afl_sim.timing import Event, Schedule
-from afl_sim.timing.schedule import stretch
+from afl_sim.timing.schedule import events_until
 from afl_sim.timing.workload import Workload
 
 _MAX_ARRIVALS = 5_000_000  # that are played to find the noise for a budget
-_WEIGHTS_AT_ONCE = 4096
+_WEIGHTS_AT_ONCE = 1024
 _MARGIN = 1e-6  # of a noise that is found, as another kernel may round weights otherwise
 _DIGITS = 5  # to which that noise is rounded up
 
 
-class Account(NamedTuple):
-    """The part of a state."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Account(Record):
+    """The part of a state's ledger."""
 
-    noise_multiplier: float
     terms: tuple[object, ...]  # all that has to stay the same for the account to hold
-    spent: Spent
-    clipped_share: float = math.nan  # in the last round
+    spent: Spent  # up to the last round
+    open_round: Log = EMPTY  # each arrival's client and weight, in turn
+
+    def saved(self) -> dict[str, Any]:
+        arrays = {"spent": self.spent.table(), "candidates": self.spent.candidates}
+        return {"rounds": self.spent.rounds, "open_round": self.open_round.to_array(), **arrays}
+
+    def restored(self, saved: dict[str, Any]) -> "Account":
+        spent = self.spent
+        if saved["rounds"]:
+            spent = spent.restored(saved["rounds"], saved["spent"], saved["candidates"])
+        return Account(self.terms, spent, EMPTY.plus(saved.get("open_round", ())))
 
 
 class Accountant:
@@ -53,7 +65,6 @@ class Accountant:
         self,
         privacy: Privacy,
         rule: Aggregator,
-        *,
         model: tuple[Tree, Tree],
         population: Population,
         schedule: Schedule,
@@ -74,8 +85,8 @@ class Accountant:
         if privacy.epsilon is not None and (privacy.noise_multiplier is None or self._has_stop()):
             self._keep_within(privacy.epsilon)
         self.rule = private(self._inner, self._sum, self.privacy)
-        for own in reversed(transforms):
-            self.rule = transformed(self.rule, *own)
+        for layer in reversed(transforms):
+            self.rule = transformed(self.rule, *layer)
 
     @property
     def may_amplify(self) -> bool:
@@ -83,71 +94,80 @@ class Accountant:
 
     @property
     def terms(self) -> tuple[object, ...]:
-        own = self.privacy
-        return own.noise_multiplier, own.noise, own.clip, own.seed is None, self._sampled_weight
+        privacy = self.privacy
+        noise = privacy.noise_multiplier, privacy.noise
+        return *noise, privacy.clip, privacy.seed is None, self._sampled_weight
 
     def open_account(self) -> Account:
-        return Account(
-            self.privacy.noise_multiplier or 0.0, self.terms, Spent.nothing(self.privacy.noise)
-        )
+        return Account(self.terms, Spent.nothing(self.privacy.noise))
 
-    def after_round(self, account: Account, state: PrivateState) -> Account:
-        count, clipped, clients, weights = jax.device_get(state.round)
-        account = self._spending(account, clients[:count], weights[:count])
-        return account._replace(clipped_share=int(clipped) / int(count))
-
-    def accounts(self, account: Account, events: Iterator[Event]) -> Iterator[Account]:
-        """The account after each round of those arrivals, found without training."""
-        for clients, weights in self._rounds(events):
-            yield (account := self._spending(account, clients, weights))
-
-    def _spending(self, account: Account, clients: np.ndarray, weights: np.ndarray) -> Account:
-        spent = account.spent.plus_round(clients, weights)
+    def spending(self, account: Account, events: Sequence[Event]) -> Account:
+        """After those arrivals. It refuses a round that would pass the budget."""
         budget = self.privacy.epsilon
-        if budget and (epsilon := min(self._bounds(spent, account.noise_multiplier))) > budget:
-            raise errors.InputError(
-                f"Round {spent.rounds:,} would bring epsilon to {epsilon:.6g}, past the budget of "
-                f"{budget:g}. Stop earlier, or raise privacy.epsilon."
-            )
-        return account._replace(spent=spent)
+        for later in self._accounts(account, events):
+            if budget and later.spent is not account.spent and self.epsilon(later) > budget:
+                raise errors.InputError(
+                    f"Round {later.spent.rounds:,} would bring epsilon to "
+                    f"{self.epsilon(later):.6g}, past the budget of {budget:g}. Stop earlier, or "
+                    "raise privacy.epsilon."
+                )
+            account = later
+        return account
+
+    def epsilon(self, account: Account) -> float:
+        return min(self._bounds(account.spent, self._noise))
 
     def columns(self, account: Account) -> dict[str, Any]:
-        direct, amplified = self._bounds(account.spent, account.noise_multiplier)
+        direct, amplified = self._bounds(account.spent, self._noise)
         which = {"epsilon_is_amplified": amplified < direct} if self.may_amplify else {}
-        return {"epsilon": min(direct, amplified), **which, "clipped_share": account.clipped_share}
+        return {"epsilon": min(direct, amplified), **which}
 
     def of_clients(self, account: Account) -> np.ndarray:
-        norms, noise = account.spent.of_all(self._population.num_clients), account.noise_multiplier
+        norms, noise = account.spent.of_all(self._population.num_clients), self._noise
         return np.minimum(self._direct(norms, noise), self._amplified(account.spent, noise))
 
-    def forecast(self, rounds: int | None, time: float | None) -> Spent:
-        """What a run to those limits spends, found without training."""
-        spent, events = Spent.nothing(self.privacy.noise), stretch(self._schedule, 0, rounds, time)
-        for clients, weights in self._rounds(events):
-            spent = spent.plus_round(clients, weights)
-        return spent
+    def forecast(self, rounds: int | None, time: float | None) -> Account:
+        """That of a run to those limits, found without training."""
+        account, events = self.open_account(), events_until(self._schedule, 0, rounds, time)
+        for _ in range(_MAX_ARRIVALS // _WEIGHTS_AT_ONCE + 1):
+            if not (some := list(itertools.islice(events, _WEIGHTS_AT_ONCE))):
+                return account
+            *_, account = self._accounts(account, some)
+        raise errors.InputError(
+            f"Epsilon can be planned for {_MAX_ARRIVALS:,} arrivals, and this has more. "
+            "Stop it earlier, or give privacy.noise_multiplier."
+        )
 
-    def _rounds(self, events: Iterator[Event]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each round's clients and their weights."""
-        clients, weights, count = [], [], 0
-        while some := list(itertools.islice(events, _WEIGHTS_AT_ONCE)):
-            if (count := count + len(some)) > _MAX_ARRIVALS:
-                raise errors.InputError(
-                    f"Epsilon can be planned for {_MAX_ARRIVALS:,} arrivals, and this has more. "
-                    "Stop it earlier, or give privacy.noise_multiplier."
-                )
-            for event, weight in zip(some, self._weights(some), strict=True):
-                clients.append(event.client)
-                weights.append(weight)
-                if event.committed:
-                    yield np.array(clients), np.array(weights)
-                    clients, weights = [], []
+    def has_first_weights(self, state: PrivateState) -> bool:
+        """Whether all that a weight reads of the rule's state is as the accounting takes it."""
+        found = jax.tree.leaves(state.inner)
+        places = [int(name) for name in self._sum.weight_reads if name.isdecimal()]
+        if not places or isinstance(found[0], jax.core.Tracer):
+            return True
+        with jax.ensure_compile_time_eval():
+            first = jax.tree.leaves(self._example(np.zeros(5, np.int32), 0.0)[0])
+        return all(np.array_equal(found[place], first[place]) for place in places)
+
+    @property
+    def _noise(self) -> float:
+        return self.privacy.noise_multiplier or 0.0
+
+    def _accounts(self, account: Account, events: Sequence[Event]) -> Iterator[Account]:
+        """After each round, and after the last arrival."""
+        spent, earlier, numbers = account.spent, account.open_round, list[float]()
+        for event, weight in zip(events, self._weights(events), strict=True):
+            numbers += event.client, weight
+            if event.committed:
+                clients, weights = np.append(earlier.to_array(), numbers).reshape(-1, 2).T
+                spent, earlier, numbers = spent.plus_round(clients.astype(int), weights), EMPTY, []
+                yield Account(account.terms, spent)
+        yield Account(account.terms, spent, earlier.plus(numbers))
 
     def _has_stop(self) -> bool:
         return self.privacy.rounds is not None or self.privacy.time is not None
 
     def _keep_within(self, budget: float) -> None:
-        spent = self.forecast(self.privacy.rounds, self.privacy.time)
+        spent = self.forecast(self.privacy.rounds, self.privacy.time).spent
         noise = self.privacy.noise_multiplier
         if noise is None:
             if not spent.worst():
@@ -191,23 +211,30 @@ class Accountant:
             return None
         return self._weights([Event(0.0, 0, 0, 0, 0, False, 0, [], [])])[0] or None
 
-    def _weights(self, events: list[Event]) -> list[float]:
-        ids, times = np.zeros((_WEIGHTS_AT_ONCE, 5), np.int32), np.zeros(_WEIGHTS_AT_ONCE)
-        sizes, steps = self._workload.sizes.item, self._workload.steps.item
-        ids[: len(events)] = [
-            (e.client, e.staleness, sizes(e.client), e.round - 1, e.steps or steps(e.client))
-            for e in events
-        ]
-        times[: len(events)] = [event.time for event in events]
-        with jax.default_device(host()):
-            return np.asarray(self._weigh(ids, times))[: len(events)].tolist()
+    def _weights(self, events: Sequence[Event]) -> list[float]:
+        sizes, steps, found = self._workload.sizes.item, self._workload.steps.item, []
+        for first in range(0, len(events), _WEIGHTS_AT_ONCE):
+            some = events[first : first + _WEIGHTS_AT_ONCE]
+            ids, times = np.zeros((_WEIGHTS_AT_ONCE, 5), np.int32), np.zeros(_WEIGHTS_AT_ONCE)
+            ids[: len(some)] = [
+                (e.client, e.staleness, sizes(e.client), e.round - 1, e.steps or steps(e.client))
+                for e in some
+            ]
+            times[: len(some)] = [event.time for event in some]
+            with jax.default_device(host()), jax.core.eval_context():  # a plan may be traced
+                found += np.asarray(self._weigh(ids, times, len(some)))[: len(some)].tolist()
+        return found
 
     @functools.cached_property
     def _weigh(self) -> Any:
-        def one(row: Any) -> jax.Array:
-            return weight_of(self._inner, self._sum, *self._example(*row))
+        def weigh(ids: jax.Array, times: jax.Array, count: jax.Array) -> jax.Array:
+            def one(place: jax.Array, weights: jax.Array) -> jax.Array:
+                example = self._example(ids[place], times[place])
+                return weights.at[place].set(weight_of(self._inner, self._sum, *example))
 
-        return jax.jit(lambda ids, times: jax.lax.map(one, (ids, times)))
+            return jax.lax.fori_loop(0, count, one, jnp.zeros_like(times))
+
+        return jax.jit(weigh)
 
     def _example(self, ids: Any, time: Any) -> tuple[Tree, Update, Arrival]:
         """An arrival at the rule's first state, of which a weight reads only what never changes."""

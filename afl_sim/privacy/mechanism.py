@@ -11,31 +11,22 @@ import optax
 from afl_sim.aggregators import Aggregator, Arrival, Population, Update
 from afl_sim.base.records import Tree
 from afl_sim.privacy.settings import CORRELATIONS, Privacy
-from afl_sim.privacy.sums import Sum, public_part, replace_leaves, sums, weight_of
-
-
-class Round(NamedTuple):
-    """What the accountant is told. After a commit, it describes that round."""
-
-    arrivals: jax.Array
-    clipped: jax.Array
-    clients: jax.Array  # a row for each place in the buffer
-    weights: jax.Array
+from afl_sim.privacy.sums import Sum, public_part, replace_leaves, sums
 
 
 class PrivateState(NamedTuple):
     inner: Tree
     noise: list[jax.Array]  # for each leaf of the sum, the buffers that correlate its noise
-    round: Round
-    is_open: jax.Array
+    clipped: jax.Array  # how many of the open round's updates were, and of how many
+    last_clipped: jax.Array  # the same for the last round
     secret: jax.Array | None  # the noise's key, unless `privacy.seed` stands for it
 
 
-def with_secret(state: Tree, entropy: Callable[[], bytes]) -> Tree:
-    """For the state of any rule. The key is no constant of any kernel, as those are cached."""
-    if not isinstance(state, PrivateState) or state.secret is None:
+def with_secret(state: PrivateState, entropy: Callable[[], bytes]) -> PrivateState:
+    """The key is no constant of any kernel, as those are cached."""
+    if state.secret is None:
         return state
-    return state._replace(secret=jnp.frombuffer(entropy(), jnp.uint32, len(state.secret)))
+    return state._replace(secret=state.secret + jnp.frombuffer(entropy(), jnp.uint32, 4))
 
 
 def _tied_to(totals: list[jax.Array], key: jax.Array) -> jax.Array:
@@ -57,29 +48,21 @@ def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
     deviation = (privacy.noise_multiplier or 0.0) * privacy.clip
 
     def init(params: Tree, population: Population) -> PrivateState:
-        inner, size = rule.init(params, population), population.buffer_size
+        inner, zeros = rule.init(params, population), jnp.zeros(2, jnp.int32)
         buffers = [
             jnp.zeros((len(decays), *jnp.shape(x)), x.dtype)
             for x in map(jnp.asarray, sums(found, inner))
         ]
-        blank = Round(jnp.int32(0), jnp.int32(0), jnp.zeros(size, jnp.int32), jnp.zeros(size))
         secret = jnp.zeros(4, jnp.uint32) if privacy.seed is None else None
-        return PrivateState(inner, buffers, blank, jnp.bool_(False), secret)
+        return PrivateState(inner, buffers, zeros, zeros, secret)
 
     def add(state: PrivateState, memory: Tree, update: Update, arrival: Arrival) -> Tree:
-        norm, own = optax.tree.norm(update.delta), state.round
+        norm = optax.tree.norm(update.delta)
         delta = optax.tree.scale(privacy.clip / jnp.maximum(norm, privacy.clip), update.delta)
-        count = own.arrivals * state.is_open
-        update, arrival = public_part(update), public_part(arrival)
-        weight = weight_of(rule, found, state.inner, update, arrival)
-        own = Round(
-            count + 1,
-            own.clipped * state.is_open + (norm > privacy.clip),
-            own.clients.at[count].set(arrival.client),
-            own.weights.at[count].set(weight),
-        )
-        inner, _ = rule.add(state.inner, None, update.replace(delta=delta), arrival)
-        return state._replace(inner=inner, round=own, is_open=jnp.bool_(True)), memory
+        update = public_part(update).replace(delta=delta)
+        inner, _ = rule.add(state.inner, None, update, public_part(arrival))
+        clipped = state.clipped + jnp.array([norm > privacy.clip, 1], jnp.int32)
+        return state._replace(inner=inner, clipped=clipped), memory
 
     def commit(state: PrivateState, params: Tree, key: jax.Array) -> tuple[Tree, PrivateState]:
         words = filter(None, [privacy.seed]) if state.secret is None else state.secret
@@ -88,15 +71,16 @@ def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
             hidden = _tied_to(sums(found, state.inner), hidden)
         key, keys = jax.random.split(key, count)[0], jax.random.split(hidden, count)[1:]
         noisy, buffers = [], []
-        for total, past, own_key in zip(sums(found, state.inner), state.noise, keys, strict=True):
+        for total, past, leaf_key in zip(sums(found, state.inner), state.noise, keys, strict=True):
             w, theta = (
                 jnp.asarray(x, total.dtype).reshape(-1, *[1] * total.ndim) for x in (scales, decays)
             )
-            noise = jax.random.normal(own_key, total.shape, total.dtype) - (w * past).sum(axis=0)
+            noise = jax.random.normal(leaf_key, total.shape, total.dtype) - (w * past).sum(axis=0)
             noisy.append(total + deviation * noise)
             buffers.append(theta * past + noise)
         params, inner = rule.commit(replace_leaves(state.inner, found.places, noisy), params, key)
-        return params, state._replace(inner=inner, noise=buffers, is_open=jnp.bool_(False))
+        cleared = jnp.zeros_like(state.clipped)
+        return params, PrivateState(inner, buffers, cleared, state.clipped, state.secret)
 
     share = rule.share
     return Aggregator(init, add, commit, share=share and (lambda state: share(state.inner)))

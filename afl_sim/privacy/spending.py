@@ -20,7 +20,7 @@ class Spent(NamedTuple):
     noise: str
     rounds: int
     records: Map[int, tuple[float, ...]]
-    contenders: np.ndarray  # the records of all who may yet be the worst
+    candidates: np.ndarray  # the records of all who may yet be the worst
 
     @classmethod
     def nothing(cls, noise: str) -> "Spent":
@@ -30,18 +30,20 @@ class Spent(NamedTuple):
         decays, scales = CORRELATIONS[self.noise]
         distinct, places = np.unique(clients, return_inverse=True)
         totals, blank = np.bincount(places, np.abs(weights)), (0.0,) * (2 + len(decays))
-        own = self._now(np.array([self.records.get(c) or (c, *blank) for c in distinct.tolist()]))
-        own[:, _SQUARE] += (totals + (own[:, _STATE] * scales).sum(axis=1)) ** 2
-        own[:, _STATE] = own[:, _STATE] * decays + totals[:, None]
-        own[:, _ROUNDS] += 1
-        records = self.records.update(zip(distinct.tolist(), map(tuple, own.tolist()), strict=True))
-        others = self.contenders[~np.isin(self.contenders[:, _CLIENT], distinct)]
-        later = Spent(self.noise, self.rounds + 1, records, np.concatenate([others, own]))
-        return later._replace(contenders=later.contenders[later._may_lead()])
+        rows = self._now(np.array([self.records.get(c) or (c, *blank) for c in distinct.tolist()]))
+        rows[:, _SQUARE] += (totals + (rows[:, _STATE] * scales).sum(axis=1)) ** 2
+        rows[:, _STATE] = rows[:, _STATE] * decays + totals[:, None]
+        rows[:, _ROUNDS] += 1
+        records = self.records.update(
+            zip(distinct.tolist(), map(tuple, rows.tolist()), strict=True)
+        )
+        others = self.candidates[~np.isin(self.candidates[:, _CLIENT], distinct)]
+        later = Spent(self.noise, self.rounds + 1, records, np.concatenate([others, rows]))
+        return later._replace(candidates=later.candidates[later._may_lead()])
 
     def worst(self) -> float:
         """The largest |C u|."""
-        return float(np.sqrt(self._now(self.contenders)[:, _SQUARE].max(initial=0)))
+        return float(np.sqrt(self._now(self.candidates)[:, _SQUARE].max(initial=0)))
 
     def of_all(self, num_clients: int) -> np.ndarray:
         records, norms = self._now(self.table()), np.zeros(num_clients)
@@ -49,11 +51,11 @@ class Spent(NamedTuple):
         return norms
 
     def table(self) -> np.ndarray:
-        return np.array(sorted(self.records.values())).reshape(-1, self.contenders.shape[1])
+        return np.array(sorted(self.records.values())).reshape(-1, self.candidates.shape[1])
 
-    def restored(self, rounds: int, table: np.ndarray, contenders: np.ndarray) -> "Spent":
+    def restored(self, rounds: int, table: np.ndarray, candidates: np.ndarray) -> "Spent":
         records = Map({int(row[_CLIENT]): tuple(row) for row in table.tolist()})
-        return Spent(self.noise, rounds, records, contenders)
+        return Spent(self.noise, rounds, records, candidates)
 
     def _now(self, records: np.ndarray) -> np.ndarray:
         """A copy that has been through the rounds without an arrival."""
@@ -73,8 +75,8 @@ class Spent(NamedTuple):
         return (parts[:, :, None] * parts[:, None, :]).reshape(len(parts), parts.shape[1] ** 2)
 
     def _may_lead(self) -> np.ndarray:
-        """Which contenders may pass the worst before they arrive again. Its arrivals only add."""
-        records, (decays, _) = self._now(self.contenders), CORRELATIONS[self.noise]
+        """Which candidates may pass the worst before they arrive again. Its arrivals only add."""
+        records, (decays, _) = self._now(self.candidates), CORRELATIONS[self.noise]
         squares, terms = records[:, _SQUARE], self._terms(records)
         ratios = np.outer(decays, decays).ravel()
         leader = squares.argmax()

@@ -61,7 +61,7 @@ class Clocks:
         DROPOUT.check(dropout=self.dropout)
         if not (self.means() > 0).all():
             raise errors.ArgumentError("mean_latencies", "must all be above 0.")
-        _transfer_times(self, 1, 1)
+        rates(self, "upload"), rates(self, "download")
 
     def means(self) -> np.ndarray:
         """Each client's mean latency, for a whole job."""
@@ -123,17 +123,15 @@ def always_busy(clocks: Clocks, workload: Workload | None) -> Iterator[tuple[flo
 
 def job_means(clocks: Clocks, workload: Workload | None) -> np.ndarray:
     """The mean of what `job_ends` draws. Transfers count once their size is known."""
-    if not (workload and has_transfers(clocks)):
-        return clocks.means()
-    return clocks.means() + _transfer_times(clocks, workload.bytes_up, workload.bytes_down)
+    transfers = workload and workload.transfer_times
+    return clocks.means() + (0 if transfers is None else transfers)
 
 
 def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
     latency, mean, rng = clocks.latency, clocks.means().item, Stream.LATENCY.rng(clocks.seed)
     transfer, steps = None, None if clocks.steps is None else np.asarray(clocks.steps).item
     if has_transfers(clocks):
-        workload = known(workload, "The time of a transfer")
-        transfer = _transfer_times(clocks, workload.bytes_up, workload.bytes_down).item
+        transfer = np.asarray(known(workload, "The time of a transfer").transfer_times).item
 
     def job_end(time: float, client: int, share_of_steps: float = 1.0) -> float:
         expected = mean(client) * share_of_steps
@@ -149,12 +147,11 @@ def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
     return job_end
 
 
-def _transfer_times(clocks: Clocks, bytes_up: int, bytes_down: int) -> np.ndarray:
-    times = np.zeros(clocks.num_clients)
-    for name, size in (("upload", bytes_up), ("download", bytes_down)):
-        if (given := getattr(clocks, name)) is not None:
-            given = given if np.ndim(given) else np.full(len(times), given)
-            if not ((rates := per_client(name, given, len(times))) > 0).all():
-                raise errors.ArgumentError(name, "must be above 0 for every client.")
-            times += size / rates
-    return times
+def rates(clocks: Clocks, name: str) -> np.ndarray:
+    """Each client's `upload` or `download`, which is infinite if it is not given."""
+    if (given := getattr(clocks, name)) is None:
+        return np.full(clocks.num_clients, np.inf)
+    given = given if np.ndim(given) else np.full(clocks.num_clients, given)
+    if not ((found := per_client(name, given, clocks.num_clients)) > 0).all():
+        raise errors.ArgumentError(name, "must be above 0 for every client.")
+    return found

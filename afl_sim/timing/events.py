@@ -1,7 +1,7 @@
 """From what happens at a server to the events that a simulation steps through."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ START, ARRIVE, DISCARD, COMMIT, LOSE, ASK, GO_ON = range(7)
 # client's last one, which ended no earlier than the last arrival. Its detail is (version, steps).
 Action = tuple[int, float, int, Any]
 Assignment = tuple[int, int]  # client, version
+OF_CLIENTS = "clients"  # the name of the link over which they send
 _OPENING: tuple[Any, ...] = (0.0, IDLE, 0, 0, 0)
 _NO_COMMIT: tuple[Any, ...] = (None, 0)
 
@@ -65,8 +66,15 @@ class Event(NamedTuple):
         commit_time: of the global update, if any. A deadline can make it later than `time`.
         jobs_started: how many jobs had been started by that update.
         question: what the policy asks next. The event says what follows only up to there.
+        round: the number of its round, counted from 1.
+        live_versions: how many versions are held after it.
+        dropped: the versions that nobody holds any more.
+        link: the kind of message. In a star there are only those of "clients".
+        receiver: its index in that link's group of receivers.
+        source: the version that the job starts from. With several receivers, each counts its own
+            commits in `start_version`, while versions are numbered over all of them.
+        made: the version that the receiver makes after this arrival, or None.
         lookup: for afl_sim's own use. Only the opening has one, which precedes the first arrival.
-        is_attack: whether its client is an attacker.
     """
 
     time: float
@@ -83,42 +91,47 @@ class Event(NamedTuple):
     commit_time: float | None = None
     jobs_started: int = 0
     question: Question | None = None
+    round: int = 1
+    live_versions: int = 1
+    dropped: tuple[int, ...] = ()
+    link: str = OF_CLIENTS
+    receiver: int = 0
+    source: int = 0
+    made: int | None = None
     lookup: np.ndarray | None = None
-    is_attack: bool = False
-
-    @property
-    def round(self) -> int:
-        """The number of its round, counted from 1."""
-        return self.start_version + self.staleness + 1
 
     def passes(self, time: float | None) -> bool:
         """Whether its arrival or its round lies after that `time`, which may be None."""
         return time is not None and (self.commit_time or self.time) > time
 
 
-class Totals(NamedTuple):
-    """Over all arrivals so far."""
+class Holders:
+    """How many receivers and jobs hold each live version."""
 
-    staleness_sum: int = 0
-    staleness_max: int = 0
-    discarded: int = 0
-    lost: int = 0
-    jobs_started: int = 0  # by the last commit
-    attacks: int = 0
+    def __init__(self, of_version_0: int) -> None:
+        self.counts, self._released = {0: of_version_0}, list[int]()
 
-    def plus(self, events: Iterable[Event]) -> "Totals":
-        total, most, discarded, lost, started, attacks = self
-        for event in events:
-            total, most = total + event.staleness, max(most, event.staleness)
-            discarded, lost = discarded + event.discarded, lost + event.lost
-            attacks += event.is_attack
-        return Totals(total, most, discarded, lost, started, attacks)
+    def hold(self, version: int) -> None:
+        self.counts[version] = self.counts.get(version, 0) + 1
+
+    def release(self, version: int) -> None:
+        self.counts[version] -= 1
+        if not self.counts[version]:
+            self._released.append(version)
+
+    def purge(self) -> tuple[int, ...]:
+        """Those that have been let go of since the last call, and not been taken up again."""
+        if not self._released:
+            return ()
+        dropped = tuple(v for v in dict.fromkeys(self._released) if not self.counts[v])
+        for version in dropped:
+            del self.counts[version]
+        self._released.clear()
+        return dropped
 
 
-def fold(
-    actions: Iterable[Action], num_clients: int, attackers: Container[int] = ()
-) -> Iterator[Event]:
-    """Groups actions by arrival. An event is complete when the next arrival is seen.
+def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
+    """Groups a star's actions by arrival. An event is complete when the next arrival is seen.
 
     The first is the opening, which has no arrival. At each question, the event so far comes too.
     """
@@ -127,18 +140,27 @@ def fold(
     # The fields of the arrival so far. A record for each action would take most of the time.
     arrival, before, after = _OPENING, list[Assignment](), list[Assignment]()
     counts: tuple[Any, ...] = (0, 0, None)
-    commit, changes = _NO_COMMIT, list[Assignment]()
+    commit, changes, holders, dropped = (
+        _NO_COMMIT,
+        list[Assignment](),
+        Holders(1),
+        tuple[int, ...](),
+    )
 
     def event(question: Question | None) -> Event:
+        nonlocal dropped
         lookup = np.array(held, np.int32) if arrival is _OPENING and not question else None
         lists = (list(before), list(after)) if question else (before, after)
-        first = *arrival, commit is not _NO_COMMIT, counts[0], *lists
-        last = *counts[1:], *commit, question, lookup, arrival[1] in attackers
-        return tuple.__new__(Event, first + last)
+        committed, dropped = commit is not _NO_COMMIT, dropped + holders.purge()
+        first = *arrival, committed, counts[0], *lists, counts[1], counts[2], *commit, question
+        route = OF_CLIENTS, 0, arrival[3], version if committed else None, lookup
+        last = version + 1 - committed, len(holders.counts), dropped
+        return tuple.__new__(Event, first + last + route)
 
     for kind, time, client, detail in actions:
         if kind == START:
             held[client], started = version, started + 1
+            holders.hold(version)
             if detail:
                 steps[client] = detail
             if changes and changes[-1] == (client, IDLE):
@@ -146,24 +168,28 @@ def fold(
             if arrival is not _OPENING:
                 changes.append((client, version))
         elif kind == COMMIT:
+            holders.release(version)
             commit, version, changes = (time, started), version + 1, after
+            holders.hold(version)
         elif kind == ASK:
             yield event(detail)
         elif kind == GO_ON:
             (held[client], steps[client]), started = detail, started + 1
-            # The client never let go of that version, so it must not be purged.
+            holders.hold(held[client])
+            # The client never let go of that version.
             release = after if (client, IDLE) in after else before
             del release[-1 - release[::-1].index((client, IDLE))]
             changes.append((client, held[client]))
         else:
-            own_steps = steps.pop(client, None)
+            chosen_steps = steps.pop(client, None)
             if kind == ARRIVE:
                 yield event(None)
                 arrival = time, client, jobs[client], held[client], version - held[client]
-                counts, commit = (discarded, lost, own_steps), _NO_COMMIT
+                counts, commit, dropped = (discarded, lost, chosen_steps), _NO_COMMIT, ()
                 before, after = [], []
                 changes = before
             discarded, lost = (0, 0) if kind == ARRIVE else (discarded + 1, lost + (kind == LOSE))
+            holders.release(held[client])
             jobs[client] += 1
             held[client] = IDLE
             changes.append((client, IDLE))

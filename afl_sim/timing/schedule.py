@@ -14,15 +14,15 @@ from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
 from afl_sim.timing.clocks import Clocks, job_means
 from afl_sim.timing.cursors import Cursors
-from afl_sim.timing.events import ASK, IDLE, Action, Event, UnansweredError, fold
+from afl_sim.timing.events import ASK, OF_CLIENTS, Action, Event, UnansweredError, fold
 from afl_sim.timing.workload import Workload
 
-Play = Callable[[Workload | None], Iterator[Action]]
+Play = Callable[[Workload | None], Any]  # gives the actions
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Statistics:
-    """A stretch of a schedule.
+    """The first arrivals of a schedule's clients.
 
     Attributes:
         time: of each arrival.
@@ -55,7 +55,7 @@ class Traits(NamedTuple):
     is_uniform_sample: bool = False  # each round is a fresh draw of B from all N
     is_sync: bool = False  # all of a round's jobs start from its version
     settings: tuple[tuple[str, Any], ...] = ()  # its mode or policy, as a config would say it
-    attackers: frozenset[int] = frozenset()
+    is_star: bool = True
 
 
 class Schedule:
@@ -81,20 +81,18 @@ class Schedule:
         traits: Traits = Traits(),  # noqa: B008
         clocks: Clocks | None = None,
         workload: Workload | None = None,
+        fold: Callable[[Any, int], Iterator[Event]] = fold,
     ) -> None:
         self.num_clients, self.buffer_size = num_clients, buffer_size
         self.names, self.ending, self.traits = names, ending, traits
         self._play, self._clocks, self._workload, self._answers = play, clocks, workload, EMPTY
-        self._cursors = Cursors(
-            lambda: fold(play(workload), num_clients, traits.attackers), num_clients
-        )
+        self._fold = fold
+        self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
         self._opening: Event | None = None  # kept if it depends on no answer
         self._last_used: Schedule | None = None
 
     def __iter__(self) -> Iterator[Event]:
-        return itertools.islice(
-            fold(actions(self), self.num_clients, self.traits.attackers), 1, None
-        )
+        return itertools.islice(self._fold(actions(self), self.num_clients), 1, None)
 
     def given(self, answers: Log) -> "Schedule":
         """The schedule of a policy that asks for losses, as far as these `answers` decide it."""
@@ -117,27 +115,15 @@ class Schedule:
     def statistics(self, rounds: int, *, time: float | None = None) -> Statistics:
         """Describes the first `rounds` rounds, or fewer if `time` passes first. Trains nothing."""
         errors.ROUNDS.check(rounds=rounds)
-        events = fold(actions(self), self.num_clients)
-        lookup = np.asarray(next(events).lookup).tolist()
-        # The server holds its own version, and IDLE never leaves.
-        holders = {0: lookup.count(0) + 1, IDLE: lookup.count(IDLE) + 1}
         times, commits, counts = array.array("d"), array.array("d"), array.array("i")
-        discarded, server = 0, len(lookup)
-        lookup.append(0)
+        events, discarded = iter(self), 0
         while len(commits) < rounds and (event := next(events, None)) and not event.passes(time):
-            changes = event.before
             if event.commit_time is not None:
                 commits.append(event.commit_time)
-                changes = [*changes, (server, lookup[server] + 1), *event.after]
-            for holder, new in changes:
-                old, lookup[holder] = lookup[holder], new
-                holders[new] = holders.get(new, 0) + 1
-                holders[old] -= 1
-                if not holders[old]:
-                    del holders[old]
-            discarded += event.discarded
-            times.append(event.time)
-            counts.extend((event.client, event.staleness, len(holders) - 1))
+            if event.link == OF_CLIENTS:
+                discarded += event.discarded
+                times.append(event.time)
+                counts.extend((event.client, event.staleness, event.live_versions))
         clients, staleness, live = np.asarray(counts).reshape(-1, 3).T
         share = np.bincount(clients, minlength=self.num_clients) / max(len(clients), 1)
         peak = int(live.max(initial=1))
@@ -158,13 +144,15 @@ def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
     return last
 
 
-def replayed(
-    schedule: Schedule, edit: Callable[[Iterator[Action]], Iterator[Action]], **traits: Any
-) -> Schedule:
-    """With its actions edited, and other traits."""
+def replayed(schedule: Schedule, edit: Callable[[Iterator[Action]], Iterator[Action]]) -> Schedule:
+    """With its actions edited."""
     facts = schedule.num_clients, schedule.buffer_size, schedule.names, schedule.ending
-    own = schedule.traits._replace(**traits)
-    return Schedule(lambda work: edit(schedule._play(work)), *facts, own, schedule._clocks)
+    traits, clocks = schedule.traits, schedule._clocks
+    return Schedule(lambda work: edit(schedule._play(work)), *facts, traits, clocks)
+
+
+def clocks_of(schedule: Schedule) -> Clocks | None:
+    return schedule._clocks
 
 
 def mean_latencies(schedule: Schedule) -> np.ndarray | None:
@@ -195,12 +183,15 @@ def event_before(schedule: Schedule, arrivals: int) -> Event:
     return event
 
 
-def stretch(
+def events_until(
     schedule: Schedule, first: int, rounds: int | None, time: float | None
 ) -> Iterator[Event]:
     """The arrivals from index `first` on, until that many more rounds, `time` or a question."""
     rounds_left = math.inf if rounds is None else rounds
-    for event in events_from(schedule, first, rounds_left * schedule.buffer_size):
+    most = rounds_left * schedule.buffer_size
+    for event in events_from(
+        schedule, first, math.inf if most and not schedule.traits.is_star else most
+    ):
         if event.passes(time):
             return
         yield event

@@ -330,11 +330,8 @@ class Server:
 
     def _ask(self, name: str, result: Callable[[], Any]) -> Request:
         self._count_call()
-        if name != "wait" and self._workload and self._workload.losses_are_private:
-            raise PolicyError(
-                f"With privacy, schedule.policy would make epsilon false: it calls server.{name}, "
-                "so who trains would depend on the clients' data."
-            )
+        if name != "wait" and self._workload and self._workload.no_questions:
+            raise PolicyError(self._workload.no_questions.format(name))
         self._request = Request(name, result)
         return self._request
 

@@ -26,6 +26,8 @@ class Span(NamedTuple):
 def spans(schedule: Schedule, rounds: int) -> Iterator[Span]:
     """Those of the first rounds in the order of their outcomes, and last the jobs still running."""
     errors.ROUNDS.check(rounds=rounds)
+    if not schedule.traits.is_star:
+        raise errors.ArgumentError("schedule", "must be a star's, to be shown job by job.")
     held: dict[int, tuple[int, float, int | None]] = {}
     version, now, last = 0, 0.0, 0
     try:

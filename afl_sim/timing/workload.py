@@ -11,9 +11,8 @@ class Workload(NamedTuple):
     sizes: np.ndarray  # each client's number of examples
     steps: np.ndarray  # in each client's job, unless a policy chooses
     batch_size: int
-    bytes_up: int
-    bytes_down: int
-    losses_are_private: bool = False
+    transfer_times: np.ndarray | None = None  # that each client's job takes beside its training
+    no_questions: str = ""  # why a policy may not ask for losses, with {} for the name of its call
 
 
 def known(workload: Workload | None, need: str) -> Workload:

@@ -15,7 +15,7 @@ from ours import advance, config_for
 
 import afl_sim as afl
 from afl_sim.drivers import tuning
-from afl_sim.drivers.host import kernels, workers
+from afl_sim.drivers.host import kernels, threads
 
 Work = Callable[[], object]
 
@@ -58,7 +58,7 @@ def paths(folder: str, repeats: int) -> dict[str, float]:
     def tuned(**values: float) -> contextlib.AbstractContextManager:
         return mock.patch.multiple(tuning, **values)
 
-    class WithoutLag(workers.Workers):
+    class WithoutLag(threads.Threads):
         def __init__(self, *args: object) -> None:
             super().__init__(*args)
             self.read_lag = 0
@@ -80,7 +80,7 @@ def paths(folder: str, repeats: int) -> dict[str, float]:
         "reading values late (`logreg`)": (
             logreg,
             200,
-            mock.patch("afl_sim.drivers.engine.Workers", WithoutLag),
+            mock.patch("afl_sim.drivers.engine.Threads", WithoutLag),
         ),
         "adding in place (`mlp`, `buffered`, B = 100)": (large, 2, tuned(MAX_MODELS_COPIED=10**6)),
         "a batch in one call (`logreg`, batched)": (

@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 
 import afl_sim as afl
 from afl_sim.aggregators import reducers
+from afl_sim.timing.schedule import mean_latencies
 
 pytestmark = pytest.mark.slow
 
@@ -253,8 +254,8 @@ def test_label_flip_and_speed_reach_only_the_attackers_and_metrics_leave_them_ou
     sim, is_bad = afl.build(config), np.isin(np.arange(6), [1, 4])
     y = clean.data.train["y"]
     flipped = np.where(is_bad[clean.data.clients], 2 - y, y)
-    assert sim.parts.training.data.train["y"].tolist() == flipped.tolist()
-    means = [own.parts.step.population.mean_latencies for own in (clean, sim)]
+    assert sim.spec.links["clients"].worker.sampler.examples["y"].tolist() == flipped.tolist()
+    means = [mean_latencies(own.schedule) for own in (clean, sim)]
     assert_close(means[0] / means[1], np.where(is_bad, 4, 1))
     state, rows = sim.run(sim.init(), 3)
     honest = clean.evaluate_clients(clean.init(state.params))["loss"][~is_bad]

@@ -25,7 +25,7 @@ from helpers import (
 import afl_sim as afl
 from afl_sim.aggregators import transforms
 from afl_sim.algorithms import compression
-from afl_sim.drivers.memory import peak_bytes
+from afl_sim.simulation.inspection import peak_memory
 
 pytestmark = pytest.mark.slow
 
@@ -301,7 +301,7 @@ def test_only_clients_that_arrived_take_memory(tmp_path):
     state = steps(sim, sim.init(), 3)
     assert len({id(state.client_state(i)) for i in range(100)}) <= 4
     model = sum(leaf.nbytes for leaf in jax.tree.leaves(state.params))
-    assert peak_bytes(sim.engine, 1, 100) - peak_bytes(sim.engine, 1, 0) > 100 * model
+    assert peak_memory(sim, 1, 100) - peak_memory(sim, 1, 0) > 100 * model
     other = afl.build(
         small_config(tmp_path, num_clients=100, algorithm__name="fedavg", model__name="mlp")
     )

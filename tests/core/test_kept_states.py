@@ -65,7 +65,7 @@ def test_a_large_buffer_is_written_in_place_and_kept_states_stay_valid(tmp_path,
         np.testing.assert_array_equal(rows["head"]["bias"], expected)
     for branch in (kept[3], kept[4], pickle.loads(pickle.dumps(kept[5]))):
         assert_same_bits(steps(sim, branch, 12 - branch.arrivals).params, end.params)
-    assert sim.engine.adder.capacity == 12
+    assert sim._engine.receivers["clients"].capacity == 12
     assert_same_bits(sim.run(kept[3], 1)[0].params, end.params)
     assert kept[3].aggregator.filled == 3
     assert not [warning for warning in recwarn if "donat" in str(warning.message)]

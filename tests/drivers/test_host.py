@@ -27,8 +27,8 @@ from helpers import (
 )
 
 import afl_sim as afl
-from afl_sim.core import traces
-from afl_sim.drivers import cost, fitting, machines, tuning
+from afl_sim.base.records import rows_like
+from afl_sim.drivers import cost, machines, memory, tuning
 from afl_sim.drivers.host import batched
 from afl_sim.rewrites import interpreter
 
@@ -52,12 +52,12 @@ def test_one_client_at_a_time_leaves_everything_else_on_the_host(tmp_path, optim
     host, accelerator = jax.devices()
     config, before = small_config(tmp_path, algorithm__name="scaffold"), bytes_on(accelerator)
     sim, trained_on = rebuilt(config, parallel_clients=1, devices=[accelerator]), set()
-    kernels = sim.engine.kernels
+    kernels = sim._engine.kernels
     train = kernels.train
 
     def watched(*args, **options):
         result = train(*args, **options)
-        trained_on.update(result.loss.devices())
+        trained_on.update(result.message["loss"].devices())
         return result
 
     kernels.train = watched
@@ -138,7 +138,10 @@ def test_a_state_on_the_device_is_added_to_in_groups(name, module, tmp_path):
     expected = steps(sim, sim.init(), 20)
     on_device = {"batched": True, "state_on_device": True, "devices": jax.devices()[1:]}
     grouping = rebuilt(config, parallel_clients=2, **on_device)
-    assert (sim.engine.adder.is_grouped, grouping.engine.adder.is_grouped) == (False, True)
+    assert (
+        sim._engine.receivers["clients"].is_grouped,
+        grouping._engine.receivers["clients"].is_grouped,
+    ) == (False, True)
     found, _ = grouping.run(steps(grouping, grouping.init(), 2), 4)
     assert_close(*((s.params, s.stats, dict(s.memories)) for s in (found, expected)))
     assert jax.tree.leaves(found.aggregator)[0].devices() == {jax.devices()[1]}
@@ -156,7 +159,7 @@ def test_batches_are_not_overwritten_while_their_jobs_wait():
         afl.timing.synchronous(afl.timing.Clocks(100), 60),
         afl.algorithms.plain(afl.Client(steps=3, batch_size=2048)),  # JAX runs tiny calls at once
     )
-    assert sim.engine.worker.groups
+    assert sim._engine.trainers["clients"].groups
     assert_same_bits(sim.run(sim.init(), 2)[0].params, steps(sim, sim.init(), 120).params)
 
 
@@ -199,27 +202,31 @@ def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued, 
         afl.timing.asynchronous(afl.timing.Clocks(4), 2),
         afl.algorithms.plain(afl.Client()),
     )
-    assert sim.engine.worker.groups == sim.engine.adder.is_grouped == queued
-    assert sim.engine.adder.may_lag == late
+    assert (
+        sim._engine.trainers["clients"].groups
+        == sim._engine.receivers["clients"].is_grouped
+        == queued
+    )
+    assert sim._engine.receivers["clients"].may_lag == late
 
 
 def test_width_and_placement_follow_free_memory():
-    assert fitting.fit_to_memory(1000, 10, 300, None) == (True, 32)
-    assert fitting.fit_to_memory(1000, 10, 900, None) == (False, 64)
-    assert fitting.fit_to_memory(1000, 10, 900, True) == (True, 4)
+    assert memory.fit(1000, 10, 300, None) == (True, 32)
+    assert memory.fit(1000, 10, 900, None) == (False, 64)
+    assert memory.fit(1000, 10, 900, True) == (True, 4)
     with pytest.raises(afl.InputError, match="parallel_clients=1"):
-        fitting.fit_to_memory(1000, 2000, 0, None)
+        memory.fit(1000, 2000, 0, None)
 
 
 def test_a_device_that_reports_its_memory_gets_a_width_that_fits(tmp_path, monkeypatch):
     config = small_config(tmp_path, num_clients=100, model__name="mlp", execution__batched=True)
     monkeypatch.setattr(machines, "free_device_bytes", lambda device: 30_000_000)
     config.schedule.buffer_size, config.schedule.rate_sigma = 10, 0
-    choice = afl.build(config).engine.choice
+    choice = afl.build(config)._engine.choice
     assert choice.state_on_device  # about 29 versions of 170 kB are live
     assert 2 <= choice.parallel_clients <= 32
     config.schedule.buffer_size = 1  # and now about 100
-    assert not afl.build(config).engine.choice.state_on_device
+    assert not afl.build(config)._engine.choice.state_on_device
 
 
 @pytest.mark.parametrize(
@@ -230,8 +237,8 @@ def test_the_estimate_covers_batches_and_activations(name, steps, batch_size, tm
     config = small_config(tmp_path, model__name=name, client__steps=steps, execution__batched=True)
     config.client.batch_size = batch_size
     sim = afl.build(config)
-    kernels, job = sim.engine.kernels, traces.example_job(sim.parts.step, sim.parts.shapes)
-    batch = sim.parts.training.batch_shapes(batch_size)
+    kernels = sim._engine.kernels
+    job, batch = kernels.example, rows_like(sim.data.train, batch_size)
 
     def stacked(tree, *axes):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype), tree)
@@ -240,7 +247,7 @@ def test_the_estimate_covers_batches_and_activations(name, steps, batch_size, tm
     assert not interpreter.uses(traced.jaxpr, ["conv_general_dilated"])  # which would be grouped
     real = traced.lower().compile().memory_analysis()
     needed = real.temp_size_in_bytes + real.argument_size_in_bytes + real.output_size_in_bytes
-    assert needed <= 4 * fitting.count_job_bytes(sim.parts, kernels, 1) / 0.75 <= 5 * needed
+    assert needed <= 4 * memory.of_device_job(sim.spec, kernels, 1) / 0.75 <= 5 * needed
 
 
 def test_a_run_that_cannot_fit_says_so_first(tmp_path):

@@ -13,8 +13,8 @@ from helpers import assert_close, assert_same_run, small_config
 import afl_sim as afl
 from afl_sim.base.tracing import all_equations
 from afl_sim.drivers import options
-from afl_sim.drivers.host import pipeline
-from afl_sim.drivers.scan import stretches
+from afl_sim.drivers.host import stepping
+from afl_sim.drivers.scan import segments
 from afl_sim.drivers.sharing import Options, SharedJit
 from afl_sim.experiment.running import runner
 
@@ -84,7 +84,7 @@ def test_further_cells_read_compile_and_keep_nothing(
         return original(*args, **kwargs)
 
     def init(self, params=None):
-        simulations.append(weakref.ref(self.engine))
+        simulations.append(weakref.ref(self._engine))
         return initial(self, params)
 
     seen, reads, simulations = [], [], []
@@ -119,7 +119,7 @@ def rates(tmp_path, **settings):
 @pytest.mark.parametrize("policy", [None, "ringmaster"])
 def test_cells_share_one_plan_and_equal_their_lone_runs(policy, tmp_path):
     configs = rates(tmp_path, schedule__policy=policy)
-    with mock.patch.object(stretches, "follow", wraps=stretches.follow) as follow:
+    with mock.patch.object(segments, "follow", wraps=segments.follow) as follow:
         table = afl.run_sweep(configs, tmp_path / "sweep")
     assert follow.call_count == 1
     afl.run_experiment(configs[3], tmp_path / "alone")
@@ -133,7 +133,7 @@ def test_batched_cells_of_a_small_model_train_side_by_side(tmp_path):
     for config in configs:
         config.execution.state_on_device = True
     with mock.patch("jax.devices", lambda: jax.local_devices()[:1]):
-        with mock.patch.object(pipeline, "Lookahead", wraps=pipeline.Lookahead) as alone:
+        with mock.patch.object(stepping, "Lookahead", wraps=stepping.Lookahead) as alone:
             table = afl.run_sweep(configs, tmp_path / "sweep")
         assert alone.call_count == 1  # the one that diverges
         assert table["status"].tolist() == ["finished", "finished", "diverged", "finished"]

@@ -301,7 +301,7 @@ def test_a_run_differs_by_rounding_only_and_may_resume_without_it(tmp_path, monk
 
     np.savez(tmp_path / "blobs.npz", **blobs(shape=(4, 4, 3)))
     config = small_config(tmp_path, model__module=module, stop__rounds=2)
-    assert afl.build(config).engine.kernels.compiled_whole  # as it has no convolution left
+    assert afl.build(config)._engine.kernels.compiled_whole  # as it has no convolution left
     afl.run_experiment(config, tmp_path / "run")
     config.execution.rewrite, config.stop.rounds = False, 3
     monkeypatch.setattr(limits, "BANDED_TILE", None)  # which would now fail if it were used

@@ -22,6 +22,7 @@ from rules import CLIENT, RULES, buffer_size
 
 import afl_sim as afl
 from afl_sim.aggregators import transforms
+from afl_sim.simulation.inspection import execution
 
 PROBLEM = Quadratics.random(8)
 PRIVATE = {"privacy__clip": 0.1, "privacy__noise_multiplier": 0.5, "data__standardize": False}
@@ -51,7 +52,7 @@ def test_bits_do_not_depend_on_cuts_or_evaluations(clients, tmp_path, optimized,
     rarely = afl.build(config)
     config.eval_every = 3
     often = afl.build(config)
-    assert str(often.engine) == "one compiled loop on cpu"
+    assert execution(often) == "one compiled loop on cpu"
     end, rows = rarely.run(rarely.init(), 30)
     cut, _ = often.run(often.init(), time=often.schedule.event(66).time)
     again, more = often.run(cut, 30 - cut.version)
@@ -253,7 +254,7 @@ def test_a_scan_refuses_what_does_not_fit_its_plan(tmp_path, monkeypatch):
     ):
         with pytest.raises(afl.InputError, match=message):
             call()
-    monkeypatch.setattr("afl_sim.drivers.scan.scan.host_memory_limit", lambda: 100)
+    monkeypatch.setattr("afl_sim.simulation.scanning.host_memory_limit", lambda: 100)
     with pytest.raises(afl.InputError, match="densely"):
         sim.scan(plan)
 

@@ -16,7 +16,7 @@ from flax import linen, nnx
 from helpers import assert_close, assert_same_bits, generated, steps
 
 import afl_sim as afl
-from afl_sim.core import traces
+from afl_sim.drivers import traces
 
 pytestmark = pytest.mark.slow
 
@@ -309,7 +309,7 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
                 )
             algorithm = getattr(afl.algorithms, name)(afl.Client(steps=2, batch_size=2))
             sim = afl.Simulation(afl.flax_task(model), data, schedule, algorithm)
-            _, add, commit = traces.of_server(sim.parts.step, sim.parts.shapes)
+            _, add, commit = traces.of_rules(sim.spec)
             kinds = {leaf.dtype.name for leaf in jax.tree.leaves((add.out_info, commit.out_info))}
             assert "bfloat16" not in kinds and commit.out_info[1].params["bias"].dtype.itemsize >= 4
             if name in ("fedadam", "scaffold", "median"):

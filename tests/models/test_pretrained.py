@@ -24,6 +24,7 @@ from helpers import (
 import afl_sim as afl
 from afl_sim.base.records import names_of
 from afl_sim.models import hub
+from afl_sim.simulation import inspection
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +105,11 @@ def test_an_evaluation_is_cut_to_fit():
         schedule, algorithm = afl.timing.asynchronous(clocks, 1), afl.algorithms.plain(afl.Client())
         return afl.Simulation(task, data, schedule, algorithm)
 
-    assert [sim(width).parts.evaluator.batch_size for width in (1000, 10**6, 10**8)] == [500, 37, 1]
+    assert [inspection.facts(sim(width)).eval_batch_size for width in (1000, 10**6, 10**8)] == [
+        500,
+        37,
+        1,
+    ]
 
 
 def test_a_run_is_exported_predicts_and_starts_another(tmp_path):

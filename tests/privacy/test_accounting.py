@@ -111,7 +111,7 @@ def test_the_oracle_of_sampling():
 def test_nothing_else_is_amplified(clocks, options, other):
     schedule = afl.timing.synchronous(afl.timing.Clocks(40, **clocks), 2, **options)
     sim = simulation(schedule, noise_multiplier=2, amplify=True, **other)
-    assert not sim.parts.accountant.may_amplify
+    assert "epsilon_is_amplified" not in sim.evaluate(sim.init())
 
 
 def test_epsilon_is_right_from_tiny_to_huge():
@@ -132,7 +132,7 @@ def test_the_worst_client_is_found_in_every_round(noise, seed):
     norms = np.sqrt(((matrix(noise, rounds) @ weights) ** 2).cumsum(axis=0))
     np.testing.assert_allclose(worst, norms.max(axis=1), rtol=1e-10)
     np.testing.assert_allclose(spent.of_all(count), norms[-1], rtol=1e-10)
-    assert len(spent.contenders) < 20
+    assert len(spent.candidates) < 20
 
 
 @pytest.mark.parametrize("noise", ["independent", "blt"])

@@ -10,6 +10,7 @@ from helpers import refused, small_config, small_flags, succeeds
 import afl_sim as afl
 from afl_sim import sweep
 from afl_sim.aggregators.transforms import chain, clip, gaussian_noise, quantize, top_k
+from afl_sim.simulation.inspection import facts
 from afl_sim.timing import devices
 
 CONSTANT = afl.timing.latency.constant()
@@ -95,7 +96,7 @@ def test_bytes_are_counted_and_take_time(settings, up, down, tmp_path, caplog):
     own.mode, own.over_selection, own.latency, own.rate_sigma = "sync", 1, "constant", 0
     own.upload, own.download = 10, [20] * 6
     sim = afl.build(config)
-    assert sim.parts.job_bytes == (up, down) and not caplog.records
+    assert facts(sim).job_bytes == (up, down) and not caplog.records
     assert sim.schedule.event(0).time == pytest.approx(1 + up / 10 + down / 20)
     if len(settings) == 0:
         _, rows = sim.run(sim.init(), 2)
@@ -104,7 +105,7 @@ def test_bytes_are_counted_and_take_time(settings, up, down, tmp_path, caplog):
 
 def test_layers_that_stay_are_not_counted(tmp_path):
     config = small_config(tmp_path, model__name="mlp", algorithm__name="fedper", count_bytes=True)
-    assert afl.build(config).parts.job_bytes == (4 * (5 * 200 + 201 * 200),) * 2
+    assert facts(afl.build(config)).job_bytes == (4 * (5 * 200 + 201 * 200),) * 2
 
 
 def test_a_sweep_compares_by_bytes(tmp_path):

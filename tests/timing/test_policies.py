@@ -27,6 +27,7 @@ from helpers import (
 
 import afl_sim as afl
 from afl_sim.base.logs import EMPTY
+from afl_sim.simulation import inspection
 from afl_sim.timing import policies
 from afl_sim.timing.events import ARRIVE, COMMIT
 from afl_sim.timing.server import play
@@ -167,7 +168,13 @@ def test_every_way_of_running_agrees(policy, name, tmp_path):
         assert event.committed == (state.version > states[-1].version)
         states.append(state)
     assert_same_bits(states[-1].params, end.params)
-    assert states[-1].counts.last_round.items() <= expected[-1].items()
+    assert (
+        inspection.row(sim, states[-1]).items()
+        >= {
+            k: expected[-1][k]
+            for k in ("arrivals", "time", "staleness_mean", "staleness_max", "live_versions")
+        }.items()
+    )
     fresh = simulation(policy, algorithm)
     for other, cut in (
         (sim, states[0]),
@@ -302,7 +309,7 @@ def test_oort_ranks_by_the_root_mean_square_of_the_losses():
 
 
 def test_oort_explores_in_proportion_to_the_examples_that_a_job_sees():
-    workload = Workload(np.array([5, 10, 1000]), np.full(3, 5), 2, 0, 0)
+    workload = Workload(np.array([5, 10, 1000]), np.full(3, 5), 2)
 
     def first(seed):
         server = afl.timing.Server(afl.timing.Clocks(3, seed=seed), 1, workload)
@@ -316,7 +323,7 @@ def test_oort_explores_in_proportion_to_the_examples_that_a_job_sees():
 def compass_rounds(durations, count):
     """Each round's time and clients. Client i's jobs of 4 steps take `durations[i]` in turn."""
     clocks = afl.timing.Clocks(len(durations))
-    workload = Workload(np.ones(len(durations)), np.full(len(durations), 4), 1, 0, 0)
+    workload = Workload(np.ones(len(durations)), np.full(len(durations), 4), 1)
     server = afl.timing.Server(clocks, 9, workload)
     left = [itertools.chain(own, itertools.repeat(1000)) for own in durations]
     server._job_end = lambda start, client, share: start + next(left[client])

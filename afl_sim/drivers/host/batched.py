@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,13 +12,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from afl_sim.base.records import Tree
-from afl_sim.clients.client import count_steps
-from afl_sim.clients.job import Job, Result, Training
-from afl_sim.core.evaluation import Scores
-from afl_sim.data.dataset import Batch
+from afl_sim.core import Ids, Job, Result, Spec
 from afl_sim.drivers import loops, tuning
 from afl_sim.drivers.host.executor import Pending, finished, pending
-from afl_sim.drivers.host.kernels import Kernels
+from afl_sim.drivers.host.kernels import Batch, Kernels
 from afl_sim.drivers.sharing import Jit
 
 _JOBS, _EVERYWHERE = PartitionSpec("jobs"), PartitionSpec()
@@ -31,17 +28,13 @@ class Batched:
     A batch's width is its number of jobs, with any padding.
     """
 
-    def __init__(
-        self,
-        training: Training,
-        example: Job,
-        max_width: int,
-        buffer_size: int,
-        devices: Sequence[Any],
-        home: Any,
-        shared: Jit,
-    ) -> None:
-        self._training, self._devices, self._home = training, devices, home
+    def __init__(self, single: Kernels, spec: Spec, choice: Any, home: Any, shared: Jit) -> None:
+        devices, max_width, buffer_size = (
+            choice.devices,
+            choice.parallel_clients,
+            spec.schedule.buffer_size,
+        )
+        self._sampler, self._devices, self._home = single.sampler, devices, home
         # Three widths, and so few compilations. A sync round has B jobs ready, and never more.
         each = max_width // len(devices)
         least = min(each, -(-buffer_size // len(devices)))
@@ -50,14 +43,14 @@ class Batched:
         mesh = Mesh(np.array(devices), ("jobs",))
         self._split, self._whole = NamedSharding(mesh, _JOBS), NamedSharding(mesh, _EVERYWHERE)
         shard = functools.partial(jax.shard_map, mesh=mesh, out_specs=_JOBS, check_vma=False)
-        self._frozen = jax.tree.map(self._everywhere, training.task.frozen)
+        self._consts = jax.tree.map(self._everywhere, spec.consts)
 
-        def jit(function: Callable[..., Any]) -> Callable[..., Any]:
-            mapped = functools.partial(_for_each_job, function)
-            kernel = shared(shard(mapped, in_specs=(_EVERYWHERE, _JOBS)))
-            return lambda *arguments: kernel(self._frozen, arguments)
+        def mapped(function: Callable[..., Any]) -> Callable[..., Any]:
+            for_each = functools.partial(_for_each_job, function)
+            kernel = shared(shard(for_each, in_specs=(_EVERYWHERE, _JOBS)))
+            return lambda *arguments: kernel(self._consts, arguments)
 
-        self.kernels = Kernels(training, example, devices[0].platform, jit, shared, many=True)
+        self.kernels = Kernels(single.worker, single.example, devices[0].platform, shared, mapped)
         self.look_ahead = tuning.LOOK_AHEAD * max_width
         self.read_lag = tuning.BATCHED_READ_LAG if self.kernels.short else 0
         self._take = shared(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
@@ -77,11 +70,11 @@ class Batched:
             launched |= pending(alike[:width], finished(results))
         return launched
 
-    def evaluate(self, score: Callable[[], Scores]) -> Future[Scores]:
+    def submit(self, call: Callable[[], Any]) -> Future[Any]:
         if self._split.is_fully_addressable:
-            return finished(score())
+            return finished(call())
         # Hosts that round differently must still stop at the same round.
-        return finished(multihost_utils.broadcast_one_to_all(jax.device_get(score())))
+        return finished(multihost_utils.broadcast_one_to_all(jax.device_get(call())))
 
     def _needs_no_moves(self) -> bool:
         """With nothing to move between devices, a batch is one call in place of dozens."""
@@ -93,26 +86,21 @@ class Batched:
         return max(full) if full else next((w for w in self._widths if w > ready), self._widths[-1])
 
     def _train(self, jobs: list[Job], width: int) -> list[Result]:
-        plans = [self._training.plan(job) for job in jobs]
-        steps = max(len(counts) for _, counts in plans)
-        indices = np.zeros((width, steps, self._training.batch_size), np.int32)
-        counts = np.zeros((width, steps), np.int32)
-        for row, (own_indices, own_counts) in enumerate(plans):
-            indices[row, : len(own_counts)] = own_indices
-            counts[row, : len(own_counts)] = own_counts
-        jobs, usual = loops.pad(jobs, width), not any(job.ids.steps for job in jobs)
-        if self._at_home and usual:
-            return self._at_home(*loops.split_ids(jobs), self._examples, indices, self._frozen)
-        plan = indices, counts, self._gather, self._put
-        result = self.kernels.train(self._stack(jobs), *plan, usual_steps=usual)
+        padding = (0, width - len(jobs))
+        indices, counts = self._sampler.draw(np.array([job.packed_ids for job in jobs]))
+        indices, jobs = np.pad(indices, [padding, (0, 0), (0, 0)]), loops.pad(jobs, width)
+        if self._at_home and self.kernels.is_whole(counts):
+            return self._at_home(*loops.split_ids(jobs), self._examples, indices, self._consts)
+        counts = np.pad(counts, [padding, (0, 0)], "edge")
+        result = self.kernels.train(self._stack(jobs), indices, counts, self._gather, self._put)
         local = jax.tree.map(lambda x: x.addressable_data(0), self._replicate(result))
         return _unstack(jax.device_put(local, self._home), width)
 
     def _all_at_once(
-        self, without_ids: Tree, ids: Any, examples: Batch, indices: Any, frozen: Tree
+        self, without_ids: Tree, ids: Any, examples: Batch, indices: Any, consts: Tree
     ) -> Tree:
         jobs = loops.stack_jobs(without_ids, ids)
-        results = _for_each_job(self.kernels.on_batches, frozen, (jobs, _take(examples, indices)))
+        results = _for_each_job(self.kernels.on_batches, consts, (jobs, _take(examples, indices)))
         return loops.unstack(results, len(ids))
 
     def _stack(self, jobs: list[Job]) -> Job:
@@ -141,20 +129,20 @@ class Batched:
 
     @functools.cached_property
     def _examples(self) -> Batch:
-        examples = self._training.data.train
+        examples = self._sampler.examples
         if self._at_home:
             return jax.device_put(examples, self._home)
         return {key: self._put(x, self._whole) for key, x in examples.items()}
 
     def _length(self, job: Job) -> int:
-        if job.ids.steps or self._training.client.epochs is None:
-            return int(job.ids.steps).bit_length()
-        return int(count_steps(self._training.client, np.array(job.ids.size))).bit_length()
+        ids = Ids(*job.packed_ids.tolist())
+        usual = self._sampler.steps.item(ids.sender) if self._sampler.is_ragged else 0
+        return (ids.steps or usual).bit_length()
 
 
-def _for_each_job(function: Callable[..., Any], frozen: Tree, arguments: tuple[Any, ...]) -> Any:
-    """All jobs share one copy of the frozen parameters."""
-    return jax.vmap(lambda job, *rest: function(job._replace(frozen=frozen), *rest))(*arguments)
+def _for_each_job(function: Callable[..., Any], consts: Tree, arguments: tuple[Any, ...]) -> Any:
+    """All jobs share one copy of the constants."""
+    return jax.vmap(lambda job, *rest: function(job._replace(consts=consts), *rest))(*arguments)
 
 
 def _take(examples: Batch, indices: jax.Array) -> Batch:

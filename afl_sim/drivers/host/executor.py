@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from afl_sim.clients.job import Job, Result
-from afl_sim.core.evaluation import Scores
+from afl_sim.core import Job, Result
 
 Pending = Callable[[], Result]  # waits for a job
 
 
 class Executor(Protocol):
-    """Trains jobs and scores test batches.
+    """Trains the clients' jobs, and makes other calls beside them.
 
     Attributes:
         look_ahead: how many arrivals ahead it is worth looking.
@@ -25,8 +24,8 @@ class Executor(Protocol):
     def launch(self, ready: dict[int, Job], needed: list[int]) -> dict[int, Pending]:
         """Starts any of the `ready` jobs, by arrival index, but at least those `needed`."""
 
-    def evaluate(self, score: Callable[[], Scores]) -> Future[Scores]:
-        """Starts the scoring of one batch."""
+    def submit(self, call: Callable[[], Any]) -> Future[Any]:
+        """Starts a call whose arrays the host will read."""
 
 
 def finished(value: Any) -> Future[Any]:

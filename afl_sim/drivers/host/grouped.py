@@ -10,52 +10,54 @@ import jax.numpy as jnp
 import numpy as np
 
 from afl_sim.base.records import Tree
-from afl_sim.clients.job import Job, Result, Training
-from afl_sim.data.dataset import Batch
+from afl_sim.core import Job, Result
 from afl_sim.drivers import loops, tuning
-from afl_sim.drivers.host.kernels import Kernels
+from afl_sim.drivers.host.kernels import Batch, Kernels
 from afl_sim.drivers.sharing import Jit
 
 
 class GroupedJobs:
     """Trains up to `capacity` jobs, one after another, and does not wait for them."""
 
-    def __init__(self, training: Training, kernels: Kernels, jit: Jit) -> None:
+    def __init__(self, kernels: Kernels, jit: Jit) -> None:
         self.capacity = tuning.JOBS_IN_A_GROUP
-        self._training, self._kernels, self._call = training, kernels, jit(self._one_by_one)
+        self._sampler, self._kernels, self._call = kernels.sampler, kernels, jit(self._one_by_one)
         # Fresh memory for each call would cost a tenth of the rate in page faults.
         self._lent: collections.deque[tuple[Batch, Any]] = collections.deque()
 
     def train(self, jobs: list[Job]) -> list[Result]:
-        indices, batches = np.array([self._training.plan(job)[0] for job in jobs]), self._buffers()
-        for key, array in self._training.data.train.items():
-            array.take(indices, 0, batches[key][: len(jobs)], "clip")  # "raise" would copy twice
         without_ids, ids = loops.split_ids(loops.pad(jobs, self.capacity))
+        (indices, _), batches = self._sampler.draw(ids[: len(jobs)]), self._buffers()
+        for key, array in self._sampler.examples.items():
+            array.take(indices, 0, batches[key][: len(jobs)], "clip")  # "raise" would copy twice
         ids[len(jobs) :] = 0
-        results = self._call(without_ids, ids, batches)
-        self._lent.append((batches, results[-1].loss))
+        results = self._call(jobs[0].consts, without_ids, ids, batches)
+        self._lent.append((batches, jax.tree.leaves(results[-1])[0]))
         return results[: len(jobs)]
 
     def _buffers(self) -> Batch:
         """JAX reads them in place, so they are free again only when their call has ended."""
         with contextlib.suppress(IndexError):
-            batches, loss = self._lent.popleft()
-            if loss.is_ready():
+            batches, output = self._lent.popleft()
+            if output.is_ready():
                 return batches
-            self._lent.appendleft((batches, loss))
-        shape = self.capacity, self._training.client.steps, self._training.batch_size
+            self._lent.appendleft((batches, output))
+        shape = self.capacity, self._kernels.most_steps, self._sampler.batch_size
         return {
             key: _aligned((*shape, *x.shape[1:]), x.dtype)
-            for key, x in self._training.data.train.items()
+            for key, x in self._sampler.examples.items()
         }
 
-    def _one_by_one(self, without_ids: list[Tree], ids: jax.Array, batches: Batch) -> list[Result]:
+    def _one_by_one(
+        self, consts: Tree, without_ids: Tree, ids: jax.Array, batches: Batch
+    ) -> list[Result]:
         # The steps of all jobs in a row, so that no job's batches are copied out.
         steps = {key: x.reshape(-1, *x.shape[2:]) for key, x in batches.items()}
 
         def train(first: jax.Array, job: Job) -> tuple[jax.Array, Result]:
+            job = job._replace(consts=consts)
             result = self._kernels.all_steps(job, lambda step: loops.row(steps, first + step))
-            return first + int(self._training.client.steps), result
+            return first + self._kernels.most_steps, result
 
         jobs = loops.stack_jobs(without_ids, ids)
         count = ids.any(axis=1).sum()  # the ids of padding are all 0, and no client's size is

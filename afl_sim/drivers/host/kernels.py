@@ -1,7 +1,7 @@
 """The two ways to run a job: compiled whole, or stepped from the host."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,24 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from afl_sim.base.records import count_bytes
-from afl_sim.clients.client import count_steps
-from afl_sim.clients.job import Job, Progress, Result, Training
-from afl_sim.data import Data
-from afl_sim.data.dataset import Batch
-from afl_sim.drivers import loops, tuning
+from afl_sim import core
+from afl_sim.base.records import Tree, count_bytes, rows_like
+from afl_sim.core import Job, Result, Worker
+from afl_sim.drivers import loops, traces, tuning
 from afl_sim.drivers.cost import count_operations
 from afl_sim.drivers.sharing import Jit
 from afl_sim.rewrites import interpreter
 
+Batch = Mapping[str, Any]
+
 
 class Kernels:
-    """The jitted calls of a job. With `many`, `jit` maps each over a leading axis of jobs.
-
-    `jit` gives a job its frozen parameters, and `shared` compiles a function as it is.
+    """The jitted calls of a worker with steps. With `mapped`, each takes a leading axis of jobs.
 
     Attributes:
-        traced_step: one local step, as JAX sees it.
         compiled_whole: whether a job is one call. Otherwise the host calls for its steps.
         steps_gathered: for how many steps a call gets batches.
         operations: roughly the arithmetic of the longest job.
@@ -36,44 +33,40 @@ class Kernels:
     """
 
     def __init__(
-        self,
-        training: Training,
-        example: Job,
-        platform: str,
-        jit: Jit,
-        shared: Jit,
-        many: bool = False,
+        self, worker: Worker, example: Job, platform: str, jit: Jit, mapped: Jit | None = None
     ) -> None:
-        client, self._training, self._many = training.client, training, many
-        self._on_cpu = platform == "cpu"
+        sampler = worker.sampler
+        assert sampler
+        self.worker, self.sampler, self.example = worker, sampler, example
+        self._on_cpu, self._many = platform == "cpu", bool(mapped)
+        self.most_steps, batch = (
+            int(sampler.steps.max()),
+            rows_like(sampler.examples, sampler.batch_size),
+        )
+        self.batch_memory = count_bytes(batch)
         # Jitted here so that the look at it below and the kernels share one trace.
-        self._step = jax.jit(training.step)
-        self._masked = client.epochs is not None or client.steps > tuning.MAX_STEPS_COMPILED_WHOLE
-        self._step_arguments = (
-            example,
-            jax.eval_shape(training.begin, example),
-            training.batch_shapes(),
-            jax.ShapeDtypeStruct((), jnp.int32) if self._masked else None,
-        )
-        self.traced_step, self._shared_step = (
-            self._step.trace(*self._step_arguments),
-            shared(self._step),
-        )
-        self.result_shapes = jax.eval_shape(training.finish, example, self.traced_step.out_info)
-        loops_are_slow = self._on_cpu and convolves(self.traced_step.jaxpr)
+        self._step = traces.local_step(worker)
+        self._masked = sampler.is_ragged or self.most_steps > tuning.MAX_STEPS_COMPILED_WHOLE
+        count = jax.ShapeDtypeStruct((), jnp.int32) if self._masked else None
+        self._step_arguments = example, jax.eval_shape(worker.begin, example), batch, count
+        traced, self._shared_step = self._step.trace(*self._step_arguments), jit(self._step)
+        self.result_shapes = jax.eval_shape(worker.finish, example, traced.out_info)
+        loops_are_slow = self._on_cpu and convolves(traced.jaxpr)
         self._steps_in_a_call = 1 if loops_are_slow else tuning.STEPS_IN_A_CALL
         self.compiled_whole = not (self._masked or loops_are_slow)
-        self.steps_gathered = client.steps if self.compiled_whole else self._steps_in_a_call
+        self.steps_gathered = self.most_steps if self.compiled_whole else self._steps_in_a_call
         limit = tuning.SHORT_JOB_OPERATIONS_ON_CPU if self._on_cpu else tuning.SHORT_JOB_OPERATIONS
-        self.operations = int(count_steps(client, training.data.sizes.max())) * count_operations(
-            self.traced_step.jaxpr
-        )
+        self.operations = self.most_steps * count_operations(traced.jaxpr)
         self.short = self.compiled_whole and self.operations <= limit
-        self.is_small = not loops_are_slow and _is_small(training, example)
+        largest = max(map(count_bytes, [*example.start.values(), *example.node.values()]))
+        self.is_small = (
+            not loops_are_slow
+            and largest <= tuning.SMALL_MODEL_BYTES_ON_CPU
+            and self.batch_memory * self.most_steps <= tuning.SMALL_JOB_BATCH_BYTES
+        )
         self.worth_grouping = self.short and self._on_cpu and self.is_small
-        self._whole, self._begin, self._advance, self._finish = (
-            jit(function)
-            for function in (self.on_batches, training.begin, self._some_steps, training.finish)
+        self._whole, self._begin, self._advance, self._finish = map(
+            mapped or jit, (self.on_batches, worker.begin, self._some_steps, worker.finish)
         )
 
     def train(
@@ -83,11 +76,9 @@ class Kernels:
         counts: np.ndarray,
         gather: Callable[[np.ndarray], Batch],
         put: Callable[[np.ndarray], Any] = np.asarray,
-        *,
-        usual_steps: bool,
     ) -> Result:
-        """Runs the plan (`indices`, `counts`), in which a count of 0 marks a step to leave out."""
-        if self.compiled_whole and usual_steps:
+        """Runs what the sampler has drawn."""
+        if self.is_whole(counts):
             return self._whole(job, gather(indices))
         progress, steps = self._begin(job), counts.shape[-1]
         for first in range(0, steps, self._steps_in_a_call):
@@ -95,9 +86,13 @@ class Kernels:
             batches = gather(indices.take(chunk, axis=-2, mode="clip"))
             live = counts.take(chunk, axis=-1, mode="clip") * (chunk < steps)
             progress = self._advance(job, progress, batches, put(live))
-            if self._on_cpu:
-                progress.steps.block_until_ready()  # or calls queue up, each with its own model
+            if self._on_cpu:  # or calls queue up, each with its own model
+                jax.block_until_ready(jax.tree.leaves(progress)[:1])
         return self._finish(job, progress)
+
+    def is_whole(self, counts: np.ndarray) -> bool:
+        """A policy may have chosen other steps than the usual ones."""
+        return self.compiled_whole and counts.shape[-1] == self.most_steps and bool(counts.all())
 
     def step_memory(self) -> Any:
         """XLA's account of one local step."""
@@ -105,18 +100,14 @@ class Kernels:
         return kernel.func.lower(*kernel.args, *self._step_arguments).compile().memory_analysis()
 
     def all_steps(self, job: Job, batch_at: Callable[[jax.Array], Batch]) -> Result:
-        def step(index: jax.Array, progress: Progress) -> Progress:
-            return self._step(job, progress, batch_at(index), None)
-
-        steps = self._training.client.steps
-        progress = jax.lax.fori_loop(0, steps, step, self._training.begin(job))
-        return self._training.finish(job, progress)
+        worker = self.worker.replace(step=lambda *arguments: self._step(*arguments[:-1]))
+        return core.train(worker, job, self.most_steps, batch_at)
 
     def on_batches(self, job: Job, batches: Batch) -> Result:
         return self.all_steps(job, functools.partial(loops.row, batches))
 
-    def _some_steps(self, job: Job, progress: Progress, batches: Batch, counts: Any) -> Progress:
-        def step(index: Any, progress: Progress) -> Progress:
+    def _some_steps(self, job: Job, progress: Tree, batches: Batch, counts: Any) -> Tree:
+        def step(index: Any, progress: Tree) -> Tree:
             batch = {key: array[index] for key, array in batches.items()}
             return self._step(job, progress, batch, counts[index] if self._masked else None)
 
@@ -128,29 +119,6 @@ class Kernels:
         return step(0, progress)
 
 
-def with_frozen(jit: Jit, frozen: Any) -> Jit:
-    """For functions of a job, which then get the frozen parameters as an argument."""
-
-    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-        kernel = jit(function)
-        return lambda job, *rest: kernel(job._replace(frozen=frozen), *rest)
-
-    return jit if frozen is None else compiled
-
-
 def convolves(jaxpr: Any) -> bool:
     """On a CPU, XLA picks fast layouts for convolutions only outside loops."""
     return interpreter.uses(jaxpr, ["conv_general_dilated"])
-
-
-def example_bytes(data: Data) -> float:
-    return count_bytes(data.train) / len(data.clients)
-
-
-def _is_small(training: Training, job: Job) -> bool:
-    batch_bytes = example_bytes(training.data) * training.batch_size
-    small_batches = (
-        batch_bytes * int(count_steps(training.client, training.data.sizes.max()))
-        <= tuning.SMALL_JOB_BATCH_BYTES
-    )
-    return small_batches and max(map(count_bytes, job)) <= tuning.SMALL_MODEL_BYTES_ON_CPU

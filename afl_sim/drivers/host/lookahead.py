@@ -4,71 +4,91 @@ import collections
 import itertools
 from collections.abc import Iterator
 
-from afl_sim.aggregators import Update
-from afl_sim.clients.job import Job
-from afl_sim.core.state import State, has_client_states
-from afl_sim.core.step import Step, as_update
+import jax
+
+from afl_sim import core
+from afl_sim.core import CLIENTS, Job, Result, Route, State
+from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host.executor import Executor, Pending
-from afl_sim.drivers.host.stepping import fetch
 from afl_sim.timing import Event
 
 
+def routes(engine: Engine, events: list[Event], first: int) -> list[Route]:
+    """Into a sparse state, for consecutive events from the place `first` on."""
+    ids = core.pack_ids(engine.spec, events, first)
+    pairs = zip(events, ids, strict=True)
+    return [Route(e.link, e.client, e.receiver, e.source, e.made, row) for e, row in pairs]
+
+
 class Lookahead:
-    """A private cache for one pass over consecutive states.
+    """A private cache for one pass over the `events`, the first of which has the place `first`."""
 
-    Args:
-        executor: trains the jobs.
-        step: makes them.
-        events: the arrivals of the pass.
-        first: the index of the first of those.
-    """
-
-    def __init__(self, executor: Executor, step: Step, events: Iterator[Event], first: int) -> None:
-        self._executor, self._step, self._unseen = executor, step, enumerate(events, first)
-        self._upcoming: collections.deque[Event] = collections.deque()
-        self._latest: dict[int, int] = {}  # each client's last arrival among the upcoming
-        # By arrival index. A job waits for its start version, and maybe for an earlier arrival.
-        self._waiting: dict[int, tuple[Event, int]] = {}
+    def __init__(
+        self, engine: Engine, executor: Executor, events: Iterator[Event], first: int
+    ) -> None:
+        self._engine, self._executor, self._unseen = engine, executor, events
+        self._links, self._next = engine.spec.links, first
+        self._upcoming: collections.deque[tuple[Event, Route]] = collections.deque()
+        self._latest: dict[tuple[str, int], int] = {}  # the last upcoming event of each node
+        self._is_chained = bool(self._links[CLIENTS].worker.reads)
+        self._has_states = bool(jax.tree.leaves(engine.spec.shapes[CLIENTS]))
+        # By place. A client's job waits for its start version, and maybe for an earlier arrival.
+        self._waiting: dict[int, tuple[Route, int]] = {}
         self._ready: dict[int, Job] = {}
         self._launched: dict[int, tuple[Job, Pending]] = {}
 
-    def next_arrivals(self, state: State, limit: int) -> tuple[list[Update], list[Event]]:
+    def next_arrivals(self, state: State, limit: int) -> list[tuple[Event, Job, Result]]:
         """Up to `limit` that can be served at once. There are none at the end of the pass."""
         self._see(max(self._executor.look_ahead, limit))
-        events = self._take_events(state, limit)
-        indices = range(state.arrivals, state.arrivals + len(events))
-        self._launch(state, indices)
+        if not (taken := self._take(limit)):
+            return []
+        places, (event, route) = range(self._next, self._next + len(taken)), taken[0]
+        self._launch(state, places)
+        self._next = places.stop
         self._see(self._executor.look_ahead)  # for the next call, while these jobs train
-        launched = ((index, *self._launched.pop(index)) for index in indices)
-        return [as_update(job, wait(), index) for index, job, wait in launched], events
+        if event.link != CLIENTS:
+            job = core.fetch(self._engine.spec, self._engine.consts, state, route)
+            return [(event, job, self._engine.trainers[event.link].train([job])[0])]
+        launched = zip(taken, map(self._launched.pop, places), strict=True)
+        return [(event, job, wait()) for (event, _), (job, wait) in launched]
 
     def _see(self, count: int) -> None:
-        for index, event in itertools.islice(self._unseen, max(0, count - len(self._upcoming))):
-            previous = self._latest.get(event.client, -1) if self._step.training.is_chained else -1
-            self._upcoming.append(event)
-            self._waiting[index], self._latest[event.client] = (event, previous), index
+        events = list(itertools.islice(self._unseen, max(0, count - len(self._upcoming))))
+        first = self._next + len(self._upcoming)
+        for place, route in enumerate(routes(self._engine, events, first) if events else (), first):
+            self._upcoming.append((events[place - first], route))
+            if route.link == CLIENTS:
+                self._waiting[place] = route, self._latest.get((CLIENTS, route.sender), -1)
+            if self._is_chained:
+                self._latest.update(dict.fromkeys(self._nodes(route), place))
 
-    def _take_events(self, state: State, limit: int) -> list[Event]:
-        """They stop at the end of a round, and before a client with memory comes again."""
-        remembers = has_client_states(state)
-        events: list[Event] = []
-        while self._upcoming and len(events) < limit:
-            event = self._upcoming[0]
-            if remembers and any(event.client == other.client for other in events):
+    def _take(self, limit: int) -> list[tuple[Event, Route]]:
+        """They have one receiver, and stop at a commit and before a client with a state repeats."""
+        taken: list[tuple[Event, Route]] = []
+        while self._upcoming and len(taken) < limit:
+            event, route = self._upcoming[0]
+            if taken and (event.link != CLIENTS or event.receiver != taken[0][0].receiver):
                 break
-            if self._latest[event.client] == state.arrivals + len(events):
-                del self._latest[event.client]
-            events.append(self._upcoming.popleft())
-            if event.committed:
+            if self._has_states and any(event.client == other.client for other, _ in taken):
                 break
-        return events
+            for node in self._nodes(route) if self._is_chained else ():
+                if self._latest[node] == self._next + len(taken):
+                    del self._latest[node]
+            taken.append(self._upcoming.popleft())
+            if event.made is not None or event.link != CLIENTS:
+                break
+        return taken
 
-    def _launch(self, state: State, indices: range) -> None:
-        version = state.version
-        for index, (event, previous) in list(self._waiting.items()):
-            if event.start_version <= version and previous < state.arrivals:
-                self._ready[index] = fetch(self._step, state, event)
-                del self._waiting[index]
-        needed = [index for index in indices if index in self._ready]
-        for index, wait in self._executor.launch(self._ready, needed).items():
-            self._launched[index] = self._ready.pop(index), wait
+    def _nodes(self, route: Route) -> set[tuple[str, int]]:
+        link = self._links[route.link]
+        return {(link.senders, route.sender), (link.receivers, route.receiver)}
+
+    def _launch(self, state: State, places: range) -> None:
+        spec, consts, versions = self._engine.spec, self._engine.consts, state.versions.entries
+        for place, (route, previous) in list(self._waiting.items()):
+            if previous < places.start and route.source in versions:
+                self._ready[place] = core.fetch(spec, consts, state, route)
+                del self._waiting[place]
+        needed = [place for place in places if place in self._ready]
+        for place, wait in self._executor.launch(self._ready, needed).items():
+            self._launched[place] = self._ready.pop(place), wait

@@ -1,89 +1,91 @@
-"""The step on a sparse state, which holds any number of clients and versions of any size."""
+"""The transition on a sparse state, which holds any number of nodes and versions of any size."""
 
-import jax
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 
-from afl_sim.aggregators.protocol import RoundSize, Update
+from afl_sim import core
 from afl_sim.base.logs import EMPTY
-from afl_sim.clients.job import Job
-from afl_sim.core import asm, divergence
-from afl_sim.core.state import Buffer, State, current, has_client_states, of_client
-from afl_sim.core.step import Step, StepInfo, arrival_ids
+from afl_sim.core import CLIENTS, Job, Result, State
+from afl_sim.drivers.divergence import Served, checked_losses
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host.executor import Executor
+from afl_sim.drivers.host.lookahead import Lookahead
 from afl_sim.timing import Event
+from afl_sim.timing.events import Question
 from afl_sim.timing.schedule import event_before
 
-
-def fetch(step: Step, state: State, event: Event) -> Job:
-    """An arrival's job, from any state that holds its start version."""
-    ids = np.array(step.training.ids(step.seed, event), np.uint32)
-    start = asm.snapshots(state.asm)[event.start_version]
-    return step.job(start, of_client(state, event.client), ids)
+Probe = Callable[[Any, Question], Any]  # gives the losses that a policy asks for, in some state
 
 
-def serve(
-    engine: Engine, state: State, updates: list[Update], events: list[Event]
-) -> tuple[State, StepInfo]:
-    """The server block, for consecutive arrivals of one round. It waits for no value."""
-    arrived, ids = [event.client for event in events], arrival_ids(engine.parts.step, events)
-    clients = [of_client(state, client) for client in arrived]
-    buffer, clients, losses = engine.adder.add(
-        Buffer(state.aggregator, state.tally), clients, updates, ids
-    )
-    stored = zip(arrived, clients, strict=False) if has_client_states(state) else ()
-    state = state.replace(
-        arrivals=state.arrivals + len(events),
-        time=events[-1].time,
-        asm=asm.assign(state.asm, [change for event in events for change in event.before]),
-        aggregator=buffer.aggregator,
-        tally=buffer.tally,
-        clients=state.clients.update(stored),
-        counts=state.counts.plus(events),
-    )
-    state, is_finite = _commit(engine, state, events[-1]) if events[-1].committed else (state, True)
-    return state, StepInfo(losses, is_finite)
+def run(
+    engine: Engine, executor: Executor, state: State, events: Iterator[Event], one_by_one: bool
+) -> Iterator[Served]:
+    """`serve` again and again, with the jobs trained ahead."""
+    ahead = Lookahead(engine, executor, events, state.ledger.arrivals)
+    limit = 1 if one_by_one else engine.receivers[CLIENTS].capacity
+    while arrivals := ahead.next_arrivals(state, limit):
+        yield (served := serve(engine, state, arrivals))
+        state = served.state
 
 
-def read(engine: Engine, before: State, state: State, events: list[Event], info: StepInfo) -> State:
-    """Waits for `info`, and raises at a divergence. The host's own records follow from `before`."""
-    losses = np.asarray(info.losses)[: len(events)].tolist()
-    if not engine.parts.step.skip_nonfinite:
-        divergence.check(events, StepInfo(losses, info.is_finite))
-    if before.losses is not None:
-        state = state.replace(losses=before.losses.plus(losses))
-    if before.account is not state.account:
-        state = state.replace(account=before.account)
-    return engine.parts.accounted(state) if state.version > before.version else state
+def serve(engine: Engine, state: State, arrivals: list[tuple[Event, Job, Result]]) -> Served:
+    """For one link and receiver, and with no commit but after the last. It waits for no value."""
+    events, jobs, results = map(list, zip(*arrivals, strict=True))
+    last, link = events[-1], engine.spec.links[events[-1].link]
+    senders = [state.nodes[link.senders].get(event.client) for event in events]
+    receiver = state.nodes[link.receivers].get(last.receiver)
+    changes, of_senders, losses = engine.receivers[last.link].add(receiver, senders, jobs, results)
+    for event, of_sender in zip(events, of_senders, strict=False):
+        state = state.changed(link.senders, event.client, of_sender)
+    state = state.changed(link.receivers, last.receiver, changes)
+    state, is_finite = _commit(engine, state, last, jobs[-1].packed_ids)
+    if dropped := [version for event in events for version in event.dropped]:
+        state = state.replace(versions=state.versions.without(dropped))
+    return Served(state, events, losses, is_finite)
 
 
-def answer(
-    engine: Engine, state: State, event: Event, executor: Executor | None = None
-) -> tuple[State, Event]:
-    """Answers the policy's questions and does what it then says, up to the next arrival."""
+def settle(engine: Engine, before: State, served: Served, probe: Probe) -> tuple[Any, list[Event]]:
+    """Waits for the losses, answers the policy, and counts. The events are then complete."""
+    ledger, losses, events = before.ledger, checked_losses(served), served.events
+    if ledger.losses is not None:
+        ledger = ledger.replace(losses=ledger.losses.plus(losses))
+    state = served.state
+    if events[-1].question:
+        place = ledger.arrivals + len(events) - 1
+        state, last = answer(engine, state.replace(ledger=ledger), events[-1], place, probe)
+        ledger, events = state.ledger, [*events[:-1], last]
+    return type(state)(
+        state.versions, state.nodes, core.counted(engine.spec, ledger, events)
+    ), events
+
+
+def answer(engine: Engine, state: Any, event: Event, place: int, probe: Probe) -> tuple[Any, Event]:
+    """Answers the policy's questions after the arrival at that place, and does as it says."""
     while question := event.question:
         if question.probes:
-            losses = engine.probe(state, question.subjects, executor, question.power)
+            losses = probe(state, question)
         else:
-            losses = [(state.losses or EMPTY)[arrival] for arrival in question.subjects]
-        answers, had_committed = state.answers.plus(losses), event.committed
-        event = event_before(engine.parts.schedule.given(answers), state.arrivals)
-        # Replies that were made before the question are made again, which changes nothing.
-        replies = event.after if had_committed else event.before
-        state = state.replace(answers=answers, asm=asm.assign(state.asm, replies))
+            losses = [(state.ledger.losses or EMPTY)[arrival] for arrival in question.subjects]
+        answers, had_committed = state.ledger.answers.plus(losses), event.committed
+        event = event_before(engine.spec.schedule.given(answers), place + 1)
         if event.committed and not had_committed:
-            later, is_finite = _commit(engine, state, event)
-            state = read(engine, state, later, [event], StepInfo([], is_finite))
+            state, is_finite = _commit(
+                engine, state, event, *core.pack_ids(engine.spec, [event], place)
+            )
+            checked_losses(Served(state, [event], [], is_finite))
+        versions = state.versions.without(event.dropped)
+        state = state.replace(versions=versions, ledger=state.ledger.replace(answers=answers))
     return state, event
 
 
-def _commit(engine: Engine, state: State, last: Event) -> tuple[State, jax.Array]:
-    step, buffer = engine.parts.step, Buffer(state.aggregator, state.tally)
-    size, arrivals = None, state.counts.open_round.arrivals
-    if step.is_sized(state.aggregator):
-        size = RoundSize(int(state.tally.accepted) if step.skip_nonfinite else arrivals)
-    ids = np.array([step.seed, state.version], np.uint32)
-    (aggregator, tally), snapshot, is_finite = engine.commit(buffer, current(state), ids, size)
-    history = asm.assign(asm.archive(state.asm, snapshot), last.after)
-    counts = state.counts.committed(last, state.arrivals, len(asm.snapshots(history)))
-    return state.replace(asm=history, aggregator=aggregator, tally=tally, counts=counts), is_finite
+def _commit(engine: Engine, state: State, event: Event, ids: np.ndarray) -> tuple[State, Any]:
+    if event.made is None:
+        return state, True
+    group = engine.spec.links[event.link].receivers
+    receiver = state.nodes[group].get(event.receiver)
+    changes, is_finite = engine.receivers[event.link].commit(receiver, ids)
+    state = state.changed(group, event.receiver, changes)
+    versions = state.versions.put(event.made, (receiver | changes)["model"])
+    return type(state)(versions, state.nodes, state.ledger), is_finite

@@ -1,37 +1,25 @@
-"""The step on a dense state, one round at a time."""
+"""The core's transition on a dense state, one row of a segment at a time."""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from afl_sim.aggregators.protocol import RoundSize
+from afl_sim import core
 from afl_sim.base.records import Tree
-from afl_sim.clients.job import Job, Progress, Result
-from afl_sim.core.asm import Snapshot
-from afl_sim.core.state import Buffer, ClientState
-from afl_sim.core.step import Step, StepInfo
-from afl_sim.data.dataset import Batch
+from afl_sim.core import SERVER, Job, Result, Route, Sparse, Spec, State
+from afl_sim.drivers import loops
 from afl_sim.drivers.scan import stores
-from afl_sim.drivers.scan.stretches import Rounds
-
-
-class Dense(NamedTuple):
-    """A state's arrays. `history` and `clients` have a row for each slot."""
-
-    history: Snapshot  # which may lack the current version
-    current: Snapshot
-    buffer: Buffer
-    clients: ClientState
+from afl_sim.drivers.scan.segments import Rounds
 
 
 class Layout(NamedTuple):
-    """What is known of all rounds before they are traced. Each False spares some work."""
+    """What is known of all rows before they are traced. Each False spares some work."""
 
-    sizes: tuple[int, ...]  # that occur, where the rule must be told
+    counts: Sequence[int]  # of the arrivals that a commit may follow
     has_gaps: bool  # some places are not used
     may_stay_open: bool
     steps_vary: bool
@@ -40,60 +28,71 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DenseStep:
-    step: Step
+    spec: Spec
     layout: Layout
-    examples: Batch
-    frozen: Tree
+    consts: Tree
+    examples: dict[str, Any]  # for each link with a sampler
     repeats_jobs: bool = False  # in a gradient, which spares keeping every local step
 
-    def round(self, dense: Dense, own: Rounds) -> tuple[Dense, StepInfo]:
-        """`own` is one row of the rounds."""
-        # Written just before it is read, the history changes in place. One gather serves all jobs.
-        history = stores.put(dense.history, own.current_slot, dense.current)
-        starts = stores.take(history, own.start_slot)
-        arrivals = starts, own._replace(commit_ids=None, current_slot=None, size=None)
-        (buffer, clients), losses = jax.lax.scan(self._arrive, dense[2:], arrivals)
-        arguments = buffer, dense.current
+    def __call__(self, state: State, row: Rounds) -> tuple[State, tuple[jax.Array, jax.Array]]:
+        """Also gives the arrivals' losses, and whether the new version is finite."""
+        links = [functools.partial(self._over, name) for name in self.spec.links]
+        return jax.lax.switch(row.link, links, state, row) if links[1:] else links[0](state, row)
+
+    def _over(self, name: str, state: State, row: Rounds) -> tuple[State, Any]:
+        versions = state.versions.flushed()
+        starts = stores.take(versions.rows, row.slots[:, 2])  # one gather serves all jobs
+        arrivals = starts, row.packed_ids, row.slots, row.is_real, row.batches.get(name)
+        nodes, losses = jax.lax.scan(functools.partial(self._arrive, name), state.nodes, arrivals)
+        route = self._route(name, row.packed_ids[-1], row.slots[-1], row.made)
+        commit, state = functools.partial(self._commit, route), State(versions, nodes)
         if not self.layout.may_stay_open:
-            made = self._commit(own, *arguments)
+            state, is_finite = commit(state)
         elif self.layout.is_masked:
-            made = optax.tree.where(own.size > 0, self._commit(own, *arguments), (*arguments, True))
+            state, is_finite = _where(row.made >= 0, commit(state), (state, True))
         else:
-            commit = functools.partial(self._commit, own)
-            made = jax.lax.cond(own.size > 0, commit, lambda *same: (*same, True), *arguments)
-        buffer, current, is_finite = made
-        return Dense(history, current, buffer, clients), StepInfo(losses, is_finite)
+            state, is_finite = jax.lax.cond(row.made >= 0, commit, lambda same: (same, True), state)
+        return state, (losses, is_finite)
 
-    def _arrive(self, carry: Any, given: tuple[Snapshot, Rounds]) -> tuple[Any, jax.Array]:
-        (buffer, clients), (start, own) = carry, given
-        client, slot = stores.take_to_replace(clients, own.client_slot)
-        train = jax.checkpoint(self._train, prevent_cse=False) if self.repeats_jobs else self._train
-        ids = own.job_ids, own.arrival_ids, own.index
-        after = self.step.arrive(
-            buffer, client, start, ids, lambda job: train(job, own.examples, own.counts)
+    def _arrive(self, name: str, nodes: Any, given: Any) -> tuple[Any, jax.Array]:
+        (start, ids, slots, is_real, drawn), link = given, self.spec.links[name]
+        ends = {link.senders, link.receivers} - {SERVER}
+        state = State(
+            Sparse(start), nodes | {group: nodes[group].flushed() for group in sorted(ends)}
         )
-        if self.layout.has_gaps:
-            after = optax.tree.where(own.index >= 0, after, (buffer, client, jnp.float32(0)))
-        buffer, client, loss = after
-        return (buffer, stores.put(clients, slot, client)), loss
+        train: Any = functools.partial(self._train, name)
+        train = jax.checkpoint(train, prevent_cse=False) if self.repeats_jobs else train
+        route = self._route(name, ids, slots, None)
+        later = core.arrive(self.spec, self.consts, state, route, lambda job: train(job, drawn))
+        state, loss = _where(is_real, later, (state, 0.0)) if self.layout.has_gaps else later
+        return state.nodes, loss
 
-    def _train(self, job: Job, examples: jax.Array, counts: jax.Array) -> Result:
-        training, job = self.step.training, job._replace(frozen=self.frozen)
+    def _route(self, name: str, ids: jax.Array, slots: jax.Array, made: Any) -> Route:
+        link = self.spec.links[name]
+        sender = 0 if link.senders == SERVER else slots[0]
+        return Route(name, sender, 0 if link.receivers == SERVER else slots[1], 0, made, ids)
 
-        def step(progress: Progress, given: tuple[jax.Array, jax.Array]) -> tuple[Progress, None]:
-            rows, count = given
-            batch = stores.take(self.examples, rows)
-            if not self.layout.steps_vary:
-                return training.step(job, progress, batch, None), None
-            later = training.step(job, progress, batch, jnp.maximum(count, 1))
-            return optax.tree.where(count > 0, later, progress), None
+    def _train(self, name: str, job: Job, drawn: Any) -> Result:
+        worker = self.spec.links[name].worker
+        if drawn is None:
+            return core.train(worker, job)
 
-        progress, _ = jax.lax.scan(step, training.begin(job), (examples, counts))
-        return training.finish(job, progress)
+        def batch_at(step: jax.Array) -> Any:
+            return stores.take(self.examples[name], loops.row(drawn[0], step))
 
-    def _commit(self, own: Rounds, buffer: Buffer, old: Snapshot) -> tuple[Buffer, Snapshot, Any]:
-        if not (sizes := self.layout.sizes):
-            return self.step.commit(buffer, old, own.commit_ids, None)
-        commits = [functools.partial(self.step.commit, size=RoundSize(n)) for n in sizes]
-        place = jnp.array(sizes).searchsorted(buffer.tally.accepted)
-        return jax.lax.switch(place, commits, buffer, old, own.commit_ids)
+        counts = drawn[1] if self.layout.steps_vary else None
+        return core.train(worker, job, len(drawn[1]), batch_at, counts)
+
+    def _commit(self, route: Route, state: State) -> tuple[State, jax.Array]:
+        link = self.spec.links[route.link]
+        commit = functools.partial(core.commit, self.spec, self.consts, route=route)
+        if not (link.rule.size and (sizes := link.rule.sizes(self.layout.counts))):
+            return commit(state)
+        size = link.rule.size(state.nodes[link.receivers].get(route.receiver))
+        commits = [functools.partial(commit, size=count) for count in sizes]
+        return jax.lax.switch(jnp.array(sizes).searchsorted(size), commits, state)
+
+
+def _where(condition: jax.Array, new: Tree, old: Tree) -> Tree:
+    """It leaves alone what has not changed, such as the rows of a store."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)

@@ -1,4 +1,4 @@
-"""From a state to dense arrays, and from those to a later state. The arrays may be tracers."""
+"""From sparse stores to dense ones, and from those to later sparse ones. Arrays may be tracers."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,65 +8,66 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from afl_sim.base.records import Tree, is_key
-from afl_sim.core import asm
-from afl_sim.core.state import Buffer, State, current, has_client_states, of_client
+from afl_sim.base.records import is_key
+from afl_sim.core import SERVER, Node, Sparse, Spec, State
 from afl_sim.drivers import loops, tuning
-from afl_sim.drivers.scan import stores
-from afl_sim.drivers.scan.rounds import Dense
-from afl_sim.drivers.scan.stretches import Stretch
+from afl_sim.drivers.scan.segments import Segment
+from afl_sim.drivers.scan.stores import Dense
 
 
-def to_dense(state: State, stretch: Stretch, versions: int, clients: int) -> Dense:
-    """With that many slots."""
-    snapshots = [asm.snapshots(state.asm)[version] for version in stretch.loaded]
-    known = [of_client(state, client) for client in (stretch.clients if state.clients else ())]
-    buffer, rows = Buffer(state.aggregator, state.tally), _stack([state.newcomer, *known], clients)
-    return Dense(_stack(snapshots, versions), current(state), buffer, rows)
+def to_dense(spec: Spec, state: State, segment: Segment, counts: Sequence[int]) -> State:
+    """With at least the segment's `counts` of slots."""
+    nodes = {SERVER: state.nodes[SERVER]}
+    for (group, slots), count in zip(segment.nodes.items(), counts[1:], strict=True):
+        store = state.nodes[group]
+        is_eager = any(link.senders == link.receivers == group for link in spec.links.values())
+        known = map(store.get, slots) if store.entries else ()
+        nodes[group] = _dense([store.default, *known], count).replace(is_eager=is_eager)
+    return State(_dense(list(map(state.versions.get, segment.loaded)), counts[0]), nodes)
 
 
-def advanced(state: State, dense: Dense, stretch: Stretch, span: range) -> State:
-    """The state after that `span` of the stretch's rows."""
-    events = list(itertools.chain(*stretch.events[span.start : span.stop]))
-    made = [place for place in span if stretch.events[place][-1].committed]
-    version = state.version + len(made)
-    changes = {c: v for event in events for own in (event.before, event.after) for c, v in own}
-    new = sorted({own for own in changes.values() if state.version < own < version})
-    snapshots = dict(zip(new, _rows(dense.history, [stretch.slots[v] for v in new]), strict=True))
-    arrived = list({event.client for event in events}) if has_client_states(state) else []
-    clients = _rows(dense.clients, [stretch.clients[client] for client in arrived])
-    live_versions = stretch.live_versions[made[-1]] if made else 0
-    return state.replace(
-        arrivals=state.arrivals + len(events),
-        time=events[-1].time,
-        asm=asm.jump(state.asm, version, changes, snapshots | {version: dense.current}),
-        aggregator=dense.buffer.aggregator,
-        tally=dense.buffer.tally,
-        clients=state.clients.update(zip(arrived, clients, strict=True)),
-        counts=state.counts.after(events, state.arrivals, live_versions),
-        losses=None,  # so that no policy goes on from a state that cannot answer it
-    )
+def advanced(spec: Spec, state: Any, dense: State, segment: Segment, span: range) -> Any:
+    """The state after that `span` of the segment's rows, but for its ledger."""
+    events = list(itertools.chain(*segment.events[span.start : span.stop]))
+    dropped = {version for event in events for version in event.dropped}
+    versions, nodes = state.versions.without(dropped), state.nodes | {SERVER: dense.nodes[SERVER]}
+    if made := [e.made for e in events if e.made is not None and e.made not in dropped]:
+        earlier = _rows(dense.versions, [segment.versions[version] for version in made[:-1]])
+        models = spec.placed([*earlier, dense.versions.newest])
+        versions = Sparse({}, versions.entries.update(zip(made, models, strict=True)))
+    for group, slots in segment.nodes.items():
+        if jax.tree.leaves((store := state.nodes[group]).default):
+            links = [(event, spec.links[event.link]) for event in events]
+            changed = {event.client for event, link in links if link.senders == group}
+            changed |= {event.receiver for event, link in links if link.receivers == group}
+            rows = spec.placed(_rows(dense.nodes[group], [slots[index] for index in changed]))
+            nodes[group] = Sparse(
+                store.default, store.entries.update(zip(changed, rows, strict=True))
+            )
+    return state.replace(versions=versions, nodes=nodes)
 
 
-def _on_host(leaves: Sequence[Any]) -> bool:
-    """Whether NumPy can move them, which is far faster than a call of JAX for each."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) and not is_key(leaves[0])
+def _dense(nodes: list[Node], count: int) -> Dense:
+    """Slots beyond the nodes get the first."""
+    rows = np.append(np.arange(len(nodes)), np.zeros(count - len(nodes), int))
+
+    def stack(*leaves: Any) -> Any:
+        # Where NumPy can move them, that is far faster than a call of JAX for each.
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        return (jnp if is_traced or is_key(leaves[0]) else np).stack(leaves)[rows]
+
+    return Dense(jax.tree.map(stack, *nodes), nodes[0], np.int32(0))
 
 
-def _stack(trees: list[Tree], count: int) -> Tree:
-    """Slots beyond the trees get the first."""
-    rows = np.append(np.arange(len(trees)), np.zeros(count - len(trees), int))
-    return jax.tree.map(lambda *own: (np if _on_host(own) else jnp).stack(own)[rows], *trees)
-
-
-def _rows(store: Tree, slots: list[int]) -> list[Tree]:
+def _rows(store: Dense, slots: list[int]) -> list[Node]:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(store)):
+        rows = store.flushed().rows
+        return [loops.row(rows, slot) for slot in slots]
     count = tuning.ROWS_IN_A_CALL
     filled = np.resize(np.array(slots, np.int32), (-(-len(slots) // count), count))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(store)):
-        return [loops.row(store, slot) for slot in slots]
     return [row for some in filled for row in _some_rows(store, some)][: len(slots)]
 
 
 @jax.jit
-def _some_rows(store: Tree, slots: jax.Array) -> list[Tree]:
-    return loops.unstack(stores.take(store, slots), len(slots))
+def _some_rows(store: Dense, slots: jax.Array) -> list[Node]:
+    return loops.unstack(jax.vmap(store.get)(slots), len(slots))

@@ -1,38 +1,61 @@
-"""Rows of dense arrays, read and written so that XLA copies no whole array, in a gradient either.
+"""A store as dense arrays, which XLA changes in place, in a gradient too.
 
-It copies one wherever a read could come after a write, as happens when it fuses the read into
-later work.
+It copies a whole array wherever a read could come after a write, as happens when it fuses the read
+into later work. So a row that is put waits beside the others, and is written before the next reads.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim.base.records import Tree
+from afl_sim.base.records import Record, Tree
+from afl_sim.core import Node
 from afl_sim.drivers import loops
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def take(store: Tree, slots: jax.Array) -> Tree:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense(Record):
+    """Has a row for each slot. A driver calls `flushed` between puts to two slots.
+
+    Attributes:
+        newest: the row that was put last, into `slot`.
+        is_eager: it flushes in every put, since one arrival changes two of its rows.
+    """
+
+    rows: Node
+    newest: Node
+    slot: Any
+    is_eager: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def get(self, slot: Any) -> Node:
+        stored = jax.tree.map(lambda rows: rows[0], take(self.rows, jnp.asarray(slot)[None]))
+        return optax.tree.where(slot == self.slot, self.newest, stored)
+
+    def put(self, slot: Any, changes: Node) -> "Dense":
+        store = self.flushed() if self.is_eager else self
+        row = changes if changes.keys() == self.newest.keys() else store.get(slot) | changes
+        return store.replace(newest=row, slot=slot)
+
+    def total(self, name: str) -> Any:
+        return self.flushed().rows[name].sum(axis=0)
+
+    def flushed(self) -> "Dense":
+        def leaf(rows: jax.Array, x: jax.Array) -> jax.Array:
+            write = _put_floats if jnp.issubdtype(rows.dtype, jnp.floating) else loops.put
+            return write(rows, x, self.slot)
+
+        return self.replace(rows=jax.tree.map(leaf, self.rows, self.newest))
+
+
+def take(rows: Tree, slots: jax.Array) -> Tree:
     """A gather's gradient is added in place, and that of a slice is not."""
-    return jax.tree.map(lambda rows: jnp.asarray(rows).at[slots].get(**_IN_BOUNDS), store)
-
-
-def take_to_replace(store: Tree, slot: jax.Array) -> tuple[Tree, jax.Array]:
-    """One row, and the slot to `put` its successor in, which is known only after the read."""
-    row = jax.tree.map(lambda rows: rows[0], take(store, slot[None]))
-    return _fenced((row, slot)) if jax.tree.leaves(row) else (row, slot)
-
-
-def put(store: Tree, slot: jax.Array, row: Tree) -> Tree:
-    def leaf(rows: jax.Array, x: jax.Array) -> jax.Array:
-        write = _put_floats if jnp.issubdtype(rows.dtype, jnp.floating) else loops.put
-        return write(rows, x, slot)
-
-    return jax.tree.map(leaf, store, row)
+    return jax.tree.map(lambda x: jnp.asarray(x).at[slots].get(**_IN_BOUNDS), rows)
 
 
 _put_floats = jax.custom_jvp(loops.put)

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from afl_sim.base import errors
+from afl_sim.experiment.checkpointing import migrations
+from afl_sim.experiment.checkpointing.packing import Arrays
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 4  # of the whole run folder
 _KEPT = 2
-Arrays = dict[str, np.ndarray]
 
 
 class Checkpoint(NamedTuple):
@@ -79,17 +79,13 @@ def set_aside_after(step: pathlib.Path) -> None:
 def load(step: pathlib.Path) -> Checkpoint:
     record = json.loads((step / "state.json").read_bytes())
     check_format(record, step)
-    entries = list((step / "arrays").iterdir())
-    if not (step / "arrays/manifest.ocdbt").exists():
-        # In a path with brackets, 0.2.0 wrote the arrays but not the index at the top.
-        entries += (step / "arrays").glob("ocdbt.process_0/*")
     with (
         errors.reading(step, "a checkpoint"),
-        _plainly_named(entries) as alias,
+        _plainly_named(migrations.array_files(step)) as alias,
         _checkpointer() as checkpointer,
     ):
         arrays = checkpointer.restore(alias)
-    return Checkpoint(arrays, record, (step / "metrics.jsonl").read_bytes())
+    return Checkpoint(arrays, migrations.readable(record), (step / "metrics.jsonl").read_bytes())
 
 
 def check_format(record: dict[str, Any], path: pathlib.Path) -> None:

@@ -13,13 +13,10 @@ from typing import Any
 import jax
 
 from afl_sim.base import errors
-from afl_sim.base.records import count_bytes
-from afl_sim.core import time_grid
-from afl_sim.core.compatibility import follows
-from afl_sim.core.counts import Row
-from afl_sim.core.state import current, make_row
+from afl_sim.core import Row
 from afl_sim.drivers.machines import agree
-from afl_sim.experiment.checkpointing import checkpoints, packing
+from afl_sim.evaluation.cadence import Cadence
+from afl_sim.experiment.checkpointing import checkpoints, migrations, packing
 from afl_sim.experiment.checkpointing.packing import Best
 from afl_sim.experiment.running import observers, plan, summaries
 from afl_sim.experiment.running.pictures import write_pictures
@@ -29,7 +26,9 @@ from afl_sim.experiment.storage import changes, computations, prediction
 from afl_sim.experiment.storage.description import Description, digest_data, hides_data
 from afl_sim.experiment.storage.folder import Folder, to_json
 from afl_sim.experiment.storage.results import Run, by_client
-from afl_sim.timing.events import Totals, UnansweredError
+from afl_sim.simulation import inspection
+from afl_sim.simulation.compatibility import follows
+from afl_sim.timing.events import UnansweredError
 
 _log = logging.getLogger(__name__)
 _PLOT_SECONDS = 5.0
@@ -56,7 +55,7 @@ class Invocation:
         self._config, self._sim = built.config, built.simulation
         stop, timeout = self._config.stop, self._config.timeout
         self._ends_by_timeout = stop.rounds is stop.time is stop.accuracy is stop.patience is None
-        self._deciding = next(iter(self._sim.parts.evaluator.summaries), "accuracy")
+        self._deciding = next(iter(inspection.facts(self._sim).summaries), "accuracy")
         self._deadline = Deadline(started, timeout)
         self._state, self._rows = self._sim.init(), b""
         self._arrivals = computations.ArrivalDigest(self._sim.schedule)
@@ -124,17 +123,14 @@ class Invocation:
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         if checkpoint.record.get("data") != self._data_digest:
             raise changes.ChangedError(self._folder.path, "the content of data has changed")
-        self._state, best = packing.unpack(*checkpoint[:2], like=self._state)
+        self._state, best = migrations.restored(*checkpoint[:2], self._sim, self._state)
         self._best = best if self._sim.data.validation else None
-        if "totals" not in checkpoint.record:  # format 1
-            totals = Totals().plus(itertools.islice(self._sim.schedule, self._state.arrivals))
-            self._state = self._state.replace(counts=self._state.counts._replace(totals=totals))
         self._rows = checkpoint.metrics
         for row in map(json.loads, self._rows.splitlines()):
             self._remember(row)
         with contextlib.suppress(UnansweredError):  # which the checks below then find
             self._arrivals.extend(self._state.arrivals, self._state.answers)
-        stored = checkpoint.record.get("schedule")  # format 1 has no such digest
+        stored = checkpoint.record.get("schedule")
         same = not stored or computations.same(stored, self._arrivals.as_json())
         if not same or not follows(self._sim.schedule, self._state):
             cause = (
@@ -178,7 +174,7 @@ class Invocation:
         stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
         if stop.time is not None and not (self._state.arrivals or self._config.eval_interval):
             with contextlib.suppress(Exception):  # a report may need an arrival
-                self._version_0 = make_row(self._state, self._sim.evaluate(self._state))
+                self._version_0 = inspection.row(self._sim, self._state)
         if self._is_done():
             return "finished"
         rounds = None if stop.rounds is None else stop.rounds - self._state.version
@@ -186,7 +182,7 @@ class Invocation:
             self._state, rounds, time=stop.time, every_arrival=False, every_round=False
         )
         progress = observers.Progress(self._state, stop.rounds, self._writes)
-        version_bytes, rule_bytes, client_bytes = map(count_bytes, self._sim.parts.shapes)
+        size_of = inspection.state_memory(self._sim)
         saved, alone = time.monotonic(), jax.process_count() == 1
         with contextlib.closing(steps), contextlib.closing(progress):
             for state, row in trained or steps:
@@ -202,9 +198,7 @@ class Invocation:
                 progress.update(state, row)
                 if row and (self._is_out_of_patience() or self._is_accurate()):
                     break
-                versions = (state.counts.last_round or {}).get("live_versions", 1)
-                size = versions * version_bytes + len(state.clients) * client_bytes + rule_bytes
-                late = self._deadline.near(size, self._closing_seconds())
+                late = self._deadline.near(size_of(state), self._closing_seconds())
                 due = interval is not None and time.monotonic() - saved >= interval
                 if not votes:
                     continue
@@ -237,11 +231,12 @@ class Invocation:
 
     def _is_done(self) -> bool:
         """Moments of `eval_interval` may lie between the last arrival and `stop.time`."""
-        reason, time, interval = self._reason(), self._config.stop.time, self._config.eval_interval
-        if interval and time is not None and reason == _REASONS["finished"]:
-            start = time_grid.time_of(self._state)
-            moments = time_grid.moments(interval, start, time_grid.just_after(time))
-            return not (moments and self._is_new({"time": moments[-1]}))
+        reason, time = self._reason(), self._config.stop.time
+        if time is not None and reason == _REASONS["finished"]:
+            cadence = Cadence(self._config.eval_every, self._config.eval_interval)
+            return not any(
+                map(self._is_new, cadence.due_at_end(self._sim.schedule, self._state.ledger, time))
+            )
         return bool(reason)
 
     def _is_new(self, row: Row) -> bool:
@@ -275,7 +270,11 @@ class Invocation:
         # Epsilon would not cover that choice. A private run of an earlier release has made it.
         may_choose = self._best or not self._sim.privacy
         if self._sim.data.validation and is_better and may_choose:
-            model = current(self._state)[:2] if self._config.checkpoint.keep_best else None
+            model = (
+                (self._state.params, self._state.stats)
+                if self._config.checkpoint.keep_best
+                else None
+            )
             self._best = Best(row, model)
         if self._writes:
             self._folder.append_row(row)
@@ -302,7 +301,7 @@ class Invocation:
         # After the save: a run that is extended later must not keep a row off its grid.
         is_over = status == "finished" or (status == "timeout" and self._ends_by_timeout)
         if is_over and self._lacks_last_row():
-            self._record(make_row(self._state, self._sim.evaluate(self._state)))
+            self._record(inspection.row(self._sim, self._state))
         names = self._built.dataset.client_names if self._config.data.partition == "natural" else ()
         if is_over and names and len(names) <= _MAX_STORED_CLIENTS:
             self._folder.write("clients.json", to_json(by_client(self._built, self._state)))

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 import tqdm
 
 from afl_sim.base import errors
-from afl_sim.core.counts import Row
-from afl_sim.core.state import State
+from afl_sim.core import Row
 from afl_sim.experiment.running.summaries import figure
 from afl_sim.experiment.storage.folder import Folder
+from afl_sim.simulation import State
 
 _log = logging.getLogger(__name__)
 _LINE_SECONDS = 10.0

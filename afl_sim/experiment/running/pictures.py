@@ -5,11 +5,11 @@ import logging
 import numpy as np
 
 from afl_sim.base import errors
-from afl_sim.core.state import State
 from afl_sim.experiment import plots
 from afl_sim.experiment.running import plan
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.storage.results import Run
+from afl_sim.simulation import State
 
 _log = logging.getLogger(__name__)
 _TIMELINE_ARRIVALS = 100
@@ -21,6 +21,7 @@ def write_pictures(built: Built, run: Run, state: State) -> None:
         statistics = plan.statistics(built, state.version, state.answers)
         last = schedule.event(len(statistics.time) - 1)
         repeats = last is not None and list(statistics.time[-1:]) == [last.time]
+        repeats |= not schedule.traits.is_star  # whose statistics have only some of its arrivals
     except errors.InputError:
         repeats = False
     if not repeats:
@@ -39,7 +40,7 @@ def write_pictures(built: Built, run: Run, state: State) -> None:
     try:
         figures["timeline"] = plots.timeline(schedule, min(state.version, max(1, int(few_rounds))))
     except errors.ArgumentError:
-        _log.info("No timeline is drawn, since the first rounds have too many jobs to show.")
+        _log.info("No timeline is drawn, since that needs a star with fewer jobs in a round.")
     if built.dataset.class_names:
         figures["label_split"] = plots.label_split(data)
     if built.simulation.privacy:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,12 +11,12 @@ import numpy as np
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
 from afl_sim.drivers.machines import host_memory_limit
-from afl_sim.drivers.memory import peak_bytes
 from afl_sim.experiment.settings import naming
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.schedules import UNBOUNDED
 from afl_sim.privacy.settings import NotPrivateError
+from afl_sim.simulation import inspection
 from afl_sim.timing import Schedule, Statistics
 from afl_sim.timing.events import UnansweredError
 
@@ -38,24 +39,25 @@ def _most_rounds(schedule: Schedule) -> int:
 
 def check(built: Built) -> None:
     """Finds before any work what would otherwise end the run in its first round, or for memory."""
-    _ = built.simulation.parts.server_traces
+    inspection.execution(built.simulation)
     stop = built.config.stop
     if built.simulation.privacy and (stop.patience or stop.accuracy):
         reason = "scores without noise would choose the last model. Stop by rounds or time"
         raise NotPrivateError("stop.patience" if stop.patience else "stop.accuracy", reason)
     # The schedule is played only if a simple bound on the memory is too high.
-    schedule, engine = built.simulation.schedule, built.simulation.engine
+    schedule = built.simulation.schedule
+    peak = functools.partial(inspection.peak_memory, built.simulation)
     rounds, limit = built.config.stop.rounds, host_memory_limit()
     rounds, clients = 2**31 if rounds is None else rounds, schedule.num_clients
     bound = min(clients, rounds) + 1, min(clients, rounds * schedule.buffer_size)
-    if peak_bytes(engine, *bound) <= limit:
+    if peak(*bound) <= limit:
         return
     versions, seen = 1, 0
-    if peak_bytes(engine, versions, seen) <= limit:
+    if peak(versions, seen) <= limit:
         with contextlib.suppress(UnansweredError):
             stats = statistics(built, rounds)
             versions, seen = stats.peak_versions, int(np.count_nonzero(stats.share))
-    if (needed := peak_bytes(engine, versions, seen)) > limit:
+    if (needed := peak(versions, seen)) > limit:
         raise errors.InputError(
             f"This run needs about {needed / 1e9:,.1f} GB of memory ({versions:,} live versions, "
             f"{seen:,} clients seen), but {limit / 1e9:.1f} GB are available. Lower num_clients, "
@@ -67,17 +69,17 @@ def check(built: Built) -> None:
 def outline(built: Built) -> list[str]:
     """The experiment in a few lines."""
     config, sim = built.config, built.simulation
-    data, client = sim.data, sim.algorithm.client
+    data, client, facts = sim.data, sim.algorithm.client, inspection.facts(sim)
     own_model = config.model.task or config.model.module
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
     work += f" of batch {client.batch_size}" if client.batch_size else " on all examples"
     rule = naming.method(config)
-    if sim.parts.evaluator.is_personal:
+    if facts.is_personal:
         whose = "the server's model" if config.test_shared_model else "each client's own model"
         rule += f", tested with {whose}"
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.shapes.snapshot.params))
-    frozen = sum(leaf.size for leaf in jax.tree.leaves(sim.parts.training.task.frozen))
-    names, job_bytes = built.dataset.feature_names, sim.parts.job_bytes
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(facts.model[0]))
+    frozen = sum(leaf.size for leaf in jax.tree.leaves(facts.frozen))
+    names, job_bytes = built.dataset.feature_names, facts.job_bytes
     size, traits = sim.schedule.buffer_size, sim.schedule.traits
     rounds = f"{'up to ' * traits.rounds_vary}{size:,} arrivals in a round"
     rounds = "rounds that wait for all" if size == UNBOUNDED else rounds
@@ -96,7 +98,7 @@ def outline(built: Built) -> list[str]:
     ]
     if job_bytes:
         lines.append(f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job")
-    return [*lines, *_attack(built), *_privacy(built), f"execution  {sim.engine}"]
+    return [*lines, *_attack(built), *_privacy(built), f"execution  {inspection.execution(sim)}"]
 
 
 def _classes(built: Built) -> list[str]:
@@ -115,7 +117,7 @@ def _stop(config: Config) -> str:
 
 
 def _attack(built: Built) -> list[str]:
-    if not (attack := built.simulation.parts.attack):
+    if not (attack := inspection.facts(built.simulation).attack):
         return []
     name, speed = "custom" if callable(attack.name) else attack.name, built.config.attack.speed
     who = f"{len(attack.clients):,} clients" + f" at {speed:g} times their speed" * (speed != 1)
@@ -123,19 +125,18 @@ def _attack(built: Built) -> list[str]:
 
 
 def _privacy(built: Built) -> list[str]:
-    if not (accountant := built.simulation.parts.accountant):
+    if not (privacy := built.simulation.privacy):
         return []
-    own = accountant.privacy
-    budget = f", for an epsilon of {own.epsilon:g}" if own.epsilon else ""
-    line = f"clip {own.clip:g}, {own.noise} noise with the multiplier {own.noise_multiplier:g}"
-    lines = [f"privacy    {line}{budget}, at delta {own.delta:g}"]
-    if own.seed is not None:
+    budget = f", for an epsilon of {privacy.epsilon:g}" if privacy.epsilon else ""
+    noise = f"{privacy.noise} noise with the multiplier {privacy.noise_multiplier:g}"
+    lines = [f"privacy    clip {privacy.clip:g}, {noise}{budget}, at delta {privacy.delta:g}"]
+    if privacy.seed is not None:
         lines.append("note       privacy.seed lets whoever has config.json subtract the noise")
-    if accountant.may_amplify:
+    if inspection.facts(built.simulation).may_amplify:
         lines.append(
             "note       an amplified epsilon needs secret draws, and config.json gives them"
         )
-    elif own.amplify:
+    elif privacy.amplify:
         lines.append("note       privacy.amplify has no effect on this schedule and rule")
     return lines
 
@@ -152,7 +153,7 @@ def forecast(built: Built) -> list[str]:
     except UnansweredError:
         return ["arrivals   are known only in training, since the policy asks for losses"]
     arrivals, seen = len(stats.time), int(np.count_nonzero(stats.share))
-    needed = peak_bytes(built.simulation.engine, stats.peak_versions, seen)
+    needed = inspection.peak_memory(built.simulation, stats.peak_versions, seen)
     limit = host_memory_limit()
     memory = f"memory     about {needed / 1e9:.2f} GB, of {limit / 1e9:.1f} GB available"
     if not arrivals:
@@ -174,10 +175,8 @@ def forecast(built: Built) -> list[str]:
 
 
 def _epsilon(built: Built, rounds: int) -> list[str]:
-    if not (accountant := built.simulation.parts.accountant):
+    if (each := inspection.planned_epsilons(built.simulation, rounds)) is None:
         return []
-    account = accountant.open_account()._replace(spent=accountant.forecast(rounds, None))
-    each = accountant.of_clients(account)
     return [
         f"epsilon    {each.max():.6g} for the worst client, {np.median(each):.6g} for the median"
     ]

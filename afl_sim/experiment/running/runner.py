@@ -10,8 +10,7 @@ import jax
 
 import afl_sim
 from afl_sim.base import errors, tables
-from afl_sim.core.counts import Row
-from afl_sim.drivers.scan.side_by_side import Trained
+from afl_sim.core import Row
 from afl_sim.experiment.running import plan
 from afl_sim.experiment.running.invocation import Invocation
 from afl_sim.experiment.running.stopping import deferred_signals, together
@@ -26,6 +25,7 @@ from afl_sim.experiment.storage.description import (
 )
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
+from afl_sim.simulation.inspection import Trained
 
 _log = logging.getLogger(__name__)
 

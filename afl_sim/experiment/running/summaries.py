@@ -4,9 +4,9 @@ import logging
 import math
 from typing import Any
 
-from afl_sim.core.counts import Row
-from afl_sim.core.state import State
+from afl_sim.core import Row
 from afl_sim.models.summaries import NAMED
+from afl_sim.simulation import State
 
 _log = logging.getLogger(__name__)
 _METRICS = ("accuracy", *NAMED, "loss")

@@ -9,9 +9,9 @@ from afl_sim.aggregators import robust
 from afl_sim.aggregators.attacks import Attack
 from afl_sim.base import errors
 from afl_sim.base.seeding import Stream
-from afl_sim.core.attacked import check_clients
 from afl_sim.experiment.settings import methods
 from afl_sim.experiment.settings.config import Config
+from afl_sim.features.attacks import check_clients
 
 _FRACTION = 0.2
 _CERTAINTY = 0.9999  # for one buffer, and a run has many

@@ -43,7 +43,7 @@ from afl_sim.experiment.settings.config import (
 )
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
-from afl_sim.simulation import Simulation
+from afl_sim.simulation import Simulation, inspection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +95,6 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
     attack = _attack(config, notes)
     algorithm = make_algorithm(config)
     dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
-    if config.algorithm.name == "local" and (orphans := (federated.test_clients < 0).sum()):
-        raise errors.InputError(
-            f"algorithm.name=local has no model for the {orphans:,} test examples whose clients "
-            "do not train."
-        )
     with _fields("schedule"):
         client = algorithm.client
         inputs = [*values(config.schedule), config.seed, federated]
@@ -132,11 +127,12 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             privacy=privacy,
             attack=attack,
             report=config.report,
+            extend=config.extend,
             skip_nonfinite=config.skip_nonfinite,
             execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
         )
     if config.stop.accuracy is not None:
-        simulation.parts.evaluator.require_accuracy("stop.accuracy", simulation.parts.shapes)
+        inspection.require_accuracy(simulation, "stop.accuracy")
     return Built(simulation, dataset, config, scaling, signature)
 
 

@@ -609,6 +609,7 @@ class Config(Section):
         count_bytes: Also report [`bytes_up` and `bytes_down`](protocol.md#bytes-and-bandwidth). A
             bandwidth turns it on.
         report: `state -> {name: number}`, for [columns of your own](measuring.md#your-own-columns).
+        extend: `spec -> spec`, for [what no hook can do](architecture.md#writing-an-extension).
         plots: Draw the run's pictures when it finishes. By default a lone run does, and a sweep's
             cell does not.
         tensorboard: Write scalars to `tensorboard/`. Needs the `tensorboard` extra.
@@ -641,6 +642,7 @@ class Config(Section):
     test_shared_model: bool = _setting(False, BOOLEAN)
     count_bytes: bool = _setting(False, BOOLEAN)
     report: Mixed = _setting(None, FUNCTION)
+    extend: Mixed = _setting(None, FUNCTION)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     execution: ExecutionConfig = dataclasses.field(default_factory=ExecutionConfig)
     plots: bool | None = _setting(None, BOOLEAN)

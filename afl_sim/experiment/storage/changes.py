@@ -9,13 +9,12 @@ from typing import Any
 import jax
 
 from afl_sim.base import errors
-from afl_sim.core.state import make_row
 from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.storage import computations
 from afl_sim.experiment.storage.description import PATHS, Description
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.migrations import stored_settings
-from afl_sim.simulation import Simulation
+from afl_sim.simulation import Simulation, inspection
 
 _log = logging.getLogger(__name__)
 _MAY_CHANGE = (
@@ -194,7 +193,7 @@ def _replay(sim: Simulation, folder: Folder) -> tuple[int, bool]:
             return row["round"], False
         if state.version < row["round"]:
             break
-        found, compared = make_row(state, sim.evaluate(state)), row["round"]
+        found, compared = inspection.row(sim, state), row["round"]
         for name in names:
             tolerance = {"rel_tol": _REPLAY_TOLERANCE * compared, "abs_tol": 1e-6}
             if row[name] is not None and not math.isclose(row[name], found[name], **tolerance):

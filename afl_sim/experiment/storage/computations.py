@@ -12,19 +12,18 @@ from typing import Any
 import jax
 
 from afl_sim.base.logs import EMPTY, Log
-from afl_sim.core import traces
 from afl_sim.experiment.storage import jaxprs
-from afl_sim.simulation import Simulation
+from afl_sim.simulation import Simulation, inspection
 from afl_sim.timing import Schedule
 from afl_sim.timing.schedule import events_from
 
 # Each computation, and the groups of settings whose Python objects enter it.
 SOURCES = {
     "initial model": ("model.",),
-    "job": ("model.", "client.", "algorithm.transform", "algorithm.methods"),
-    "server": ("algorithm.", "attack."),
+    "job": ("model.", "client.", "algorithm.transform", "algorithm.methods", "extend"),
+    "server": ("algorithm.", "attack.", "extend"),
     "evaluation": ("model.", "client.personal", "algorithm.methods"),
-    "schedule": ("schedule.",),
+    "schedule": ("schedule.", "extend"),
 }
 _FIRST_ARRIVALS, _FIRST_SECONDS = 1000, 0.5  # how much of a schedule is played ahead of the run
 
@@ -70,24 +69,15 @@ def sources(computation: str, objects: Collection[str]) -> list[str]:
 
 def digest_all(sim: Simulation, objects: Collection[str], stored: Computations) -> Computations:
     """Those that one of the settings `objects` enters, at the sizes that `stored` was taken at."""
-    parts, found = sim.parts, dict[str, Any]()
+    facts, found = inspection.facts(sim), dict[str, Any]()
     if sources("initial model", objects):
-        leaves = jax.tree.leaves_with_path(parts.initial_model)
+        leaves = jax.tree.leaves_with_path(facts.model)
         named = [(jax.tree_util.keystr(path), jaxprs.digest_array(x)) for path, x in leaves]
         found["initial model"] = jaxprs.digest_of(named)
-    if sources("job", objects):
-        found["job"] = jaxprs.digest_of(
-            *map(jaxprs.digest, traces.of_client(parts.step, parts.shapes))
-        )
-    if sources("server", objects):
-        step = parts.step.replace(skip_nonfinite=False)  # which a resume may turn on
-        found["server"] = jaxprs.digest_of(
-            *map(jaxprs.digest, traces.of_server(step, parts.shapes))
-        )
-    if sources("evaluation", objects):
-        size = found["eval_batch_size"] = stored.get("eval_batch_size", parts.evaluator.batch_size)
-        traced = parts.evaluator.trace(parts.shapes.snapshot, size, parts.shapes.client.kept)
-        found["evaluation"] = jaxprs.digest(traced)
+    size = stored.get("eval_batch_size", facts.eval_batch_size)
+    for name in (name for name in ("job", "server", "evaluation") if sources(name, objects)):
+        found[name] = jaxprs.digest_of(*map(jaxprs.digest, inspection.traced(sim, name, size)))
+        found["eval_batch_size"] = size
     if sources("schedule", objects):
         found["schedule"] = _first_arrivals(sim.schedule, stored.get("schedule"))
     return found

@@ -34,6 +34,7 @@ from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
 from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.models import weights
+from afl_sim.simulation import inspection
 
 _OF_SCHEDULE = ("arrivals", "mean_latencies", "windows", "weights", "devices", "upload", "download")
 _TABLES = tuple(f"schedule.{name}" for name in _OF_SCHEDULE)
@@ -96,7 +97,7 @@ def describe(built: Built, given: Config, stored: Description | None) -> Descrip
         "noise_multiplier": built.simulation.privacy and built.simulation.privacy.noise_multiplier,
         "contents": contents,
         "data_stamp": provenance.stamp(source) if source and "data" in contents else None,
-        "frozen": weights.digests(built.simulation.parts.training.task.frozen),
+        "frozen": weights.digests(inspection.facts(built.simulation).frozen),
         "computations": computations.digest_all(built.simulation, objects, earlier),
         "report_source": _source_of(built.config.report),
         "code_changes": [],
@@ -151,7 +152,7 @@ def _toolchain(built: Built) -> dict[str, Any]:
         "afl_sim_source": _source_digest(),
         "machine": " ".join([platform.machine(), *vector_units]),
         "cores": count_cores(),
-        "device": built.simulation.engine.device.device_kind,
+        "device": inspection.facts(built.simulation).device,
     }
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from flax import nnx
 
 from afl_sim.base import cells, errors
-from afl_sim.core import predicting
-from afl_sim.core.parts import prepare_training
+from afl_sim.clients.preparing import prepare
 from afl_sim.data import Data, preprocessing
 from afl_sim.data.dataset import Dataset, Notes
 from afl_sim.data.options import Options
@@ -22,6 +21,7 @@ from afl_sim.experiment.settings.config import Config, DataConfig, resolved
 from afl_sim.experiment.storage import recipes
 from afl_sim.models import summaries, weights
 from afl_sim.models.predictor import Predictor
+from afl_sim.simulation import predicting
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -77,7 +77,7 @@ class Trained:
         if run.frozen and config.model.initial is not None:
             task = initial.starting_from(task, config.model, Dataset(example, example), Notes())
         self._client = make_algorithm(self._config).client
-        self._training, self._initial, _ = prepare_training(task, data, self._client, config.seed)
+        self._training, self._initial, _ = prepare(task, data, self._client, config.seed)
 
     def predictor(self, client: Any) -> Predictor:
         return predicting.predictor(self._training, self._initial, self._model, self._kept(client))

@@ -7,14 +7,11 @@ import pathlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from afl_sim.base import errors, tables
 from afl_sim.base.records import Tree
 from afl_sim.clients import Client
-from afl_sim.core import predicting
-from afl_sim.core.state import State
 from afl_sim.experiment.checkpointing import checkpoints, packing
+from afl_sim.experiment.checkpointing.migrations import restored
 from afl_sim.experiment.settings.build import Built, assemble
 from afl_sim.experiment.settings.config import Config, PrivacyConfig
 from afl_sim.experiment.settings.datasets import pretrained_source
@@ -23,6 +20,7 @@ from afl_sim.experiment.storage.description import digest_data, stored_config, w
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.models import gpt2, weights
 from afl_sim.models.predictor import Predictor
+from afl_sim.simulation import State, inspection, predicting
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -233,7 +231,7 @@ class Run:
         found = self._folder.read_json("clients.json")
         if not found or found["arrivals"] != self.summary.get("checkpoint"):
             built = self._rebuilt(config)
-            state, _ = packing.unpack(*self._checkpoint[:2], like=built.simulation.init())
+            state, _ = restored(*self._checkpoint[:2], built.simulation, built.simulation.init())
             found = by_client(built, state)
         frame = pd.DataFrame(found["columns"]).set_index("client")
         return frame.astype({name: float for name in frame if name != "examples"})
@@ -273,7 +271,7 @@ class Run:
 
     def _tree(self, name: str, best: bool) -> Tree:
         arrays, record, _ = self._checkpoint
-        if best and self.summary.get("best_round") != record["versions"][-1]:
+        if best and self.summary.get("best_round") != record["version"]:
             if not record["best_is_kept"]:
                 raise errors.InputError(
                     f"{self.path} kept no best model, which takes data.validation_fraction and "
@@ -288,19 +286,16 @@ class Run:
 
 def by_client(built: Built, state: State) -> dict[str, Any]:
     """The content of `clients.json`."""
-    count, evaluator = built.config.num_clients, built.simulation.parts.evaluator
-    scored = built.simulation.engine.score_clients(state)
-    found = evaluator.combine_by_client(*scored)
+    count = built.config.num_clients
+    found, intervals = inspection.by_client(built.simulation, state, _SITES, _PARTS)
     is_named = built.config.data.partition == "natural" and built.dataset.client_names
     columns = {"client": list(is_named or range(count))}
     for name, values in sorted(found.items(), key=lambda item: item[0] != "examples"):
         blank = 0 if name == "examples" else None
         columns[name] = values.tolist() + [blank] * (count - len(values))
-    sizes = np.array(columns["examples"][:count])
-    largest = [own for own in np.argsort(-sizes, kind="stable")[:_SITES].tolist() if sizes[own]]
     jackknife = {
-        columns["client"][client]: {name: [row[name] for row in rows] for name in rows[0]}
-        for client, rows in zip(largest, evaluator.jackknife(*scored, largest, _PARTS), strict=True)
+        columns["client"][client]: {name: [float(row[name]) for row in rows] for name in rows[0]}
+        for client, rows in intervals.items()
     }
     return {"arrivals": state.arrivals, "columns": columns, "jackknife": jackknife}
 

@@ -12,6 +12,7 @@ from afl_sim.experiment.settings.config import Config, is_given
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import as_json
 from afl_sim.experiment.sweeping.cells import Cell
+from afl_sim.simulation import inspection
 from afl_sim.timing.events import UnansweredError
 
 _OF_SIZE = ("schedule.buffer_size", "schedule.policy", "schedule.deadline", "algorithm.groups")
@@ -83,7 +84,7 @@ def _transfers(config: Config, reuse: Reuse) -> dict[str, Any]:
     with contextlib.suppress(errors.InputError):  # the cell will report that itself
         sim = assemble(config, reuse).simulation
         if sim.schedule.traits.has_transfers or sim.algorithm.baseline:
-            return {"the bytes that a job sends": sim.parts.job_bytes}
+            return {"the bytes that a job sends": inspection.facts(sim).job_bytes}
     return {}
 
 

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from afl_sim.base import errors
-from afl_sim.core.columns import ROUND_COLUMNS
 from afl_sim.experiment.settings import idle, methods
 from afl_sim.experiment.settings.build import assemble
 from afl_sim.experiment.settings.config import VALIDATION_FRACTION, Config, clone, settings
@@ -16,6 +15,7 @@ from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.experiment.sweeping import choosing, marks
 from afl_sim.experiment.sweeping.cells import Cell, settings_in
 from afl_sim.experiment.sweeping.view import View
+from afl_sim.features.rounds import COLUMNS as ROUND_COLUMNS
 
 _log = logging.getLogger(__name__)
 _VALIDATION = "data.validation_fraction"

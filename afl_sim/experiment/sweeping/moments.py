@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from afl_sim.core import time_grid
+from afl_sim.evaluation import cadence
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.cells import Cell
 
@@ -38,7 +38,7 @@ class Moments(NamedTuple):
         had_all_time = not run.summary["reason"].startswith(("stop.rounds", "stop.accuracy"))
         end = limit if limit is not None and had_all_time else frame["time"].iloc[-1]
         if self.interval:
-            times = np.array([*time_grid.moments(self.interval, 0, end), end])
+            times = np.array([*cadence.moments(self.interval, 0, end), end])
         elif limit is not None and had_all_time:
             times = np.unique(_SHARES * end)
         else:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from afl_sim.core.columns import ROUND_COLUMNS
 from afl_sim.experiment import plots
 from afl_sim.experiment.sweeping import captions, choosing, marks, sites, typesetting
 from afl_sim.experiment.sweeping.cells import label_of, settings_in
 from afl_sim.experiment.sweeping.choosing import Outcome, curves, finals
 from afl_sim.experiment.sweeping.view import View, direction
+from afl_sim.features.rounds import COLUMNS as ROUND_COLUMNS
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from afl_sim.base import errors, tables
-from afl_sim.drivers.scan import side_by_side
 from afl_sim.drivers.sharing import SweepCache
 from afl_sim.experiment.running import runner
 from afl_sim.experiment.settings.build import assemble
@@ -28,6 +27,7 @@ from afl_sim.experiment.sweeping.choosing import Outcome, listed_metric
 from afl_sim.experiment.sweeping.differences import differences
 from afl_sim.experiment.sweeping.moments import Moments
 from afl_sim.experiment.sweeping.view import View
+from afl_sim.simulation import inspection
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -222,7 +222,9 @@ def _run_with_crew(
 
 def _is_small(config: Config, reuse: Reuse) -> bool:
     with contextlib.suppress(Exception):  # the cell will report that itself
-        return jax.default_backend() == "cpu" and assemble(config, reuse).simulation.engine.compiled
+        return jax.default_backend() == "cpu" and inspection.is_compiled(
+            assemble(config, reuse).simulation
+        )
     return False
 
 
@@ -235,7 +237,7 @@ def _run_here(todo: list[_Call], reuse: Reuse) -> _Results:
     return results
 
 
-def _side_by_side(calls: list[_Call], reuse: Reuse) -> list[side_by_side.Trained | None]:
+def _side_by_side(calls: list[_Call], reuse: Reuse) -> list[inspection.Trained | None]:
     """On an accelerator, the steps of new cells with a small model. They are stored one by one."""
     (first, _), alone = calls[0], [None] * len(calls)
     stop, is_new = first.stop, not any(path.exists() for _, path in calls)
@@ -244,11 +246,10 @@ def _side_by_side(calls: list[_Call], reuse: Reuse) -> list[side_by_side.Trained
     if not (may_batch and is_new and has_end and len(calls) > 1):
         return list(alone)
     with contextlib.suppress(errors.InputError):  # the cell will report that itself
-        if side_by_side.is_worthwhile(assemble(first, reuse).simulation.engine):
+        if inspection.may_train_side_by_side(assemble(first, reuse).simulation):
             sims = [assemble(config, reuse).simulation for config, _ in calls]
             _log.info("Training %d cells side by side.", len(sims))
-            engines, states = [sim.engine for sim in sims], [sim.init() for sim in sims]
-            return side_by_side.train(engines, states, stop.rounds, stop.time)
+            return inspection.train_side_by_side(sims, (stop.rounds, stop.time))
     return list(alone)
 
 

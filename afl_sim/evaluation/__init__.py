@@ -1,0 +1,1 @@
+"""When a model is scored, and the columns that its scores give."""

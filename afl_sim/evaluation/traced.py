@@ -1,0 +1,86 @@
+"""An evaluation inside a scan, where JAX loops over the batches."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from afl_sim.base.records import Tree
+from afl_sim.core import CLIENTS, Row, State
+from afl_sim.data.dataset import Batch
+from afl_sim.evaluation import metrics, objective
+from afl_sim.evaluation.scoring import TEST, VALIDATION, Scorer, Scores, count, model_of
+
+TRAIN = "train"
+
+
+class Owners(NamedTuple):
+    """For each example of a held-out set."""
+
+    client: Any  # or -1
+    slot: Any  # of that client
+    is_real: Any  # and no filler of stacked plans
+
+
+class Sets(NamedTuple):
+    examples: dict[str, Batch]
+    owners: dict[str, Owners]
+    num_examples: Any  # those for training that are no filler
+
+
+def evaluate_if(scorer: Scorer, sets: Sets, consts: Tree, state: State, is_due: Any) -> Row:
+    """Otherwise the columns are 0."""
+    evaluate = functools.partial(_evaluate, scorer, sets, consts)
+
+    def blank(*model: Any) -> Row:
+        return optax.tree.zeros_like(jax.eval_shape(evaluate, *model))
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # or each round would keep the test set
+    def either(*model: Any) -> Row:
+        return jax.lax.cond(is_due, evaluate, blank, *model)
+
+    return either(model_of(state.server), state.nodes[CLIENTS] if scorer.is_personal else None)
+
+
+def _evaluate(scorer: Scorer, sets: Sets, consts: Tree, model: Any, clients: Any) -> Row:
+    def shared(examples: Batch) -> Scores:
+        total = count(examples)
+        if total <= (size := scorer.batch_size):
+            return scorer.score(model, examples, None, consts)
+        rows = np.resize(np.arange(total), (-(-total // size), size))
+        found = jax.lax.map(shared, {key: array[rows] for key, array in examples.items()})
+        return {name: values.ravel()[:total] for name, values in found.items()}
+
+    def personally(given: tuple[Batch, jax.Array]) -> Scores:
+        batch = {key: array[None] for key, array in given[0].items()}
+        found = scorer.score(model, batch, clients.get(given[1])["kept"], consts)
+        return {name: values[0] for name, values in found.items()}
+
+    passes = {}
+    for name in scorer.passes:
+        held_out = VALIDATION if name == VALIDATION else TEST
+        examples, owners = sets.examples[held_out], sets.owners[held_out]
+        scores = shared(examples)
+        if scorer.scores_personally(name):
+            personal = jax.lax.map(
+                personally, (examples, owners.slot), batch_size=scorer.batch_size
+            )
+            scores = {k: jnp.where(owners.client < 0, x, personal[k]) for k, x in scores.items()}
+        passes[name] = metrics.as_pass(scores, examples, owners.is_real)
+    row = metrics.columns(scorer, passes, sets.owners[TEST].client)
+    return row | _objective(scorer, sets, consts, model) if scorer.settings.train else row
+
+
+def _objective(scorer: Scorer, sets: Sets, consts: Tree, model: Any) -> Row:
+    examples, total = sets.examples[TRAIN], sets.num_examples
+
+    @jax.checkpoint
+    def add(sums: objective.Sums, rows: jax.Array) -> tuple[objective.Sums, None]:
+        batch = {key: array[rows % total] for key, array in examples.items()}
+        return objective.add(scorer.training, sums, model, batch, rows < total, consts), None
+
+    batches = objective.batches(count(examples), scorer.settings.batch_size)
+    return objective.columns(jax.lax.scan(add, objective.zeros(model[0]), batches)[0])

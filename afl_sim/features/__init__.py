@@ -1,0 +1,1 @@
+"""Functions from a spec to a spec. The core and the drivers know none of them."""

@@ -1,0 +1,39 @@
+"""A model's untrained state, such as BatchNorm's, as a second message whose rule is a mean."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from afl_sim.base.records import Tree
+from afl_sim.core import CLIENTS, SERVER, Job, Node, Round, Spec
+
+
+def with_statistics(spec: Spec) -> Spec:
+    """The server's `tally` is the mean of the round's, weighted by the clients' sizes."""
+    rule = spec.links[CLIENTS].rule
+
+    def cleared(server: Node) -> Node:
+        return {"tally": optax.tree.zeros_like(server["model"]["stats"]), "tally_size": 0.0}
+
+    def add(server: Node, client: Node, message: Tree, job: Job) -> tuple[Node, Node]:
+        def average(mean: jax.Array, new: jax.Array) -> jax.Array:
+            # A running mean stays within what clients report: a variance cannot turn negative.
+            new = jnp.asarray(new, mean.dtype)
+            if not jnp.issubdtype(mean.dtype, jnp.inexact):
+                return new
+            moved = mean + (new - mean) * jnp.asarray(job.ids.size / size, mean.dtype)
+            return jnp.where(new == mean, mean, moved)  # a constant may be infinite
+
+        changes, of_client = rule.add(server, client, message, job)
+        size = server["tally_size"] + job.ids.size
+        tally = jax.tree.map(average, server["tally"], message["stats"])
+        return changes | {"tally": tally, "tally_size": size}, of_client
+
+    def commit(server: Node, round: Round) -> Node:
+        changes = rule.commit(server, round)
+        model = (server | changes)["model"]
+        stats = optax.tree.where(server["tally_size"] > 0, server["tally"], model["stats"])
+        return changes | cleared(server) | {"model": model | {"stats": stats}}
+
+    spec = spec.with_link(rule=rule.replace(add=add, commit=commit))
+    return spec.with_entries(SERVER, lambda nodes: cleared(nodes[SERVER]))

@@ -1,0 +1,274 @@
+"""All that a seed decides about some rounds, as a pytree."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from immutables import Map
+
+from afl_sim.base import errors
+from afl_sim.base.records import Record, Tree
+from afl_sim.core import CLIENTS, Ledger, Row, counted
+from afl_sim.data import mapped
+from afl_sim.data.dataset import Batch
+from afl_sim.drivers import sharing, traces
+from afl_sim.drivers.scan import segments
+from afl_sim.drivers.scan.rounds import Layout
+from afl_sim.drivers.scan.segments import Rounds, Segment
+from afl_sim.evaluation.scoring import TEST, VALIDATION, Scorer
+from afl_sim.evaluation.traced import TRAIN, Owners
+from afl_sim.features import rounds as round_stats
+from afl_sim.models.task import trace_loss
+from afl_sim.simulation.star import Star
+from afl_sim.simulation.state import State, with_holders
+from afl_sim.timing.events import Event, UnansweredError
+from afl_sim.timing.schedule import events_until
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outline(Record):
+    """What a plan keeps on the host.
+
+    Attributes:
+        star: of the simulation that made it.
+        start, end: the ledgers before and after it.
+        wanted: the segment's rows after which the model is evaluated. -1 is its start.
+        counts: of the slots, which stacked plans have more of than their segments.
+    """
+
+    star: Star
+    start: Ledger
+    end: Ledger
+    segment: Segment
+    layout: Layout
+    wanted: tuple[int, ...]
+    counts: tuple[int, ...]
+    is_on_grid: bool
+    is_stacked: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Plan(Record):
+    """Some rounds of a simulation, for `Simulation.scan`: arrivals, batches, keys and version 0.
+
+    It is a pytree that `Simulation.plan` makes, and its fields are for afl_sim's own use.
+    """
+
+    rounds: Rounds
+    initial_model: Tree
+    owners: dict[str, Owners]
+    columns: dict[str, Any]  # those that are known without training
+    examples: dict[str, Batch] | None  # preprocessed, if stacked plans differ in them
+    num_examples: Any
+    mean_latencies: Any
+    outline: Outline = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"Plan(rounds={self.outline.end.version - self.outline.start.version})"
+
+
+def make(
+    star: Star, scorer: Scorer, rounds: int | None, time: float | None, after: State | None
+) -> Plan:
+    spec, data = star.spec, star.training.data
+    _refuse(star, scorer)
+    try:
+        first = Ledger(
+            counts=Map({name: counter.initial for name, counter in spec.counters.items()})
+        )
+        start = after.ledger if after else with_holders(first, spec.schedule.initial_lookup())
+        events = list(events_until(spec.schedule, start.arrivals, rounds, time))
+        if events and events[-1].question:
+            raise UnansweredError
+    except UnansweredError:
+        raise errors.InputError(
+            "schedule.policy asks for losses, so its arrivals cannot be planned. Use sim.run."
+        ) from None
+    if not events:
+        raise errors.InputError("There is no arrival to plan within those limits.")
+    known = {group: store.entries.keys() for group, store in after.nodes.items()} if after else {}
+    segment = segments.follow(spec, events, known)
+    arrays = segments.as_arrays(spec, segment, start.arrivals)
+    ends = [place for place, event in enumerate(events, 1) if event.committed]
+    counts = np.diff(ends, prepend=-round_stats.of(start).open.arrivals).tolist()
+    layout = Layout(
+        tuple(
+            sorted(set(counts))
+            if spec.schedule.traits.is_star
+            else range(1, spec.schedule.buffer_size + 1)
+        ),
+        has_gaps=not arrays.is_real.all(),
+        may_stay_open=bool((arrays.made < 0).any()),
+        steps_vary=any(
+            (counts < drawn.shape[-1]).any() for drawn, counts in arrays.batches.values()
+        ),
+    )
+    rows, end = _known_rows(star, scorer, start, events, None if len(ends) == rounds else time)
+    columns = {name: np.array([row[name] for row in rows]) for name in (rows or [{}])[0]}
+    # 32 bits may not hold these as whole numbers.
+    columns = {k: x.astype(float) if k.startswith("bytes_") else x for k, x in columns.items()}
+    last_rows = [-1, *(place for place, row in enumerate(segment.events) if row[-1].committed)]
+    wanted = tuple(last_rows[row["round"] - start.version] for row in rows)
+    on_grid = bool(scorer.settings.interval)
+    outline = Outline(star, start, end, segment, layout, wanted, segment.counts, on_grid)
+    clients = {TEST: data.test_clients, VALIDATION: data.validation_clients}
+    owners = {name: _owners(x, segment) for name, x in clients.items() if x is not None}
+    population = len(data.clients), star.population.mean_latencies
+    return Plan(arrays, spec.model, owners, columns, None, *population, outline)
+
+
+def examples_of(star: Star) -> dict[str, Batch]:
+    data = star.training.data
+    sets = {TRAIN: data.train, TEST: data.test, VALIDATION: data.validation}
+    return {name: examples for name, examples in sets.items() if examples is not None}
+
+
+def _refuse(star: Star, scorer: Scorer) -> None:
+    names = ["report"] * bool(scorer.settings.report) + [
+        f"model.metrics={k}" for k in scorer.summaries
+    ]
+    if names:
+        raise errors.InputError(
+            f"{names[0]} is computed on the host, so a scan cannot. Use sim.run."
+        )
+    if scorer.is_personal and scorer.settings.interval:
+        raise errors.InputError(
+            "With eval_interval, personal models are scored within rounds, which a scan cannot do. "
+            "Use sim.run."
+        )
+    if mapped.is_among(examples_of(star)):
+        raise errors.InputError(
+            "A scan holds all examples in memory, and these are mapped. Use sim.run."
+        )
+
+
+def _owners(clients: np.ndarray, segment: Segment) -> Owners:
+    slots = np.array(
+        [segment.nodes[CLIENTS].get(client, 0) for client in clients.tolist()], np.int32
+    )
+    return Owners(clients.astype(np.int32), slots, np.ones(len(clients), np.float32))
+
+
+def _known_rows(
+    star: Star, scorer: Scorer, start: Ledger, events: list[Event], time: float | None
+) -> tuple[list[Row], Ledger]:
+    """The rows of `run` as far as they need no training, and the last ledger."""
+    spec, cadence, ledger, rows = star.spec, scorer.settings.cadence, start, list[Row]()
+
+    def add(moment: Row) -> None:
+        known = {name: x for columns in spec.columns for name, x in columns(ledger).items()}
+        rows.append(round_stats.row(ledger, known) | moment)
+
+    for place, moment in cadence.due(start.now, events):
+        ledger = counted(spec, ledger, events[ledger.arrivals - start.arrivals : place])
+        add(moment)
+    ledger = counted(spec, ledger, events[ledger.arrivals - start.arrivals :])
+    for moment in () if time is None else cadence.due_at_end(spec.schedule, ledger, time):
+        add(moment)
+    if ledger.version > (rows[-1]["round"] if rows else start.version):
+        add({})
+    return rows, ledger
+
+
+def stack_plans(plans: Sequence[Plan]) -> Plan:
+    """One plan with a leading axis, for `jax.vmap(sim.scan)`.
+
+    Args:
+        plans: of as many first rounds each, from simulations that differ only in their seeds.
+    """
+    outlines = [plan.outline for plan in plans]
+    if not outlines or any(outline.is_stacked or outline.start.arrivals for outline in outlines):
+        raise errors.ArgumentError("plans", "must come from sim.plan, without after.")
+    first, stars = outlines[0], [outline.star for outline in outlines]
+    if first.is_on_grid and len({outline.wanted for outline in outlines}) > 1:
+        raise errors.ArgumentError(
+            "plans", "must have rows at the same rounds: leave eval_interval out."
+        )
+    if len({(x.wanted, len(x.segment.events), x.layout.may_stay_open) for x in outlines}) > 1:
+        raise errors.ArgumentError("plans", "must have the same rounds. Plan by rounds, not time.")
+    for star in stars[1:]:
+        require_alike(first.star, star)
+    if len({_algorithm_key(star, first.star) for star in stars}) > 1:
+        raise errors.InputError(
+            "The simulations of these plans differ in their algorithm or privacy.seed, and one "
+            "of them would scan all. To map over settings, give sim.scan an algorithm."
+        )
+    if not all(_has_same_examples(first.star, star) for star in stars[1:]):
+        plans = [plan.replace(examples=_preprocessed(plan.outline.star)) for plan in plans]
+    _, widths, steps = zip(*(plan.rounds.batches[CLIENTS][1].shape for plan in plans), strict=True)
+    plans = [plan.replace(rounds=segments.widened(plan.rounds, max(widths))) for plan in plans]
+    layouts = [outline.layout for outline in outlines]
+    layout = Layout(
+        tuple(sorted({count for layout in layouts for count in layout.counts})),
+        len(set(widths)) > 1 or any(layout.has_gaps for layout in layouts),
+        first.layout.may_stay_open,
+        len(set(steps)) > 1 or any(layout.steps_vary for layout in layouts),
+    )
+    counts = tuple(np.max([outline.counts for outline in outlines], axis=0).tolist())
+    outline = first.replace(layout=layout, counts=counts, is_stacked=True)
+    return jax.tree.map(_stack, *(plan.replace(outline=outline) for plan in plans))
+
+
+def _stack(*leaves: Any) -> jax.Array:
+    """Zeros fill shorter ones up: steps that are left out, and examples that do not count."""
+    shape = np.max(list(map(np.shape, leaves)), axis=0)
+    if all(np.shape(leaf) == tuple(shape) for leaf in leaves):
+        return jnp.stack(leaves)
+    return jnp.array([np.pad(leaf, [(0, n) for n in shape - leaf.shape]) for leaf in leaves])
+
+
+def require_alike(star: Star, other: Star) -> None:
+    """Of two simulations whose plans one of them is to scan."""
+
+    def terms(star: Star) -> dict[str, Any]:
+        schedule, training = star.spec.schedule, star.training
+        batch = jax.eval_shape(training.data.preprocess, training.batch_shapes(2))
+        return star.spec.terms | {
+            "number of clients or buffer size": (schedule.num_clients, schedule.buffer_size),
+            "rounds of varying size": schedule.traits.rounds_vary,
+            "groups of nodes, or links": (sorted(star.spec.shapes), list(star.spec.links)),
+            "steps, epochs or batch_size. For full batches, give them one data.seed": training.work,
+            "server's examples. Give them one data.seed": [
+                np.asarray(x).tobytes() for x in jax.tree.leaves(training.data.server)
+            ],
+            "validation examples": training.data.validation is None,
+            "task. If that is fitted to the data, give them one data.seed": sharing.identity(
+                trace_loss(training.task, star.model, batch)
+            ),
+        }
+
+    if star is not other:
+        ours, theirs = terms(star), terms(other)
+        for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            raise errors.InputError(f"The simulations of these plans differ in their {name}.")
+
+
+def _algorithm_key(star: Star, first: Star) -> Any:
+    """Traced on the first's data, so that only the algorithm can differ."""
+    training = first.training.replace(client=star.training.client)
+    spec = star.replace(training=training, population=first.population).spec
+    return tuple(
+        sharing.identity(x.jaxpr) for x in (*traces.of_rules(spec), *traces.of_workers(spec))
+    )
+
+
+def _has_same_examples(star: Star, other: Star) -> bool:
+    def leaves(star: Star) -> list[Any]:
+        data = star.training.data
+        scaled = data.preprocess({key: array[:64] for key, array in data.train.items()})
+        return jax.tree.leaves((examples_of(star), scaled))
+
+    return all(
+        a is b or np.array_equal(a, b) for a, b in zip(leaves(star), leaves(other), strict=True)
+    )
+
+
+def _preprocessed(star: Star) -> dict[str, Batch]:
+    data = star.training.data
+    if data.augment:
+        raise errors.InputError("With data.augment, stacked plans need one data.seed.")
+    return {name: jax.device_get(data.preprocess(x)) for name, x in examples_of(star).items()}

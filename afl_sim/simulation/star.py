@@ -1,0 +1,114 @@
+"""The spec of clients around one server, and the features that are put around it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from afl_sim.aggregators.protocol import Aggregator, Arrival, Population, RoundSize, Update
+from afl_sim.base import records
+from afl_sim.base.records import Record, Tree, as_arrays, conform
+from afl_sim.base.seeding import Stream
+from afl_sim.base.tracing import traced
+from afl_sim.clients.job import Training
+from afl_sim.core import CLIENTS, SERVER, Ids, Job, Link, Node, Round, Rule, Spec
+from afl_sim.features import hyperparameters, rounds, statistics
+from afl_sim.simulation.state import with_lookup
+from afl_sim.timing import Schedule
+
+UPDATE_FIELDS = "delta", "stats", "loss", "steps", "learning_rate"  # that a message holds
+_FAR_APART = 0x9E3779B9  # the seeds of two receivers
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Star(Record):
+    """A scan makes the spec again, with another algorithm or the data of another seed.
+
+    Attributes:
+        model: the first parameters and statistics.
+        features: functions from a spec to a spec, innermost first.
+    """
+
+    training: Training
+    aggregator: Aggregator
+    population: Population
+    schedule: Schedule
+    model: tuple[Tree, Tree]
+    seed: int
+    features: tuple[Callable[[Spec], Spec], ...] = ()
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        training, rule = self.training, Rule(self._add, self._commit)
+        spec = Spec(
+            schedule=self.schedule,
+            seed=self.seed,
+            model={"params": self.model[0], "stats": self.model[1]},
+            init=self._init,
+            links={CLIENTS: Link(CLIENTS, SERVER, training.worker, rule, training.data.sizes)},
+            consts=training.consts,
+        )
+        if any(map(_is_size, jax.tree.leaves(spec.shapes[SERVER]["aggregator"], _is_size))):
+            sizes = (lambda counts: counts) if self.population.rounds_vary else rule.sizes
+            spec = spec.with_link(rule=rule.replace(size=rounds.taken, sizes=sizes))
+        spec = with_lookup(rounds.with_rounds(spec))
+        spec = statistics.with_statistics(spec) if jax.tree.leaves(self.model[1]) else spec
+        spec = hyperparameters.handing_over(spec, self.aggregator, self.population)
+        return functools.reduce(lambda spec, feature: feature(spec), self.features, spec)
+
+    def _init(self, model: Node) -> dict[str, Node]:
+        rule, params = self.aggregator, model["params"]
+        with traced("algorithm.aggregator's init"):
+            state = as_arrays(rule.init(params, self.population))
+            memory = as_arrays(rule.init_memory(params)) if rule.init_memory else None
+        return {
+            SERVER: {"model": model | {"shared": self._share(state)}, "aggregator": state},
+            CLIENTS: {"memory": memory, "kept": self.training.initial_kept(params, model["stats"])},
+        }
+
+    def _add(self, server: Node, client: Node, message: Node, job: Job) -> tuple[Node, Node]:
+        ids, state, memory = job.ids, server["aggregator"], client.get("memory")
+        gradient = self.training.server_gradient(message.get("stats"), job.consts)
+        update = as_update(job, message, jnp.int32(ids.place)).replace(server_gradient=gradient)
+        with traced("algorithm.aggregator's add"):
+            result = self.aggregator.add(state, memory, update, _arrival(ids))
+        state, memory = conform("The aggregator's add", result, state=state, memory=memory)
+        return {"aggregator": state}, {} if memory is None else {"memory": memory}
+
+    def _commit(self, server: Node, round: Round) -> Node:
+        ids, state, params = round.ids, server["aggregator"], server["model"]["params"]
+        seed = ids.seed + ids.receiver * jnp.uint32(_FAR_APART)
+        key = records.key(seed, Stream.COMMIT, ids.version + ids.staleness)
+        with traced("algorithm.aggregator's commit"):
+            result = self.aggregator.commit(_with_size(state, round.size), params, key)
+        result = _with_size(result, None)
+        params, state = conform("The aggregator's commit", result, params=params, state=state)
+        model = server["model"] | {"params": params, "shared": self._share(state)}
+        return {"model": model, "aggregator": state}
+
+    def _share(self, state: Tree) -> Tree:
+        with traced("algorithm.aggregator's share"):
+            return as_arrays(self.aggregator.share(state)) if self.aggregator.share else None
+
+
+def as_update(job: Job, message: Node, index: Any) -> Update:
+    """What an aggregator sees of a message."""
+    fields: Any = {name: message.get(name) for name in UPDATE_FIELDS}
+    return Update(start=job.start["params"], shared=job.start["shared"], index=index, **fields)
+
+
+def _arrival(ids: Ids) -> Arrival:
+    client, staleness, size, start = jnp.int32([ids.sender, ids.staleness, ids.size, ids.version])
+    key = records.key(ids.seed, Stream.ARRIVAL, ids.sender, ids.job)
+    return Arrival(client, staleness, size, start + staleness, key, ids.time)
+
+
+def _is_size(node: Any) -> bool:
+    return isinstance(node, RoundSize)
+
+
+def _with_size(tree: Tree, size: int | None) -> Tree:
+    return jax.tree.map(lambda x: RoundSize(size) if _is_size(x) else x, tree, is_leaf=_is_size)
