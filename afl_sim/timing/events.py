@@ -105,29 +105,21 @@ class Event(NamedTuple):
         return time is not None and (self.commit_time or self.time) > time
 
 
-class Holders:
+class Holders(dict[int, int]):
     """How many receivers and jobs hold each live version."""
 
-    def __init__(self, of_version_0: int) -> None:
-        self.counts, self._released = {0: of_version_0}, list[int]()
-
-    def hold(self, version: int) -> None:
-        self.counts[version] = self.counts.get(version, 0) + 1
+    def __init__(self) -> None:
+        self[0], self.released = 1, list[int]()
 
     def release(self, version: int) -> None:
-        self.counts[version] -= 1
-        if not self.counts[version]:
-            self._released.append(version)
+        self[version] = count = self[version] - 1
+        if not count:
+            self.released.append(version)
 
     def purge(self) -> tuple[int, ...]:
         """Those that have been let go of since the last call, and not been taken up again."""
-        if not self._released:
-            return ()
-        dropped = tuple(v for v in dict.fromkeys(self._released) if not self.counts[v])
-        for version in dropped:
-            del self.counts[version]
-        self._released.clear()
-        return dropped
+        dropped, self.released = self.released, []
+        return tuple([v for v in dropped if self.get(v) == 0 and not self.pop(v)])
 
 
 def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
@@ -140,27 +132,26 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
     # The fields of the arrival so far. A record for each action would take most of the time.
     arrival, before, after = _OPENING, list[Assignment](), list[Assignment]()
     counts: tuple[Any, ...] = (0, 0, None)
-    commit, changes, holders, dropped = (
-        _NO_COMMIT,
-        list[Assignment](),
-        Holders(1),
-        tuple[int, ...](),
-    )
+    commit, changes, holders, dropped = _NO_COMMIT, list[Assignment](), Holders(), tuple[int, ...]()
 
     def event(question: Question | None) -> Event:
         nonlocal dropped
-        lookup = np.array(held, np.int32) if arrival is _OPENING and not question else None
-        lists = (list(before), list(after)) if question else (before, after)
-        committed, dropped = commit is not _NO_COMMIT, dropped + holders.purge()
-        first = *arrival, committed, counts[0], *lists, counts[1], counts[2], *commit, question
-        route = OF_CLIENTS, 0, arrival[3], version if committed else None, lookup
-        last = version + 1 - committed, len(holders.counts), dropped
-        return tuple.__new__(Event, first + last + route)
+        if holders.released:
+            dropped += holders.purge()
+        committed = commit is not _NO_COMMIT
+        rest = (
+            committed, counts[0], list(before) if question else before,
+            list(after) if question else after, counts[1], counts[2], commit[0], commit[1],
+            question, version + 1 - committed, len(holders), dropped, OF_CLIENTS, 0, arrival[3],
+            version if committed else None,
+            np.array(held, np.int32) if arrival is _OPENING and not question else None,
+        )  # fmt: skip
+        return tuple.__new__(Event, arrival + rest)
 
     for kind, time, client, detail in actions:
         if kind == START:
             held[client], started = version, started + 1
-            holders.hold(version)
+            holders[version] += 1
             if detail:
                 steps[client] = detail
             if changes and changes[-1] == (client, IDLE):
@@ -170,12 +161,12 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
         elif kind == COMMIT:
             holders.release(version)
             commit, version, changes = (time, started), version + 1, after
-            holders.hold(version)
+            holders[version] = 1
         elif kind == ASK:
             yield event(detail)
         elif kind == GO_ON:
             (held[client], steps[client]), started = detail, started + 1
-            holders.hold(held[client])
+            holders[held[client]] += 1
             # The client never let go of that version.
             release = after if (client, IDLE) in after else before
             del release[-1 - release[::-1].index((client, IDLE))]

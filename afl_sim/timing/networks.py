@@ -66,7 +66,7 @@ def network(spec: Any, play: Callable[[], Iterable[Start | Arrive]]) -> Any:
 
 def _fold(actions: Iterable[Any], num_clients: int, spec: Any) -> Iterator[Event]:
     # Version 0 stays, as the first of any node that has yet to commit.
-    holders, lookup = Holders(1), np.full(num_clients, IDLE, np.int32)
+    holders, lookup = Holders(), np.full(num_clients, IDLE, np.int32)
     newest, commits, jobs = dict[Any, int](), collections.Counter[Any](), collections.Counter[Any]()
     running: dict[tuple[str, int, int], tuple[int, int]] = {}  # the version, and those commits
     event, replies = Event(0.0, IDLE, 0, 0, 0, False, 0, [], [], lookup=lookup), list[Assignment]()
@@ -79,7 +79,7 @@ def _fold(actions: Iterable[Any], num_clients: int, spec: Any) -> Iterator[Event
             if key in running:
                 raise errors.InputError(f"The network has {action}, but that job is running.")
             source = newest.get(sender if getattr(action, "from_sender", False) else receiver, 0)
-            holders.hold(source)
+            holders[source] += 1
             running[key] = source, commits[receiver]
             if action.link == OF_CLIENTS:
                 started += 1
@@ -106,7 +106,7 @@ def _fold(actions: Iterable[Any], num_clients: int, spec: Any) -> Iterator[Event
         if action.commit:
             if receiver in newest:
                 holders.release(newest[receiver])
-            holders.hold(made)
+            holders[made] = 1
             newest[receiver], commits[receiver] = made, commits[receiver] + 1
     yield _completed(event, replies, holders)
 
@@ -115,7 +115,7 @@ def _completed(event: Event, replies: list[Assignment], holders: Holders) -> Eve
     if event.lookup is not None:
         event.lookup[[client for client, _ in replies]] = 0
     dropped = holders.purge()
-    return event._replace(after=replies, dropped=dropped, live_versions=len(holders.counts))
+    return event._replace(after=replies, dropped=dropped, live_versions=len(holders))
 
 
 def _checked(action: Any, spec: Any, num_clients: int, now: float) -> Any:
