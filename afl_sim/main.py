@@ -19,9 +19,8 @@ from absl import flags
 
 from afl_sim import timing
 from afl_sim.base import errors
-from afl_sim.experiment import cli, torch_commands
+from afl_sim.experiment import cli, torch_commands, yaml_files
 from afl_sim.experiment.running import plan, runner
-from afl_sim.experiment.settings import yaml_files
 from afl_sim.experiment.settings.build import ends_by_itself
 from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.config_files import load_with_flags

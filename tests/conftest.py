@@ -44,15 +44,16 @@ def private_folders(tmp_path_factory):
     """Keeps caches and data out of the home folder, for the tests and the commands they start."""
     base = tmp_path_factory.getbasetemp()
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    compiled = os.environ.get("TEST_JAX_CACHE") or str(cache / "jax")  # CI keeps one for both tiers
     os.environ.update(
-        JAX_COMPILATION_CACHE_DIR=str(cache / "jax"),
+        JAX_COMPILATION_CACHE_DIR=compiled,
         JAX_PLATFORMS=PLATFORMS,
         TFDS_DATA_DIR=str(cache / "tfds"),
         XDG_CACHE_HOME=str(cache),
         NO_PROXY="127.0.0.1",
         NO_GCE_CHECK="true",
     )
-    jax.config.update("jax_compilation_cache_dir", str(cache / "jax"))
+    jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -5,9 +5,11 @@ import dataclasses
 import functools
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT
 
 import afl_sim as afl
@@ -28,7 +30,7 @@ LAYERS = [
     "evaluation",
     "simulation",
     "experiment.checkpointing",
-    "experiment.settings experiment.plots experiment.__init__",
+    "experiment.settings experiment.yaml_files experiment.plots experiment.__init__",
     "experiment.storage",
     "experiment.running",
     "experiment.sweeping experiment.cli experiment.torch_commands",
@@ -112,6 +114,87 @@ def test_modules_import_only_from_above():
             assert package != "flax" or parts[0] in ("models", "experiment"), path
             if parts[0] in ("clients", "core", "simulation"):
                 assert package not in ("threading", "concurrent", "queue"), path
+
+
+def test_the_core_is_small_and_needs_only_base():
+    files = [path for parts, path in MODULES.items() if parts[0] == "core"]
+    assert sum(len(path.read_text().splitlines()) for path in files) <= 600
+    ours = {name.split(".")[1] for path in files for name in imports(path) if "afl_sim." in name}
+    assert ours == {"base", "core"}
+
+
+@pytest.mark.parametrize(
+    ("folders", "words"),
+    [
+        ("core drivers timing", "priva|epsilon|attack|baseline|centralized|bytes_up|job_bytes"),
+        ("core drivers", r"frozen[^=]|\bstats\b|batchnorm|personal|\bkept\b[\"\]]|skipped"),
+        ("experiment.settings", "|".join(f'"{name}"' for name in afl.algorithms.__all__)),
+        ("experiment.settings", "|".join(f'"{name}"' for name in afl.timing.policies.__all__)),
+        ("experiment", r"(sim|simulation)\.(spec|engine|parts)\b"),
+    ],
+)
+def test_a_layer_knows_nothing_of_what_is_built_on_it(folders, words):
+    for parts, path in MODULES.items():
+        if ".".join(parts).startswith(tuple(folders.split())):
+            code = re.sub(r">>> .*|A private cache", "", path.read_text())
+            assert not re.findall(words, code, re.IGNORECASE), path
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/extensions/test_*.py")), ids=lambda p: p.stem
+)
+def test_an_extension_is_short_and_needs_only_public_names(path):
+    assert len(path.read_text().splitlines()) <= 80
+    assert not re.findall(r"\._[a-z]|patch|setattr", path.read_text())
+    public_names = {line.partition("(")[0] for line in public()}
+    ours = {name.replace("afl_sim", "afl") for name in imports(path) if "afl_sim." in name}
+    assert ours <= public_names
+
+
+@pytest.mark.slow
+def test_a_method_with_its_own_schedule_is_one_file_and_its_name_in_the_index(tmp_path):
+    shutil.copytree(ROOT / "afl_sim", tmp_path / "afl_sim")
+    folder = tmp_path / "afl_sim/algorithms"
+    (folder / "relay.py").write_text(RELAY)
+    with (folder / "__init__.py").open("a") as index:
+        index.write("from afl_sim.algorithms.relay import relay\n__all__.append('relay')\n")
+    command = [sys.executable, "-m", "afl_sim.main", "--workdir=run", "--config.plots=false"]
+    flags = [
+        "--config.algorithm.name=relay",
+        "--config.schedule.hop=3",
+        "--config.algorithm.pace=2",
+    ]
+    for more in ([*flags, "--config.stop.rounds=2"], ["--config.stop.rounds=4"]):
+        ended = subprocess.run([*command, *more], cwd=tmp_path, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        assert "schedule   in_turn" in ended.stdout and "one compiled loop" in ended.stdout
+    assert afl.load_run(tmp_path / "run").metrics["arrivals"].tolist() == [3, 6, 9, 12]
+
+
+RELAY = """
+from typing import Annotated
+
+from afl_sim.aggregators import mean
+from afl_sim.algorithms.protocol import Algorithm, with_defaults
+from afl_sim.base import errors
+from afl_sim.base.declarations import checked, with_traits
+
+
+@with_traits(may_ask=False, waits_for_all=True)
+@checked
+def in_turn(server, *, hop: Annotated[int, errors.COUNT] = 1):
+    while True:
+        for client in range(hop):
+            server.start(client)
+            server.take((yield server.wait()))
+        server.commit()
+
+
+@with_defaults({"schedule.policy": in_turn})
+@checked
+def relay(client, *, pace: Annotated[float, errors.POSITIVE] = 1.0):
+    return Algorithm(client, mean(divisor=pace))
+"""
 
 
 def test_experiments_use_no_private_attribute_of_the_core():

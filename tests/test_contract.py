@@ -116,8 +116,12 @@ FEATURES["delays"] = {
 }
 
 
-@pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.slow
+QUICK = "memory", "skipping", "privacy"
+
+
+@pytest.mark.parametrize(
+    "feature", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in FEATURES]
+)
 def test_step_run_scan_branch_and_resume_agree(feature, tmp_path):
     config = small_config(tmp_path, **FEATURES[feature])
     config.execution.compiled, config.execution.parallel_clients = False, 3

@@ -15,7 +15,7 @@ from helpers import ROOT, succeeds
 import afl_sim as afl
 from afl_sim import main, sweep
 from afl_sim.experiment.settings.config import settings
-from afl_sim.experiment.sweeping import crew
+from afl_sim.experiment.sweeping import workers
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = {"scripts/run": main, "scripts/python -m afl_sim.sweep": sweep}
@@ -32,7 +32,7 @@ def blocks(page):
 @pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch, optimized):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(crew, "size", lambda cells: 1)  # the other core is taken
+    monkeypatch.setattr(workers, "size", lambda cells: 1)  # the other core is taken
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     namespace = {"__name__": "example"}
     for language, file, code in blocks(page):

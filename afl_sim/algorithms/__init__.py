@@ -91,3 +91,6 @@ __all__ = [
     "trimmed_mean",
     "zeno",
 ]
+
+# Of a config that names none. The first scales its steps, which a user's rule would not expect.
+DEFAULT, DEFAULT_FOR_A_RULE = plain, fedavg

@@ -83,10 +83,8 @@ def lacking(algorithm: Algorithm, schedule: Schedule) -> dict[str, tuple[Any, An
     """Where this schedule is known not to be the algorithm's: the value wanted, and that found."""
     found = dict.fromkeys(["mode", "policy", "max_staleness"]) | dict(schedule.traits.settings)
     found["buffer_size"] = schedule.buffer_size
-    wanted = {
-        path.removeprefix("schedule."): schedule.num_clients if value == "all" else value
-        for path, value in algorithm.made_for
-    }
+    wanted = {k.removeprefix("schedule."): getattr(v, "func", v) for k, v in algorithm.made_for}
+    wanted = {k: schedule.num_clients if v == "all" else v for k, v in wanted.items()}
     return {k: (value, found[k]) for k, value in wanted.items() if found.get(k, value) != value}
 
 

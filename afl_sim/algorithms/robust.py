@@ -7,10 +7,10 @@ bad updates in a buffer. In a config with an attack, f follows from its settings
 from typing import Annotated
 
 from afl_sim import aggregators
-from afl_sim.aggregators.robust import BYZANTINE, PREMIX, TRIM
+from afl_sim.aggregators.robust import BYZANTINE, KRUM_SPARE, PREMIX, TRIM
 from afl_sim.algorithms.protocol import Algorithm, ServerRate
 from afl_sim.base import errors
-from afl_sim.base.declarations import checked
+from afl_sim.base.declarations import checked, with_traits
 from afl_sim.clients.client import Client
 
 Byzantine = Annotated[int | None, BYZANTINE]
@@ -57,6 +57,7 @@ def trimmed_mean(
     return Algorithm(client, rule)
 
 
+@with_traits(spare=KRUM_SPARE)
 @checked
 def krum(
     client: Client,

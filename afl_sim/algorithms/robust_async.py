@@ -11,7 +11,7 @@ from afl_sim.aggregators import Aggregator, Arrival, Population, Update, reducer
 from afl_sim.algorithms.parallel_sgd import AT_EVERY_ARRIVAL, ONE_STEP
 from afl_sim.algorithms.protocol import Algorithm, ServerRate, with_defaults
 from afl_sim.base import errors
-from afl_sim.base.declarations import checked
+from afl_sim.base.declarations import ROUND_SIZE, checked
 from afl_sim.base.records import Tree
 from afl_sim.clients.client import Client
 
@@ -54,7 +54,7 @@ def basgd(
     client: Client,
     *,
     server_learning_rate: ServerRate = 1.0,
-    groups: Annotated[int | None, errors.COUNT] = None,
+    groups: Annotated[int | None, errors.COUNT, ROUND_SIZE] = None,
 ) -> Algorithm:
     """x += eta * each coordinate's median of the mean deltas of G groups (Yang and Li 2021).
 

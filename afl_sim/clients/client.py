@@ -2,19 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 import optax
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import HOOK, WORK, Checked, Unused
+from afl_sim.base.errors import BOOLEAN, FUNCTION
 from afl_sim.base.records import Record, Tree
 from afl_sim.base.traffic import Effect
 from afl_sim.clients import composition
 from afl_sim.models.layer_order import Layer
 
-HOOKS = ("init_state", "begin", "update_state", "finish", "personal")
 OPTIMIZER = errors.Accepts(
     "a function of the learning rate, such as optax.adam (not optax.adam(0.01))", callable
 )
@@ -59,7 +60,7 @@ Rule = Callable[[Tree, Tree, LocalStep], Tree]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Client(Record):
+class Client(Checked, Record):
     """How a client trains. With SGD: z <- z - lr * s_i * (gradient + weight_decay * z).
 
     Attributes:
@@ -74,7 +75,7 @@ class Client(Record):
         rule: `(gradient, params, local: LocalStep) -> gradient`, applied before the optimizer.
         reads_memory: gives `rule` the client's memory. One client's jobs then cannot overlap.
         scale_by_size: s_i = N * n_i / n in place of 1. The algorithm sets this.
-        init_state: `params -> state`, which each client has until its first arrival.
+        init_state: `params -> state`, for [clients with state](extending.md#clients-with-state).
         begin: `(params, state, local) -> params`: what a job trains from.
         update_state: `(params, state, local) -> state`, at each local step.
         finish: `(params, state, local) -> (delta, state)`: what it sends, and what it keeps. By
@@ -86,33 +87,24 @@ class Client(Record):
         traffic: set by the bundled clients that send less, so that bytes can be counted.
     """
 
-    steps: int = 10
-    epochs: int | None = None
-    batch_size: int | None = 32
-    learning_rate: float | Callable[[jax.Array], Any] = 0.05
-    weight_decay: float = 0.0
-    optimizer: Callable[[Any], optax.GradientTransformation] = optax.sgd
-    keep_optimizer_state: bool = False
-    rule: Rule | None = None
-    reads_memory: bool = False
+    steps: Annotated[int, errors.COUNT, WORK] = 10
+    epochs: Annotated[int | None, errors.COUNT, WORK] = None
+    batch_size: Annotated[int | None, errors.COUNT, WORK] = 32
+    learning_rate: Annotated[float | Callable[..., Any], errors.NON_NEGATIVE | FUNCTION] = 0.05
+    weight_decay: Annotated[float, errors.NON_NEGATIVE] = 0.0
+    optimizer: Annotated[Callable[[Any], optax.GradientTransformation], OPTIMIZER] = optax.sgd
+    keep_optimizer_state: Annotated[bool, BOOLEAN] = False
+    rule: Annotated[Rule | None, FUNCTION, HOOK] = None
+    reads_memory: Annotated[bool, BOOLEAN, Unused("without client.rule")] = False
     scale_by_size: bool = False
-    init_state: Callable[[Tree], Tree] | None = None
-    begin: Callable[[Tree, Tree, LocalStep], Tree] | None = None
-    update_state: Callable[[Tree, Tree, LocalStep], Tree] | None = None
-    finish: Callable[[Tree, Tree, LocalStep], tuple[Tree, Tree]] | None = None
-    personal: Callable[[Tree, Tree], Tree] | None = None
-    keeps_stats: bool = False
+    init_state: Annotated[Callable[[Tree], Tree] | None, FUNCTION, HOOK] = None
+    begin: Annotated[Rule | None, FUNCTION, HOOK] = None
+    update_state: Annotated[Rule | None, FUNCTION, HOOK] = None
+    finish: Annotated[Rule | None, FUNCTION, HOOK] = None
+    personal: Annotated[Callable[[Tree, Tree], Tree] | None, FUNCTION, HOOK] = None
+    keeps_stats: Annotated[bool, BOOLEAN] = False
     for_layers: Callable[[list[Layer]], "Client"] | None = None
     traffic: Effect | None = dataclasses.field(default=None, compare=False)
-
-    def __post_init__(self) -> None:
-        errors.COUNT.check(steps=self.steps)
-        (errors.COUNT | errors.NONE).check(epochs=self.epochs, batch_size=self.batch_size)
-        (errors.NON_NEGATIVE | errors.FUNCTION).check(learning_rate=self.learning_rate)
-        errors.NON_NEGATIVE.check(weight_decay=self.weight_decay)
-        OPTIMIZER.check(optimizer=self.optimizer)
-        for name in HOOKS:
-            (errors.FUNCTION | errors.NONE).check(**{name: getattr(self, name)})
 
     def wrap(self, name: str, *, nest: bool = False, **hooks: Any) -> "Client":
         """This client inside a further method. Any number compose, as optax's transformations do.

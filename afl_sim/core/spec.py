@@ -190,5 +190,5 @@ class Spec(Record):
 
         return self.replace(init=init)
 
-    def placed(self, tree: Tree) -> Tree:
-        return jax.device_put(tree, jax.tree.map(self.sharding, tree)) if self.sharding else tree
+    def placed(self, tree: Tree, put: Any = jax.device_put) -> Tree:
+        return put(tree, jax.tree.map(self.sharding, tree)) if self.sharding else tree

@@ -126,4 +126,4 @@ def _fitted(spec: Spec, node: Node, changes: Node) -> Node:
     """A node keeps its entries and their shapes, so that it fits a loop and a checkpoint."""
     old = {name: node.get(name) for name in changes}
     fitted = conform("A worker or a rule", tuple(changes.values()), **old)
-    return spec.placed(dict(zip(changes, fitted, strict=True)))
+    return spec.placed(dict(zip(changes, fitted, strict=True)), jax.lax.with_sharding_constraint)

@@ -4,60 +4,91 @@ import codecs
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 
-from afl_sim.base import cells, errors, tables
+from afl_sim.base import cells, errors
+from afl_sim.base.declarations import EXAMPLES, FILE, Checked, Unused
 
 Names = str | Sequence[str]  # of columns; in one string, separated by commas
-TEST_FRACTION = errors.number(0, 0.99, above=True)
 LENGTH = errors.whole(1, 100_000)
-IMAGE_SIZE = errors.whole(1, 4096)
-MISSING = errors.one_of(["mean", "drop"])
 NAME = errors.Accepts("a name", lambda v: isinstance(v, str) and v.strip() != "")
 NAME_OR_OFF = NAME | errors.Accepts("false", lambda v: v is False)
 COLUMNS = errors.Accepts(
     "a column's name, or a list of names",
     lambda v: all(map(NAME.test, v if type(v) in (list, tuple) else [v])),
 )
+OF_FILES, OF_TABLES = Unused("without data.path"), Unused("unless data.path is a table")
 
 
 @dataclasses.dataclass(kw_only=True)
-class Options:
-    """The keyword arguments of `afl.data.read`."""
+class Options(Checked):
+    """The keyword arguments of `afl.data.read`.
 
-    label_column: Names | None = "label"
-    client_column: str = "client"
-    split_column: str = "split"
-    group_column: Any = None
-    time_column: Any = None
-    text_column: str | None = None
-    prompt_column: str | None = None
-    ignore_columns: Names | None = None
-    keep_columns: Names | None = None
-    column_names: Names | None = None
-    encoding: str = "utf-8"
-    test_fraction: float = 0.2
-    keep_classes: bool = True
-    unseen_classes: bool = False
-    sheet: str | int | None = None
-    missing: str | None = None
-    reference: tables.Path | None = None
-    window: int | None = None
-    sequence_length: int | None = None
-    image_size: int | None = None
+    Attributes:
+        reference: Public data like `data.path`, on which the encoding, the scaling and the class
+            weights are fitted, as [privacy](privacy.md) needs.
+        label_column: A table's column of labels, or several in a list or separated by commas. None,
+            to predict a text's next tokens although it has labels.
+        client_column: A table's column of client names.
+        split_column: A table's column of `train`, `test` or `validation`.
+        group_column: Rows that share its value stay on one side of [every
+            split](tables.md#the-split). By default, an identifier that repeats. False for none.
+        time_column: Each client's latest rows are held out. By default, a column of dates that are
+            in order. False for none.
+        window: [A forecast](tables.md#forecasts) from this many earlier rows.
+        test_fraction: Held out of a table or a folder of images that gives no split.
+        keep_classes: A random split leaves each client [two classes on either
+            side](tables.md#the-split) where it can.
+        unseen_classes: Allows a given test set to have classes that no training example has.
+        ignore_columns: A table's columns to leave out, in a list or separated by commas.
+        keep_columns: [Columns that are features as they stand](tables.md#columns), although they
+            look like identifiers. `*` for all.
+        column_names: For a file without a header.
+        sheet: A workbook's, by its name or its number from 1. By default the visible one that has
+            the label.
+        encoding: Of a table's text, such as `cp1252` or `utf-16`.
+        missing: For a table's [missing values](tables.md#columns): `mean` fills them in, and `drop`
+            leaves their rows out. None refuses them.
+        image_size: [Images](data.md#images) in a folder or in Parquet are scaled and cropped to
+            squares of this side. With `model.name=transformers`, by default the model's own.
+        text_column: That column is the input: for [its label](tables.md#labels) or, without one,
+            for [its next tokens](pretrained.md#text).
+        prompt_column: Goes before the text, and [does not count in the
+            loss](pretrained.md#prompts-and-responses).
+        sequence_length: The predictions in each piece of a text, by default 80. With labels, the
+            bytes or tokens that are kept of a text.
+    """
+
+    reference: Annotated[str | None, errors.PATH, FILE, OF_FILES] = None
+    label_column: Annotated[Names | None, COLUMNS, EXAMPLES] = "label"
+    client_column: Annotated[str, NAME] = "client"
+    split_column: Annotated[str, NAME, EXAMPLES] = "split"
+    group_column: Annotated[Any, NAME_OR_OFF, EXAMPLES, OF_TABLES] = None
+    time_column: Annotated[Any, NAME_OR_OFF, EXAMPLES, OF_TABLES] = None
+    window: Annotated[int | None, LENGTH, EXAMPLES, OF_TABLES] = None
+    test_fraction: Annotated[float, errors.number(0, 0.99, above=True), EXAMPLES] = 0.2
+    keep_classes: Annotated[bool, errors.BOOLEAN, EXAMPLES] = True
+    unseen_classes: Annotated[bool, errors.BOOLEAN] = False
+    ignore_columns: Annotated[Names | None, COLUMNS, OF_TABLES] = None
+    keep_columns: Annotated[Names | None, COLUMNS, OF_TABLES] = None
+    column_names: Annotated[Names | None, COLUMNS, OF_TABLES] = None
+    sheet: Annotated[str | int | None, NAME | errors.COUNT, OF_TABLES] = None
+    encoding: Annotated[str, NAME, OF_TABLES] = "utf-8"
+    missing: Annotated[str | None, errors.one_of(["mean", "drop"]), EXAMPLES, OF_TABLES] = None
+    image_size: Annotated[int | None, errors.whole(1, 4096), EXAMPLES, OF_FILES] = None
+    text_column: Annotated[str | None, NAME, EXAMPLES, OF_FILES] = None
+    prompt_column: Annotated[str | None, NAME, EXAMPLES, OF_FILES] = None
+    sequence_length: Annotated[int | None, LENGTH, OF_FILES] = None
     prepare_image: Callable[[Any], np.ndarray] | None = None
     numeric_labels: Any = None
     seed: int = 0
     tokenize: Callable[[Sequence[str]], Sequence[Sequence[int]]] | None = None
 
     def __post_init__(self) -> None:
-        TEST_FRACTION.check(test_fraction=self.test_fraction)
-        (LENGTH | errors.NONE).check(window=self.window, sequence_length=self.sequence_length)
-        (IMAGE_SIZE | errors.NONE).check(image_size=self.image_size)
-        (MISSING | errors.NONE).check(missing=self.missing)
+        super().__post_init__()
         if not self.text_column and not self.label_column:
             raise errors.ArgumentError("label_column", f"must be {COLUMNS.words}.")
         if self.prompt_column and not self.text_column:

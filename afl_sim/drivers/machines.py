@@ -19,8 +19,8 @@ def count_cores() -> int:
 
 
 def free_device_bytes(device: Any) -> int | None:
-    stats = device.memory_stats()  # a CPU has none
-    return stats["bytes_limit"] - stats["bytes_in_use"] if stats else None
+    usage = device.memory_stats()  # a CPU has none
+    return usage["bytes_limit"] - usage["bytes_in_use"] if usage else None
 
 
 def host_memory_limit(root: pathlib.Path = pathlib.Path("/")) -> int:

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import Checked
 from afl_sim.base.records import Record, Tree
 from afl_sim.core import Spec
 from afl_sim.data import mapped
@@ -14,35 +15,35 @@ from afl_sim.drivers import machines, memory, tuning
 from afl_sim.drivers.host.kernels import Kernels
 from afl_sim.drivers.sharing import KernelCache
 
-PARALLEL_CLIENTS = errors.whole(1, 4096)
-PRECISION = errors.one_of(["full", "fast"])
-
 
 @dataclasses.dataclass(frozen=True)
-class Execution(Record):
-    """How jobs are trained. Each None chooses from the hardware.
+class Execution(Checked, Record):
+    """How jobs use the hardware. Each None chooses from it.
 
     Attributes:
         parallel_clients: jobs in training at once. With 1, all else stays in host memory.
-        batched: trains them in one `vmap`, not on threads. It changes results by rounding.
-        state_on_device: keeps history, buffer and memories on the first device. Needs `batched`.
+        batched: trains them in one `vmap`, not on threads, which differs by rounding. By default on
+            accelerators and on several hosts.
+        state_on_device: with `batched`, keeps history, buffer and memories on the first device. By
+            default, if they take under 40% of its free memory.
         devices: those that train. By default all, on all hosts.
-        rewrite: replaces a model's operations with faster forms. It changes results by rounding.
-        compiled: `run` takes many rounds in one compiled loop, which is faster for small jobs. It
-            changes results by rounding.
-        precision: of matrix products on an accelerator. `full` is the default, unless JAX was told
-            another. `fast` keeps about three digits.
+        rewrite: replaces a model's operations with [faster forms](performance.md#your-own-models),
+            which differ by rounding.
+        compiled: `run` takes many rounds in [one compiled loop](scan.md#the-compiled-loop), which
+            differs by rounding. By default, for small jobs on a CPU.
+        precision: of matrix products on an accelerator: `full`, or `fast` with about three digits.
+            By default `full`, unless JAX was told another.
         cache: an `afl.KernelCache`, through which several simulations share compiled kernels.
     """
 
-    parallel_clients: int | None = None
-    batched: bool | None = None
-    state_on_device: bool | None = None
+    parallel_clients: Annotated[int | None, errors.whole(1, 4096)] = None
+    batched: Annotated[bool | None, errors.BOOLEAN] = None
+    state_on_device: Annotated[bool | None, errors.BOOLEAN] = None
     devices: Sequence[Any] | None = None
-    rewrite: bool = True
+    rewrite: Annotated[bool, errors.BOOLEAN] = True
     cache: KernelCache | None = None
-    compiled: bool | None = None
-    precision: str | None = None
+    compiled: Annotated[bool | None, errors.BOOLEAN] = None
+    precision: Annotated[str | None, errors.one_of(["full", "fast"])] = None
 
 
 def local_device(asked: Execution) -> Any:
@@ -52,7 +53,6 @@ def local_device(asked: Execution) -> Any:
 
 def matmul_precision(asked: Execution) -> str | None:
     """In JAX's words, or None to leave it to JAX. A CPU has only the full one."""
-    (PRECISION | errors.NONE).check(precision=asked.precision)
     if asked.precision:
         return "highest" if asked.precision == "full" else "default"
     is_open = jax.config.values["jax_default_matmul_precision"] is None
@@ -77,7 +77,6 @@ def _is_mapped(spec: Spec, held_out: Tree) -> bool:
 
 def choose(asked: Execution, spec: Spec, held_out: Tree, kernels: Kernels) -> Execution:
     """With every choice made, but whether to compile a loop."""
-    (PARALLEL_CLIENTS | errors.NONE).check(parallel_clients=asked.parallel_clients)
     devices, device = list(asked.devices or jax.devices()), local_device(asked)
     several_hosts, batched = _has_several_hosts(asked), is_batched(asked)
     if _is_mapped(spec, held_out):

@@ -39,7 +39,7 @@ class Started(NamedTuple):
 
 class Evaluator:
     def __init__(self, scorer: Scorer, engine: Engine) -> None:
-        self.scorer, self.cadence = scorer, scorer.settings.cadence
+        self.scorer, self.cadence = scorer, scorer.cadence
         self._engine, self._data, self._settings = engine, scorer.data, scorer.settings
         score = engine.rewritten(scorer.score)
         self._kernels: dict[Any, Any] = collections.defaultdict(
@@ -55,9 +55,9 @@ class Evaluator:
         return self._start(state, batches, executor)
 
     def evaluate(self, state: State, started: Started | None = None) -> Row:
-        owners = self._data.test_clients if self._settings.per_client else None
+        owners = self._data.test_clients if self._settings.eval_per_client else None
         row = metrics.columns(self.scorer, self._passes(started or self.start(state)), owners)
-        row |= self._objective(state) if self._settings.train else {}
+        row |= self._objective(state) if self._settings.eval_train else {}
         for columns in self._engine.spec.columns:
             row |= columns(state.ledger)
         for measure in self._engine.spec.metrics:
@@ -117,7 +117,7 @@ class Evaluator:
     def _objective(self, state: State) -> Row:
         model = jax.device_put(model_of(state.server), self._engine.placement.device)
         sums, total = objective.zeros(model[0]), len(self._data.clients)
-        for rows in objective.batches(total, self._settings.batch_size):
+        for rows in objective.batches(total, self._settings.eval_batch_size):
             batch = {key: array[rows % total] for key, array in self._data.train.items()}
             sums = self._add_to_objective(sums, model, batch, rows < total, self._engine.consts)
         return objective.columns(jax.device_get(sums))
@@ -140,7 +140,7 @@ class Evaluator:
 
     def _batches(self, name: str, state: State) -> Iterator[EvalBatch]:
         total = count(self._set(name))
-        size = min(self._settings.batch_size, total)
+        size = min(self._settings.eval_batch_size, total)
         if not self.scorer.scores_personally(name):
             for batch in _in_batches(name, np.arange(total), size, None):
                 yield batch._replace(is_fixed=True)

@@ -36,12 +36,12 @@ def columns(scorer: Scorer, passes: dict[str, Pass], owners: Any) -> Row:
     row, test = Row(), passes[TEST]
     for name in (name for name in (TEST, VALIDATION) if name in passes):
         row |= {f"{name}_{metric}": x for metric, x in of_set(scorer, passes[name]).items()}
-    if scorer.settings.per_class:
+    if scorer.settings.eval_per_class:
         xp = test.weights.__array_namespace__()
         classes = 0 if xp is np else int(scorer.data.test["y"].max()) + 1
         shares, _ = by_group(xp.where(test.weights > 0, test.y, -1), classes, test)
         row["test_accuracy_per_class"] = shares["accuracy"]
-    if scorer.settings.per_client:
+    if scorer.settings.eval_per_client:
         means, totals = by_client(scorer, passes.get(CLIENT, test), owners)
         for metric, values in means.items():
             # A client with one class has no AUC.

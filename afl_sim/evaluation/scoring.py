@@ -1,20 +1,19 @@
 """The one function that scores examples, and the passes that an evaluation makes with it."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 
 from afl_sim.base import errors
-from afl_sim.base.records import Record, Tree, conform, rows_like
+from afl_sim.base.records import Tree, conform, rows_like
 from afl_sim.base.tracing import traced
 from afl_sim.clients.job import Kept, Training
 from afl_sim.core import CLIENTS, SERVER, Node, Spec
 from afl_sim.data.dataset import Batch
 from afl_sim.evaluation import batch_sizes
 from afl_sim.evaluation.cadence import Cadence
-from afl_sim.evaluation.reports import Report
+from afl_sim.features.options import Options
 from afl_sim.models.task import example_metrics, example_weights
 
 Scores = dict[str, Any]  # each metric's values for some examples
@@ -22,41 +21,16 @@ WEIGHTS = ""  # their name among the scores
 TEST, VALIDATION, CLIENT = "test", "validation", "client"  # the passes, and their columns' prefixes
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation(Record):
-    """What is recorded, and when. `Simulation` explains each, mostly with `eval_` before it."""
-
-    every: int
-    interval: float | None
-    train: bool
-    batch_size: int
-    per_class: bool
-    per_client: bool
-    shared_model: bool
-    report: Report | None
-
-    def __post_init__(self) -> None:
-        errors.EVERY.check(eval_every=self.every)
-        (errors.POSITIVE | errors.NONE).check(eval_interval=self.interval)
-        errors.BOOLEAN.check(eval_train=self.train, eval_per_client=self.per_client)
-        errors.COUNT.check(eval_batch_size=self.batch_size)
-        errors.BOOLEAN.check(test_shared_model=self.shared_model)
-        (errors.FUNCTION | errors.NONE).check(report=self.report)
-
-    @property
-    def cadence(self) -> Cadence:
-        return Cadence(self.every, self.interval)
-
-
 class Scorer:
-    def __init__(self, training: Training, settings: Evaluation) -> None:
+    def __init__(self, training: Training, settings: Options) -> None:
         task, client, data = training.task, training.client, training.data
         self.training, self.data, self.settings = training, data, settings
-        self.batch_size = min(settings.batch_size, count(data.test))
+        self.cadence = Cadence(settings.eval_every, settings.eval_interval)
+        self.batch_size = min(settings.eval_batch_size, count(data.test))
         self.summaries = task.summaries or {}
         self.is_personal = bool(client.personal or client.keeps_stats)
         self.passes = [TEST, VALIDATION] if data.validation else [TEST]
-        if settings.per_client and self.is_personal and settings.shared_model:
+        if settings.eval_per_client and self.is_personal and settings.test_shared_model:
             self.passes.append(CLIENT)
 
         def score(
@@ -76,7 +50,7 @@ class Scorer:
         self.score = jax.jit(score)
 
     def scores_personally(self, name: str) -> bool:
-        return self.is_personal and not (name == TEST and self.settings.shared_model)
+        return self.is_personal and not (name == TEST and self.settings.test_shared_model)
 
     def trace(self, spec: Spec, batch_size: int, personally: bool = False) -> Any:
         kept = spec.shapes[CLIENTS]["kept"] if personally else None
@@ -88,16 +62,16 @@ class Scorer:
             raise errors.ArgumentError(argument, "needs a task with a metric named accuracy.")
 
 
-def fitted(training: Training, settings: Evaluation, spec: Spec) -> Scorer:
+def fitted(training: Training, settings: Options, spec: Spec) -> Scorer:
     """With batches that fit in memory. Its traces find the faults of users' functions."""
     scorer = Scorer(training, settings)
     trace = functools.partial(scorer.trace, spec)
     first = trace(size := scorer.batch_size)
     if (fits := batch_sizes.fitting(size, first.jaxpr, lambda n: trace(n).jaxpr)) < size:
-        scorer = Scorer(training, settings.replace(batch_size=fits))
+        scorer = Scorer(training, settings.replace(eval_batch_size=fits))
     if scorer.is_personal:
         scorer.trace(spec, scorer.batch_size, personally=True)
-    if settings.per_class:
+    if settings.eval_per_class:
         scorer.require_accuracy(spec, "eval_per_class")
     return scorer
 

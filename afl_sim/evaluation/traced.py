@@ -71,7 +71,7 @@ def _evaluate(scorer: Scorer, sets: Sets, consts: Tree, model: Any, clients: Any
             scores = {k: jnp.where(owners.client < 0, x, personal[k]) for k, x in scores.items()}
         passes[name] = metrics.as_pass(scores, examples, owners.is_real)
     row = metrics.columns(scorer, passes, sets.owners[TEST].client)
-    return row | _objective(scorer, sets, consts, model) if scorer.settings.train else row
+    return row | _objective(scorer, sets, consts, model) if scorer.settings.eval_train else row
 
 
 def _objective(scorer: Scorer, sets: Sets, consts: Tree, model: Any) -> Row:
@@ -82,5 +82,5 @@ def _objective(scorer: Scorer, sets: Sets, consts: Tree, model: Any) -> Row:
         batch = {key: array[rows % total] for key, array in examples.items()}
         return objective.add(scorer.training, sums, model, batch, rows < total, consts), None
 
-    batches = objective.batches(count(examples), scorer.settings.batch_size)
+    batches = objective.batches(count(examples), scorer.settings.eval_batch_size)
     return objective.columns(jax.lax.scan(add, objective.zeros(model[0]), batches)[0])

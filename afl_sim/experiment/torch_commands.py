@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from afl_sim.base import errors
-from afl_sim.experiment.settings import yaml_files
+from afl_sim.experiment import yaml_files
 from afl_sim.experiment.storage.folder import Folder
 
 _log = logging.getLogger(__name__)

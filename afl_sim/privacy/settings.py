@@ -1,10 +1,12 @@
 """What users say of privacy."""
 
 import dataclasses
+from typing import Annotated
 
 import numpy as np
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import PROBLEM, Checked, Unused
 from afl_sim.base.records import Record
 
 # The decays theta and scales w of C, whose first column is c_0 = 1 and c_r = sum(w theta^(r-1)).
@@ -17,56 +19,48 @@ CORRELATIONS = {
     ),
 }
 RULE = "the aggregator"  # as the subject of an error
-NOISE = errors.one_of(CORRELATIONS)
-DELTA = errors.number(1e-30, 0.5)
-EPSILON = errors.number(1e-3, 1e6)
+_FOUND = Unused("with privacy.epsilon")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Privacy(Record):
+class Privacy(Checked, Record):
     """Clipping and noise around a rule that sums its updates. docs/privacy.md gives the guarantee.
 
     Attributes:
         clip: the bound on each update's L2 norm, applied last before its weight.
         noise_multiplier: z. Noise of the deviation z * clip is added to each round's weighted sum.
         epsilon: a budget, past which no round is made. Without z, the least z is found that stays
-            within it for `rounds` or until `time`, or else until `max_jobs` or a trace ends it.
+            within it until the run's stop, or else until `max_jobs` or a trace ends it.
         delta: of the reported epsilon.
         noise: `independent`, or `blt`, which is correlated across rounds.
-        rounds: how many the budget has to last.
-        time: until when the budget has to last.
-        seed: None draws a secret key from the operating system, which only states hold. A number
-            makes the noise repeatable, so that whoever knows it can subtract the noise.
-        amplify: takes the lower bound for sampled clients in sync mode, which holds only if the
-            draws stay secret.
-        public_initial: states that the `params` given to `init` have learnt nothing from the
-            clients' examples.
+        rounds: that stop, in rounds.
+        time: that stop, in simulated time.
+        seed: None draws a secret key for the noise. A number makes the noise repeatable, for
+            experiments on public data: whoever knows it can subtract the noise.
+        amplify: in sync mode, reports the lower epsilon that holds [if the draws stay
+            secret](privacy.md#the-accounting).
+        public_initial: states that `model.initial`, or what `sim.init` is given, [has learnt
+            nothing](privacy.md#the-initial-model) from the clients' examples.
 
     Examples:
         >>> privacy = Privacy(clip=0.5, epsilon=8, rounds=200, noise="blt")
     """
 
-    clip: float
-    noise_multiplier: float | None = None
-    epsilon: float | None = None
-    delta: float = 1e-5
-    noise: str = "independent"
+    clip: Annotated[float, errors.POSITIVE]
+    noise_multiplier: Annotated[float | None, errors.NON_NEGATIVE, PROBLEM, _FOUND] = None
+    epsilon: Annotated[float | None, errors.number(1e-3, 1e6), PROBLEM] = None
+    delta: Annotated[float, errors.number(1e-30, 0.5), PROBLEM] = 1e-5
+    noise: Annotated[str, errors.one_of(CORRELATIONS)] = "independent"
     rounds: int | None = None
     time: float | None = None
-    seed: int | None = None
-    amplify: bool = False
-    public_initial: bool = False
+    seed: Annotated[int | None, errors.SEED] = None
+    amplify: Annotated[bool, errors.BOOLEAN] = False
+    public_initial: Annotated[bool, errors.BOOLEAN] = False
 
     def __post_init__(self) -> None:
-        errors.POSITIVE.check(clip=self.clip)
-        optional = errors.NON_NEGATIVE | errors.NONE
-        optional.check(noise_multiplier=self.noise_multiplier, time=self.time)
-        (EPSILON | errors.NONE).check(epsilon=self.epsilon)
+        super().__post_init__()
+        (errors.NON_NEGATIVE | errors.NONE).check(time=self.time)
         (errors.ROUNDS | errors.NONE).check(rounds=self.rounds)
-        (errors.SEED | errors.NONE).check(seed=self.seed)
-        errors.BOOLEAN.check(amplify=self.amplify, public_initial=self.public_initial)
-        DELTA.check(delta=self.delta)
-        NOISE.check(noise=self.noise)
         if self.noise_multiplier is None and self.epsilon is None:
             raise errors.InputError("privacy needs a noise_multiplier or an epsilon.")
 

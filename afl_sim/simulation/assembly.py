@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from afl_sim.aggregators import Aggregator, Population
 from afl_sim.aggregators.attacks import Attack, attacked, sees
-from afl_sim.algorithms.protocol import Algorithm, count_job_bytes
+from afl_sim.algorithms.protocol import Algorithm, count_job_bytes, lacking, require_schedule
 from afl_sim.base import errors
 from afl_sim.clients.checks import check_training
 from afl_sim.clients.client import count_steps
@@ -14,23 +14,13 @@ from afl_sim.clients.preparing import for_model, prepare
 from afl_sim.core import SERVER, Spec
 from afl_sim.data import Data
 from afl_sim.features import attacks, baselines, privacy, rounds, skipping, transfers
+from afl_sim.features.options import Options
 from afl_sim.models.task import Task
 from afl_sim.privacy.accountant import Accountant
 from afl_sim.privacy.settings import NotPrivateError, Privacy
 from afl_sim.simulation.star import Star
 from afl_sim.timing.schedule import Schedule, for_workload, mean_latencies
 from afl_sim.timing.workload import Workload
-
-
-class Features(NamedTuple):
-    """As `Simulation` is given them."""
-
-    count_bytes: bool
-    eval_totals: bool
-    privacy: Privacy | None
-    attack: Attack | None
-    extend: Callable[[Spec], Spec] | None
-    skip_nonfinite: bool
 
 
 class Assembled(NamedTuple):
@@ -43,12 +33,19 @@ class Assembled(NamedTuple):
 
 
 def assemble(
-    task: Task, data: Data, schedule: Schedule, algorithm: Algorithm, seed: int, chosen: Features
+    task: Task,
+    data: Data,
+    schedule: Schedule,
+    algorithm: Algorithm,
+    options: Options,
+    private: Privacy | None,
+    attack: Attack | None,
 ) -> Assembled:
-    _check(data, schedule, algorithm, seed, chosen)
+    _check_parts(data, schedule, algorithm)
+    _check_features(algorithm, options, private, attack)
     if algorithm.baseline:
         data, schedule, algorithm = baselines.rearranged(data, schedule, algorithm)
-    trained_on, attack = data, chosen.attack
+    trained_on, seed = data, options.seed
     if attack:
         trained_on, schedule = attacks.rearranged(data, schedule, attack)
     training, model, narrow = prepare(task, trained_on, algorithm.client, seed)
@@ -57,9 +54,9 @@ def assemble(
     # Without the transfers at first, whose size depends on what the rule shares.
     population = Population(*sizes, mean_latencies(schedule))
     star = Star(training, algorithm.aggregator, population, schedule, model, seed)
-    features: list[Any] = [rounds.with_totals] * chosen.eval_totals
+    features: list[Any] = [rounds.with_totals] * options.eval_totals
     job_bytes = accountant = None
-    if chosen.count_bytes or schedule.traits.has_transfers:
+    if options.count_bytes or schedule.traits.has_transfers:
         shared = star.spec.shapes[SERVER]["model"]["shared"]
         job_bytes = count_job_bytes(algorithm.replace(client=training.client), narrow, shared)
         features.append(lambda spec: transfers.counting(spec, *job_bytes))
@@ -68,14 +65,14 @@ def assemble(
         _read_only(count_steps(training.client, data.sizes)),
         training.batch_size,
         job_bytes and transfers.times(schedule, *job_bytes),
-        privacy.NO_QUESTIONS if chosen.privacy else "",
+        privacy.NO_QUESTIONS if private else "",
     )
     schedule = for_workload(schedule, workload)
     population = population.replace(mean_latencies=mean_latencies(schedule))
     star = star.replace(schedule=schedule, population=population)
-    if chosen.privacy is not None:
+    if private is not None:
         accountant = privacy.accountant_for(
-            chosen.privacy, star.aggregator, training, model, population, schedule, workload
+            private, star.aggregator, training, model, population, schedule, workload
         )
         star = star.replace(aggregator=accountant.rule)
         privacy.refuse_side_channels(star.spec)
@@ -83,9 +80,9 @@ def assemble(
     if attack:
         star = star.replace(aggregator=attacked(star.aggregator, attack, schedule.traits.is_sync))
         features.append(functools.partial(attacks.counting, attack=attack))
-    if chosen.extend:
-        features.append(functools.partial(_extended, chosen.extend))
-    features += [skipping.skipping] * chosen.skip_nonfinite
+    if options.extend:
+        features.append(functools.partial(_extended, options.extend))
+    features += [skipping.skipping] * options.skip_nonfinite
     star = star.replace(features=tuple(features))
     return Assembled(star, data, algorithm, attack, job_bytes, accountant)
 
@@ -112,29 +109,30 @@ def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
     return star.replace(training=for_model(training, star.model), aggregator=rule)
 
 
-def _check(
-    data: Data, schedule: Schedule, algorithm: Algorithm, seed: int, chosen: Features
-) -> None:
-    errors.BOOLEAN.check(count_bytes=chosen.count_bytes, eval_totals=chosen.eval_totals)
-    errors.BOOLEAN.check(skip_nonfinite=chosen.skip_nonfinite)
-    (errors.FUNCTION | errors.NONE).check(extend=chosen.extend)
-    errors.SEED.check(seed=seed)
+def _check_parts(data: Data, schedule: Schedule, algorithm: Algorithm) -> None:
     if not isinstance(algorithm.aggregator, Aggregator):
         raise errors.ArgumentError("aggregator", "must be an afl.aggregators.Aggregator.")
     if data.num_clients != schedule.num_clients:
         raise errors.InputError(
             f"The data has {data.num_clients} clients, but the schedule {schedule.num_clients}."
         )
-    if algorithm.baseline and chosen.privacy:
+    # Another B, bound or policy is the user's choice, but a mode without any is an oversight.
+    if "mode" in dict(schedule.traits.settings):
+        unset = {k: pair for k, pair in lacking(algorithm, schedule).items() if pair[1] is None}
+        require_schedule(unset, "Make the schedule with it: a policy goes to afl.timing.custom.")
+
+
+def _check_features(algorithm: Algorithm, options: Options, private: Any, attack: Any) -> None:
+    if algorithm.baseline and private:
         raise errors.InputError(f"{algorithm.baseline} sends no updates to make private.")
-    if algorithm.baseline and chosen.attack:
+    if algorithm.baseline and attack:
         raise errors.InputError("local and centralized have no updates for an attack to replace.")
-    if chosen.privacy and chosen.skip_nonfinite:
+    if private and options.skip_nonfinite:
         reason = "what is skipped, and so a divisor, would depend on the data"
         raise NotPrivateError("skip_nonfinite", reason)
-    if chosen.privacy and chosen.extend:
+    if private and options.extend:
         raise NotPrivateError("extend", "an extension could carry a client's data past the noise")
-    if chosen.privacy and isinstance(chosen.attack, Attack) and sees(chosen.attack):
+    if private and isinstance(attack, Attack) and sees(attack):
         raise NotPrivateError("this attack", "what it sends would reveal honest clients' updates")
 
 

@@ -17,7 +17,7 @@ from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree, as_arrays, conform, widen
 from afl_sim.clients.job import checked_loss
-from afl_sim.core import CLIENTS, Job, Result, Row, Spec
+from afl_sim.core import CLIENTS, Job, Result, Row
 from afl_sim.data import Data
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host import stepping
@@ -27,8 +27,8 @@ from afl_sim.drivers.scan.loop import Loop
 from afl_sim.drivers.sharing import at_precision
 from afl_sim.evaluation import scoring
 from afl_sim.evaluation.evaluator import Evaluator
-from afl_sim.evaluation.reports import Report
 from afl_sim.features import privacy as private
+from afl_sim.features.options import Options
 from afl_sim.models.predictor import Predictor
 from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
@@ -50,27 +50,11 @@ class Simulation:
         data: the examples, and the clients that hold them.
         schedule: who arrives when.
         algorithm: how clients train, and the server's rule. These four combine freely.
-        seed: of the initial model, and of each job's batches and dropout.
-        eval_every: rounds between evaluations in `run` and `stream`.
-        eval_interval: in place of `eval_every`, a row at 0 and at each multiple of this simulated
-            time, for the model of that moment.
-        eval_train: also reports `full_loss` and `grad_norm_sq`, of the mean loss over all training
-            examples.
-        eval_batch_size: test examples in one call.
-        eval_per_class: also reports `test_accuracy_per_class`, by the data's `y`.
-        eval_per_client: also reports the spread of each metric over the clients.
-        eval_totals: also reports the staleness of all arrivals, and the jobs that were not taken.
-        test_shared_model: the `test_` columns score the server's model, although clients have
-            their own.
-        count_bytes: also reports `bytes_up` and `bytes_down`. Bandwidths turn it on.
-        report: `state -> {name: number}`, for columns of your own.
-        skip_nonfinite: skips and counts updates and rounds that are not finite, where otherwise
-            `DivergenceError` is raised.
         privacy: clips updates, adds noise, and reports `epsilon` and `clipped_share`.
         attack: makes some clients attackers, and reports their `attacker_share` of all arrivals.
             The `client_` columns leave them out.
         execution: how `run` and `stream` train jobs. By default it is chosen from the hardware.
-        extend: `spec -> spec`, for [what no hook can do](architecture.md#writing-an-extension).
+        options: [further settings](config.md#general), such as `seed` and `eval_every`.
 
     Attributes:
         privacy: as given, with the noise multiplier that was found for its `epsilon`.
@@ -94,38 +78,15 @@ class Simulation:
         schedule: Schedule,
         algorithm: Algorithm,
         *,
-        seed: int = 0,
-        eval_every: int = 1,
-        eval_batch_size: int = 500,
-        eval_per_class: bool = False,
-        skip_nonfinite: bool = False,
-        execution: Execution | None = None,
-        eval_per_client: bool = False,
-        eval_totals: bool = False,
-        report: Report | None = None,
-        count_bytes: bool = False,
         privacy: Privacy | None = None,
-        test_shared_model: bool = False,
-        eval_interval: float | None = None,
-        eval_train: bool = False,
         attack: Attack | None = None,
-        extend: Callable[[Spec], Spec] | None = None,
+        execution: Execution | None = None,
+        **options: Any,
     ) -> None:
-        _check_forgotten(algorithm, schedule)
-        settings = scoring.Evaluation(
-            every=eval_every,
-            interval=eval_interval,
-            train=eval_train,
-            batch_size=eval_batch_size,
-            per_class=eval_per_class,
-            per_client=eval_per_client,
-            shared_model=test_shared_model,
-            report=report,
+        settings = Options(**options)
+        self._built = built = assembly.assemble(
+            task, data, schedule, algorithm, settings, privacy, attack
         )
-        chosen = assembly.Features(
-            count_bytes, eval_totals, privacy, attack, extend, skip_nonfinite
-        )
-        self._built = built = assembly.assemble(task, data, schedule, algorithm, seed, chosen)
         self.task, self.data, self.algorithm = task, built.data, built.algorithm
         self.spec, self.privacy = built.star.spec, built.accountant and built.accountant.privacy
         self.schedule: Schedule = self.spec.schedule
@@ -133,9 +94,9 @@ class Simulation:
         self._engine = Engine(self.spec, execution or Execution(), (data.test, data.validation))
         self._evaluator, self._loop = Evaluator(scorer, self._engine), Loop(self._engine)
         self._scanner = Scanner(built.star, scorer.settings)
-        if attack or extend:
+        if attack or settings.extend:
             _ = self._engine.rules_have_effects  # which finds a fault in a user's function
-        if report:
+        if settings.report:
             self._try_report()
 
     def init(self, params: Tree = None) -> State:
@@ -387,10 +348,3 @@ class Simulation:
                 yield later, row
                 if row and accuracy is not None and row["test_accuracy"] >= accuracy:
                     return
-
-
-def _check_forgotten(algorithm: Algorithm, schedule: Schedule) -> None:
-    """Another B, bound or policy is the user's choice, but a mode without any is an oversight."""
-    if "mode" in dict(schedule.traits.settings):
-        unset = {k: pair for k, pair in lacking(algorithm, schedule).items() if pair[1] is None}
-        require_schedule(unset, "Make the schedule with it: a policy goes to afl.timing.custom.")

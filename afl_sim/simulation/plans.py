@@ -113,7 +113,7 @@ def make(
     columns = {k: x.astype(float) if k.startswith("bytes_") else x for k, x in columns.items()}
     last_rows = [-1, *(place for place, row in enumerate(segment.events) if row[-1].committed)]
     wanted = tuple(last_rows[row["round"] - start.version] for row in rows)
-    on_grid = bool(scorer.settings.interval)
+    on_grid = bool(scorer.settings.eval_interval)
     outline = Outline(star, start, end, segment, layout, wanted, segment.counts, on_grid)
     clients = {TEST: data.test_clients, VALIDATION: data.validation_clients}
     owners = {name: _owners(x, segment) for name, x in clients.items() if x is not None}
@@ -135,7 +135,7 @@ def _refuse(star: Star, scorer: Scorer) -> None:
         raise errors.InputError(
             f"{names[0]} is computed on the host, so a scan cannot. Use sim.run."
         )
-    if scorer.is_personal and scorer.settings.interval:
+    if scorer.is_personal and scorer.settings.eval_interval:
         raise errors.InputError(
             "With eval_interval, personal models are scored within rounds, which a scan cannot do. "
             "Use sim.run."
@@ -157,7 +157,7 @@ def _known_rows(
     star: Star, scorer: Scorer, start: Ledger, events: list[Event], time: float | None
 ) -> tuple[list[Row], Ledger]:
     """The rows of `run` as far as they need no training, and the last ledger."""
-    spec, cadence, ledger, rows = star.spec, scorer.settings.cadence, start, list[Row]()
+    spec, cadence, ledger, rows = star.spec, scorer.cadence, start, list[Row]()
 
     def add(moment: Row) -> None:
         known = {name: x for columns in spec.columns for name, x in columns(ledger).items()}

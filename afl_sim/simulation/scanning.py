@@ -18,8 +18,9 @@ from afl_sim.drivers.machines import host_memory_limit
 from afl_sim.drivers.scan import scan, states
 from afl_sim.drivers.scan.rounds import DenseStep, Layout
 from afl_sim.evaluation import traced
-from afl_sim.evaluation.scoring import Evaluation, Scorer
+from afl_sim.evaluation.scoring import Scorer
 from afl_sim.features import rounds
+from afl_sim.features.options import Options
 from afl_sim.simulation import compatibility, plans
 from afl_sim.simulation.plans import Outline, Plan
 from afl_sim.simulation.star import Star
@@ -29,13 +30,13 @@ from afl_sim.simulation.state import State, with_holders
 class _Static(NamedTuple):
     star: Star
     source: Star  # whose examples these are
-    settings: Evaluation
+    settings: Options
     layout: Layout
     wanted: tuple[int, ...]
 
 
 class Scanner:
-    def __init__(self, star: Star, settings: Evaluation) -> None:
+    def __init__(self, star: Star, settings: Options) -> None:
         # A function of its own, so that its traces go when the simulation does.
         self._compiled = jax.jit(functools.partial(_run), static_argnums=0)
         self._star, self._settings = star, settings

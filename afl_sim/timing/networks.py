@@ -73,41 +73,32 @@ def _fold(actions: Iterable[Any], num_clients: int, spec: Any) -> Iterator[Event
     made = started = 0
     for action in actions:
         link = _checked(action, spec, num_clients, event.time)
-        key = action.link, action.sender, action.receiver
-        sender, receiver = (link.senders, action.sender), (link.receivers, action.receiver)
+        key = name, index, to = action.link, int(action.sender), int(action.receiver)
+        sender, receiver = (link.senders, index), (link.receivers, to)
         if isinstance(action, Start) or key not in running:
             if key in running:
                 raise errors.InputError(f"The network has {action}, but that job is running.")
             source = newest.get(sender if getattr(action, "from_sender", False) else receiver, 0)
             holders[source] += 1
-            running[key] = source, commits[receiver]
-            if action.link == OF_CLIENTS:
-                started += 1
-                replies.append((action.sender, source))
+            running[key], started = (source, commits[receiver]), started + (name == OF_CLIENTS)
+            replies += [(index, source)] * (name == OF_CLIENTS)
         if isinstance(action, Start):
             continue
         yield _completed(event, replies, holders)
-        (source, start), replies, number = running.pop(key), [], commits[_SERVER] + 1
-        job, jobs[key[:2]] = jobs[key[:2]], jobs[key[:2]] + 1
-        holders.release(source)
-        before = [(action.sender, IDLE)] * (action.link == OF_CLIENTS)
-        ends = action.commit and receiver == _SERVER
+        (source, start), replies, time = running.pop(key), [], float(action.time)
+        ends, made = bool(action.commit) and receiver == _SERVER, made + bool(action.commit)
+        arrival = time, index, jobs[name, index], start, commits[receiver] - start, ends, 0
         event = Event(
-            *(float(action.time), action.sender, job, start, commits[receiver] - start, ends, 0),
-            *(before, []),
-            commit_time=float(action.time) if ends else None,
-            jobs_started=started,
-            round=number,
-            link=action.link,
-            receiver=action.receiver,
-            source=source,
-            made=(made := made + 1) if action.commit else None,
-        )
+            *arrival, [(index, IDLE)] * (name == OF_CLIENTS), [], link=name, receiver=to,
+            source=source, made=made if action.commit else None, round=commits[_SERVER] + 1,
+            commit_time=time if ends else None, jobs_started=started,
+        )  # fmt: skip
+        jobs[name, index] += 1
+        holders.release(source)
         if action.commit:
             if receiver in newest:
                 holders.release(newest[receiver])
-            holders[made] = 1
-            newest[receiver], commits[receiver] = made, commits[receiver] + 1
+            holders[made], newest[receiver], commits[receiver] = 1, made, commits[receiver] + 1
     yield _completed(event, replies, holders)
 
 

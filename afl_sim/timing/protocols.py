@@ -5,12 +5,13 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import KEEPS_ROUNDS, ROUND_SIZE, Idle, Unused, checked, trait
 from afl_sim.timing import policies
 from afl_sim.timing.clocks import Clocks, always_busy, draw_weights, has_transfers
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Action
@@ -19,6 +20,13 @@ from afl_sim.timing.server import Policy, Server, play
 from afl_sim.timing.workload import Workload
 
 REPLY = errors.one_of(["before", "after"])
+OF_MODES = Unused("with schedule.policy"), Unused("with schedule.delays")
+REPLAYED = Idle("on replayed arrivals")
+OF_SYNC = *OF_MODES, Unused("in async mode"), REPLAYED
+_OF_ASYNC = *OF_MODES, Unused("in sync mode")
+_LIMIT = *OF_MODES, Unused("with schedule.arrivals")
+Deadline = Annotated[float | None, errors.POSITIVE, _LIMIT, ROUND_SIZE]
+Limit = Annotated[int | None, errors.EVERY, _LIMIT]
 
 
 def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
@@ -53,7 +61,7 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
     ending = "the policy has ended, or the clients that it waits for are offline for good"
     playing = _playing(clocks, buffer_size, policy)
     function = getattr(policy, "func", policy)
-    may_ask = function not in policies.ASKING_NOTHING
+    may_ask = trait(policy, "may_ask", True)
     names = (name for name in policies.__all__ if getattr(policies, name) is function)
     return _schedule(
         playing,
@@ -64,41 +72,38 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
         is_custom=True,
         may_ask=may_ask,
         may_set_steps=may_ask,
-        settings=(("policy", next(names, policy)),),
+        settings=(("policy", next(names, function)),),
     )
 
 
+@checked
 def asynchronous(
     clocks: Clocks,
     buffer_size: int,
     *,
-    concurrency: int | None = None,
-    reply: str = "before",
-    max_staleness: int | None = None,
-    deadline: float | None = None,
-    max_jobs: int | None = None,
-    min_separation: int | None = None,
+    concurrency: Annotated[int | None, errors.CLIENTS, _OF_ASYNC, REPLAYED] = None,
+    reply: Annotated[str, REPLY, _OF_ASYNC, KEEPS_ROUNDS] = "before",
+    max_staleness: Annotated[int | None, errors.ROUNDS, _OF_ASYNC, REPLAYED] = None,
+    deadline: Deadline = None,
+    max_jobs: Limit = None,
+    min_separation: Limit = None,
 ) -> Schedule:
     """Clients work at their own pace, and every `buffer_size` arrivals make a round.
 
     Args:
         clocks: the population.
         buffer_size: B. It may exceed the number of clients.
-        concurrency: the most clients that train at once. A free place goes to an idle, online
-            client drawn uniformly, as in FedBuff. By default everyone trains.
-        reply: whether the job that follows a buffer's last arrival starts `before` or `after`
-            the global update.
-        max_staleness: staler updates are discarded on arrival.
-        deadline: a round also closes this long after it opened. Running jobs go on.
+        concurrency: in async mode, the most clients that train at once. A free place goes to an
+            idle, online client drawn uniformly, as in FedBuff. By default everyone trains.
+        reply: in async mode, whether the job that follows a buffer's last arrival starts `before`
+            or `after` the global update.
+        max_staleness: in async mode, staler updates are discarded on arrival.
+        deadline: a round also [closes this long after it opened](protocol.md#deadlines).
         max_jobs: the most arrivals of one client.
         min_separation: the least difference between the rounds of two arrivals of one client.
     """
     errors.BUFFER.check(buffer_size=buffer_size)
     (errors.whole(1, clocks.num_clients) | errors.NONE).check(concurrency=concurrency)
-    (errors.ROUNDS | errors.NONE).check(max_staleness=max_staleness)
-    (errors.POSITIVE | errors.NONE).check(deadline=deadline)
-    (errors.EVERY | errors.NONE).check(max_jobs=max_jobs, min_separation=min_separation)
-    REPLY.check(reply=reply)
     places = concurrency or clocks.num_clients
     stalest = math.inf if max_staleness is None else max_staleness
 
@@ -173,15 +178,16 @@ def restarting(
             starts[client] = (arrivals - (full and reply == "before")) // buffer_size
 
 
+@checked
 def synchronous(
     clocks: Clocks,
     sample_size: int,
     *,
     weights: ArrayLike | None = None,
-    over_selection: int = 0,
-    deadline: float | None = None,
-    max_jobs: int | None = None,
-    min_separation: int | None = None,
+    over_selection: Annotated[int, errors.whole(0, 10**7), OF_SYNC] = 0,
+    deadline: Deadline = None,
+    max_jobs: Limit = None,
+    min_separation: Limit = None,
 ) -> Schedule:
     """Each round draws online clients without replacement, and waits for `sample_size` of them.
 
@@ -192,7 +198,7 @@ def synchronous(
         clocks: the population.
         sample_size: B.
         weights: each draw is in proportion to these. By default it is uniform.
-        over_selection: this many more clients are drawn, and the slowest are discarded.
+        over_selection: in sync mode, draws this many more clients, and discards the slowest.
         deadline: a round also closes this long after its first job started, or when nothing runs.
             Running jobs are discarded.
         max_jobs: as in `asynchronous`.
@@ -207,8 +213,6 @@ def synchronous(
         problem = f"must be at most the {candidates:,} clients to draw from, not {sample_size:,}."
         raise errors.ArgumentError("sample_size", problem)
     errors.whole(0, candidates - sample_size).check(over_selection=over_selection)
-    (errors.POSITIVE | errors.NONE).check(deadline=deadline)
-    (errors.EVERY | errors.NONE).check(max_jobs=max_jobs, min_separation=min_separation)
 
     def policy(server: Server) -> Generator[Any, Any, None]:
         if weights is not None:

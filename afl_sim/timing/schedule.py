@@ -168,7 +168,7 @@ def actions(schedule: Schedule) -> Iterator[Action]:
     """A fresh playing, without its questions."""
     playing, heard = schedule._play(schedule._workload), 0
     for action in playing:
-        if action[0] == ASK:
+        if schedule.traits.may_ask and action[0] == ASK:
             heard = action[3].hear(schedule._answers, heard)
         else:
             yield action

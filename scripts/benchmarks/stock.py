@@ -14,7 +14,7 @@ from ours import advance
 
 import afl_sim as afl
 from afl_sim.experiment import cli
-from afl_sim.experiment.settings.config import MODELS
+from afl_sim.experiment.settings.sections import MODELS
 
 
 def pool(x: jax.Array) -> jax.Array:

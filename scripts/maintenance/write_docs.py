@@ -10,18 +10,23 @@ from typing import Any
 
 import afl_sim as afl
 from afl_sim.base import declarations
-from afl_sim.experiment.settings.config import Section, settings
+from afl_sim.experiment.settings.config import settings
+from afl_sim.experiment.settings.methods import POLICIES
+from afl_sim.experiment.settings.sections import Section
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"
-DECLARING = {"algorithm": afl.algorithms, "schedule": afl.timing.policies}
+DECLARING = {
+    "algorithm": declarations.by_name(afl.algorithms),
+    "schedule": {name: declarations.declared(policy) for name, policy in POLICIES.items()},
+}
 MAIN = ["Simulation", "Task", "Data", "timing.Clocks", "Client", "aggregators.Aggregator"]
 MANY = 8  # functions with one default, which are then not named
 
 
 def meanings(documented: Any, headings: str = "Args|Attributes") -> dict[str, str]:
     """The entries under the first such heading of its docstring."""
-    block = re.search(rf"^(?:{headings}):\n((?: .*\n?)+)", inspect.getdoc(documented), re.M)[1]
-    entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", block, re.M)
+    block = re.search(rf"^(?:{headings}):\n((?: .*\n?)+)", inspect.getdoc(documented), re.M)
+    entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", block[1] if block else "", re.M)
     return {name: " ".join(text.split()).removesuffix(".") for name, text in entries}
 
 
@@ -35,7 +40,7 @@ def table(header: str, rows: list[tuple[str, str, str]]) -> str:
 
 def declared(section: str) -> dict[str, str]:
     """The settings that only some algorithms or policies take, with their defaults there."""
-    functions, found = declarations.by_name(DECLARING[section]), {}
+    functions, found = DECLARING[section], {}
     for name, own in sorted(declarations.merged(functions.values()).items()):
         users: dict[object, list[str]] = {}
         for function in (function for function in functions if name in functions[function]):
@@ -54,31 +59,31 @@ def of_settings() -> str:
     fields = ((field.name, getattr(config, field.name)) for field in dataclasses.fields(config))
     parts = []
     for name, section in [("", config), *(own for own in fields if isinstance(own[1], Section))]:
-        texts = meanings(section) | (declared(name) if name in DECLARING else {})
-        paths = {f"{name}.{own}".lstrip("."): text for own, text in texts.items()}
+        texts = {
+            k: text for one in (*section.sources, section) for k, text in meanings(one).items()
+        }
+        names = [field.name for field in dataclasses.fields(section) if field.name in texts]
+        texts = {k: texts[k] for k in names} | (declared(name) if name in DECLARING else {})
+        paths = {f"{name}.{setting}".lstrip("."): text for setting, text in texts.items()}
         rows = [(path, f"`{defaults[path]}`", text) for path, text in paths.items()]
         parts.append(f"## {name.title() or 'General'}\n\n{table('Setting', rows)}")
     return "\n".join(parts)
 
 
 def of_arguments() -> str:
-    """An argument that a config has under the same name is explained there."""
-    parts, as_settings = [], meanings(afl.Config).keys() - {"seed", "num_clients"}
+    parts = []
     for name in MAIN:
         kind = operator.attrgetter(name)(afl)
         parameters, texts, rows = inspect.signature(kind).parameters, meanings(kind), []
         for argument, text in texts.items():
             default = parameters[argument].default
             is_plain = isinstance(default, int | float | None)
-            if argument not in as_settings and not re.match("for afl_sim's own use|set by", text):
+            if not re.match("for afl_sim's own use|set by", text):
                 shown = (
                     "" if default is inspect.Parameter.empty else getattr(default, "__name__", "")
                 )
                 rows.append((argument, f"`{default}`" if is_plain else shown, text))
-        text = f"### `afl.{name}`\n\n{table('Argument', rows)}"
-        if rest := [f"`{argument}`" for argument in texts if argument in as_settings]:
-            text += f"\nIt also takes these [settings](config.md#general): {', '.join(rest)}.\n"
-        parts.append(text)
+        parts.append(f"### `afl.{name}`\n\n{table('Argument', rows)}")
     return "\n".join(parts)
 
 

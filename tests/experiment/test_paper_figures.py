@@ -7,7 +7,7 @@ from helpers import assert_same_run, command, small_flags
 
 import afl_sim as afl
 from afl_sim import sweep
-from afl_sim.experiment.sweeping import crew
+from afl_sim.experiment.sweeping import workers
 
 
 def test_the_picture_shows_medians_and_quartiles_and_needs_no_colour():
@@ -68,7 +68,7 @@ def test_two_settings_make_a_grid(tmp_path):
 
 @pytest.mark.slow
 def test_cells_that_another_process_ran_equal_their_lone_runs(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(crew, "size", lambda cells: 2)
+    monkeypatch.setattr(workers, "size", lambda cells: 2)
     flags = [*small_flags(tmp_path), "--config.eval_every=4"]
     with caplog.at_level("INFO"):
         ended = command(*flags, "--vary=seed=0,1", f"--workdir={tmp_path}/sweep", module=sweep)

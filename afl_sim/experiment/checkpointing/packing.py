@@ -99,7 +99,8 @@ def saved(count: Any) -> dict[str, Any]:
     """The value of a counter, by name."""
     if hasattr(count, "saved"):
         return dict(count.saved())
-    return dict(zip(names_of(count), jax.tree.leaves(count), strict=True))
+    numbers = (np.asarray(number).item() for number in jax.tree.leaves(count))
+    return dict(zip(names_of(count), numbers, strict=True))
 
 
 def _restored(like: Any, numbers: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from afl_sim.aggregators import robust
 from afl_sim.aggregators.attacks import Attack
 from afl_sim.base import errors
+from afl_sim.base.declarations import trait
 from afl_sim.base.seeding import Stream
 from afl_sim.experiment.settings import methods
 from afl_sim.experiment.settings.config import Config
@@ -50,7 +51,9 @@ def defaults(config: Config, attack: Attack | None) -> dict[str, Any]:
         likely = max(
             1, int(binom.ppf(_CERTAINTY, size, rate / (rate + config.num_clients - count)))
         )
-    most = robust.withstood(size, own.premix, robust.KRUM_SPARE if own.name == "krum" else 1)
+    most = robust.withstood(
+        size, own.premix, trait(methods.find(own.name, own.methods), "spare", 1)
+    )
     if most > 0:
         found["byzantine"] = min(likely, most)
         found["trim"] = (found["byzantine"] if own.byzantine is None else own.byzantine) / size

@@ -13,8 +13,8 @@ from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.algorithms.compression import error_feedback
 from afl_sim.base import errors
+from afl_sim.base.declarations import OF_CLIENT, ROUND_SIZE, declared
 from afl_sim.clients import Client
-from afl_sim.clients.client import HOOKS
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.drivers.options import Execution
@@ -31,17 +31,18 @@ from afl_sim.experiment.settings import (
     tasks,
 )
 from afl_sim.experiment.settings.config import (
-    OPTIMIZERS,
-    ClientConfig,
     Config,
     clone,
     resolved,
     settings,
+    tagged,
     validate,
     values,
-    with_brought,
+    with_defaults,
 )
 from afl_sim.experiment.settings.reuse import Reuse
+from afl_sim.experiment.settings.sections import OPTIMIZERS, ClientConfig
+from afl_sim.features.options import Options
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.simulation import Simulation, inspection
 
@@ -76,7 +77,7 @@ def check_intent(config: Config, built: Built, is_new: bool) -> None:
 def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = None) -> Built:
     """`noise` is the multiplier that an earlier part of the run found for `privacy.epsilon`."""
     validate(config)
-    given = with_brought(config).schedule
+    given = with_defaults(config).schedule
     config, notes, reuse = resolved(config), Notes(), reuse or Reuse()
     privacy = _privacy(config, noise)
     if config._neighbours:
@@ -100,7 +101,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
         inputs = [*values(config.schedule), config.seed, federated]
         inputs += client.steps, client.epochs, client.batch_size
         fast = list(attack.clients) if attack and config.attack.speed != 1 else []
-        inputs += fast, config.attack.speed, config.algorithm.name, config.algorithm.groups
+        inputs += fast, config.attack.speed, config.algorithm.name
+        inputs += map(settings(config).get, tagged(ROUND_SIZE))
         make = functools.partial(schedules.make, config, dataset, federated, client, fast)
         schedule = reuse.stage("schedule", inputs, lambda _: make(), notes)
     with (
@@ -109,27 +111,12 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
         _naming_the_rule(config),
         tasks.listing_features(dataset),
     ):
+        options = {name: getattr(config, name) for name in declared(Options)}
+        options["execution"] = Execution(
+            **dataclasses.asdict(config.execution), cache=reuse.kernels
+        )
         simulation = Simulation(
-            task,
-            federated,
-            schedule,
-            algorithm,
-            seed=config.seed,
-            eval_every=config.eval_every,
-            eval_interval=config.eval_interval,
-            eval_train=config.eval_train,
-            eval_batch_size=config.eval_batch_size,
-            eval_per_class=config.eval_per_class,
-            eval_per_client=config.eval_per_client,
-            eval_totals=config.eval_totals,
-            test_shared_model=config.test_shared_model,
-            count_bytes=config.count_bytes,
-            privacy=privacy,
-            attack=attack,
-            report=config.report,
-            extend=config.extend,
-            skip_nonfinite=config.skip_nonfinite,
-            execution=Execution(**dataclasses.asdict(config.execution), cache=reuse.kernels),
+            task, federated, schedule, algorithm, privacy=privacy, attack=attack, **options
         )
     if config.stop.accuracy is not None:
         inspection.require_accuracy(simulation, "stop.accuracy")
@@ -208,26 +195,16 @@ def _client(config: ClientConfig) -> Client:
         optimizer = functools.partial(optimizer, momentum=config.momentum)
     if config.learning_rate_decay != 1:
         rate = optax.exponential_decay(rate, 1, config.learning_rate_decay)
-    return Client(
-        steps=config.steps or 1,
-        epochs=config.epochs,
-        batch_size=config.batch_size,
-        learning_rate=rate,
-        weight_decay=0.0 if decouples else config.weight_decay,
-        optimizer=optimizer,
-        keep_optimizer_state=config.keep_optimizer_state,
-        rule=config.rule,
-        reads_memory=config.reads_memory,
-        keeps_stats=config.keeps_stats,
-        **{name: getattr(config, name) for name in HOOKS},
-    )
+    given = {name: getattr(config, name) for name in declared(Client)}
+    given |= {"steps": config.steps or 1, "learning_rate": rate, "optimizer": optimizer}
+    return Client(**given | {"weight_decay": 0.0} if decouples else given)
 
 
 def _algorithm(whole: Config, client: Client) -> Algorithm:
     config = whole.algorithm
     known, whose = methods.settings(config.name, config.methods), config.name
     if config.aggregator is not None:
-        known = {name: setting for name, setting in known.items() if setting.of_client}
+        known = {name: setting for name, setting in known.items() if OF_CLIENT in setting.tags}
         whose = f"{config.name} with algorithm.aggregator"
     for path, value in settings(whole).items():
         if (name := path.removeprefix("algorithm.")) in (path, *methods.OF_EVERY_ALGORITHM):

@@ -11,14 +11,10 @@ from absl import flags
 from ml_collections import config_flags
 
 from afl_sim.base import errors, tables
-from afl_sim.experiment.settings import extras, imports, yaml_files
-from afl_sim.experiment.settings.config import (
-    Config,
-    accepted,
-    assign,
-    settings,
-    settings_of_methods,
-)
+from afl_sim.experiment import yaml_files
+from afl_sim.experiment.settings import extras, imports
+from afl_sim.experiment.settings.config import Config, accepted, assign, settings
+from afl_sim.experiment.settings.sections import settings_of_methods
 from afl_sim.models.modes import is_torch
 
 

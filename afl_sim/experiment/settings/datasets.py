@@ -8,27 +8,27 @@ import numpy as np
 
 from afl_sim import data
 from afl_sim.base import errors
+from afl_sim.base.declarations import AFTER_READING
 from afl_sim.data import Data, Dataset, files, holdouts, layouts, text
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.options import Options
-from afl_sim.experiment.settings.config import Config, ModelConfig, values
+from afl_sim.experiment.settings.config import Config, tagged, values
 from afl_sim.experiment.settings.inputs import choose_scaling, laid_out
 from afl_sim.experiment.settings.reuse import Reuse
+from afl_sim.experiment.settings.sections import ModelConfig
 from afl_sim.models import hub, losses
 from afl_sim.models.gpt2 import DEFAULT_GPT2
 from afl_sim.models.modes import is_torch
 
 DRAWN = ("quadratic", "synthetic")  # for the number of clients and the seed
-_NOT_READ = (
-    "seed partition alpha min_examples shards_per_client standardize standardize_labels augment "
-    "validation_fraction server_examples"
-)
 
 
 def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
     source, model = config.data, config.model
     names = (field.name for field in dataclasses.fields(source))
-    inputs = [getattr(source, name) for name in names if name not in _NOT_READ.split()]
+    inputs = [
+        getattr(source, name) for name in names if f"data.{name}" not in tagged(AFTER_READING)
+    ]
     drawn = files.may_draw_split(source.path) if source.path else source.name in DRAWN
     inputs += [_seed(config), config.num_clients] if drawn else [None, None]
     inputs += model.loss, bool(model.task), model.ignore_label, pretrained_source(model)

@@ -6,65 +6,47 @@ is refused.
 """
 
 import logging
-from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from afl_sim.base import errors
+from afl_sim.base.declarations import Idle
 from afl_sim.experiment.settings import naming
-from afl_sim.experiment.settings.config import Config, is_given, settings
+from afl_sim.experiment.settings.config import Config, changed, is_given, settings, tags
 
 _log = logging.getLogger(__name__)
-_OF_CLOCKS = (
-    "rate_sigma mean_latencies latency latency_per_step latency_by_label dropout availability "
-    "windows concurrency max_staleness sampling weights over_selection"
-)
-_OF_PARTITIONS = {
-    "data.alpha": ("dirichlet", "dirichlet_equal", "skewed"),
-    "data.min_examples": ("dirichlet", "skewed"),
-    "data.shards_per_client": ("shards",),
-}
-NEED_THE_DATA = {*_OF_PARTITIONS, "num_clients"}  # for what is idle among these to be known
 
 
-class Idle(NamedTuple):
+class Cause(NamedTuple):
     where: str
     switch: str  # the setting that makes it so
 
 
-def find(used: Config) -> dict[str, Idle]:
-    """For a resolved config, whether or not they are set."""
-    return {path: Idle(where, switch) for paths, where, switch in _rules(used) for path in paths}
+def find(used: Config) -> dict[str, Cause]:
+    """The settings with an `Idle` tag that holds in a resolved config, be they set or not."""
+    return {
+        path: cause
+        for path, found in tags().items()
+        for tag in found
+        if isinstance(tag, Idle) and (cause := _cause(tag, used))
+    }
 
 
-def _rules(used: Config) -> Iterator[tuple[list[str], str, str]]:
-    schedule, partition = used.schedule, used.data.partition
-    if schedule.policy is not None:
-        yield ["schedule.mode"], f"with the policy {naming.schedule(used)}", "schedule.policy"
-    if schedule.arrivals is not None:
-        paths = [f"schedule.{name}" for name in _OF_CLOCKS.split()]
-        yield paths, "on replayed arrivals", "schedule.arrivals"
-    for path, partitions in _OF_PARTITIONS.items():
-        if partition not in (*partitions, None):
-            yield [path], f"on the {partition} partition", "data.partition"
-    if partition == "natural" and used.data.path:
-        yield ["num_clients"], "where the data names its clients", "data.path"
-    if used.attack.name is None:
-        paths = [f"attack.{name}" for name in ("fraction", "clients", "strength", "speed")]
-        yield paths, "without attack.name", "attack.name"
-    if not counts_bytes(used):
-        yield ["algorithm.upload_bytes"], "without count_bytes or a bandwidth", "count_bytes"
-    for path, switch in (
-        ("client.steps", "client.epochs"),
-        ("data.name", "data.path"),
-        ("model.name", "model.module"),
-        ("model.name", "model.task"),
-        ("schedule.rate_sigma", "schedule.mean_latencies"),
-        ("eval_every", "eval_interval"),
-    ):
-        if is_given(used, switch):
-            yield [path], f"with {switch}", switch
+def needs_the_data(path: str) -> bool:
+    """For it to be known whether that setting is idle."""
+    return any(tag.endswith((" partition", " its clients")) for tag in tags().get(path, ()))
+
+
+def _cause(where: str, used: Config) -> Cause | None:
+    partition, last = used.data.partition, where.split()[-1]
+    if where == "with schedule.policy":
+        where = f"with the policy {naming.schedule(used)}"
+    holds, switch = {
+        "partition": (where == f"on the {partition} partition", "data.partition"),
+        "clients": (partition == "natural" and used.data.path, "data.path"),
+        "arrivals": (used.schedule.arrivals, "schedule.arrivals"),
+        "bandwidth": (not counts_bytes(used), "count_bytes"),
+    }.get(last) or (is_given(used, last) == where.startswith("with "), last)
+    return Cause(where, switch) if holds else None
 
 
 def has_bandwidth(config: Config) -> bool:
@@ -78,11 +60,11 @@ def counts_bytes(config: Config) -> bool:
 
 def check(given: Config, used: Config, is_new: bool) -> None:
     values, defaults, size = settings(given), settings(Config()), used.schedule.buffer_size
+    others = changed(given)
     for path, (where, switch) in find(used).items():
-        value = values[path]
-        if value is False or np.array_equal(value, defaults[path]):
-            continue
-        if path == "num_clients" and value in (None, used.num_clients):
+        if path not in others or (
+            path == "num_clients" and values[path] in (None, used.num_clients)
+        ):
             continue
         if is_new and not is_given(given, switch, none_counts=True):
             other = f", or set {switch}" * (switch != "schedule.policy")

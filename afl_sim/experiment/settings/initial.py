@@ -10,7 +10,7 @@ import jax
 from afl_sim.base import errors
 from afl_sim.data.dataset import Dataset, Notes
 from afl_sim.experiment.checkpointing import checkpoints, packing
-from afl_sim.experiment.settings.config import ModelConfig
+from afl_sim.experiment.settings.sections import ModelConfig
 from afl_sim.models import weights
 from afl_sim.models.task import Task, initial_model
 

@@ -1,26 +1,26 @@
 """The bundled algorithms and the users' own, which a config finds by their names alike."""
 
 import contextlib
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from afl_sim import algorithms
 from afl_sim.aggregators import Aggregator
+from afl_sim.algorithms.protocol import UPLOAD_BYTES
 from afl_sim.base import errors
-from afl_sim.base.declarations import Setting, declared
+from afl_sim.base.declarations import HOOK, Idle, Setting, Unused, declared
 from afl_sim.clients import Client
 from afl_sim.experiment.settings import extras
+from afl_sim.timing import policies
 
-OF_EVERY_ALGORITHM = (
-    "name",
-    "methods",
-    "aggregator",
-    "transform",
-    "error_feedback",
-    "upload_bytes",
-)
+# An algorithm's own file may hold its policy, which `with_defaults` then gives as a function.
+_OWN = (getattr(getattr(algorithms, name), "defaults", {}) for name in algorithms.__all__)
+_POLICIES = [getattr(policies, name) for name in policies.__all__]
+_POLICIES += filter(callable, (defaults.get("schedule.policy") for defaults in _OWN))
+POLICIES = {policy.__name__: policy for policy in _POLICIES}
 
 
 def _is_entry(name: Any, method: Any) -> bool:
@@ -37,6 +37,39 @@ METHODS = errors.Accepts(
 )
 
 
+_AGGREGATOR = errors.Accepts(
+    "an afl.aggregators.Aggregator, such as buffered(function)", lambda v: isinstance(v, Aggregator)
+)
+
+
+@dataclasses.dataclass
+class Common:
+    """The settings that go with any algorithm.
+
+    Attributes:
+        name: One of [the algorithms](algorithms.md) or of `methods`. By default the first of
+            `methods`, or else `plain`, or `fedavg` with an aggregator of your own.
+        methods: [Your own methods by name](extending.md#a-name-for-your-method), as a dict of
+            aggregators or of functions `(client, settings...) -> afl.Algorithm`.
+        aggregator: Replaces the named algorithm's aggregator, and keeps its client.
+        transform: `(delta, arrival) -> delta`, applied to each update first.
+        error_feedback: The client applies that transform, and adds what it left out to its next
+            update.
+        upload_bytes: The size of one update, or `dense`. Counting bytes needs it with a transform
+            or `finish` of your own.
+    """
+
+    name: Annotated[str | None, errors.one_of(algorithms.__all__)] = None
+    methods: Annotated[Any, METHODS] = None
+    aggregator: Annotated[Any, _AGGREGATOR] = None
+    transform: Annotated[Any, errors.FUNCTION, HOOK] = None
+    error_feedback: Annotated[bool, errors.BOOLEAN, Unused("without algorithm.transform")] = False
+    upload_bytes: Annotated[Any, UPLOAD_BYTES, Idle("without count_bytes or a bandwidth")] = None
+
+
+OF_EVERY_ALGORITHM = declared(Common)
+
+
 def of_user(methods: Any) -> dict[str, Any]:
     """Of `algorithm.methods`. A stored run's config has only a placeholder there."""
     return dict(methods) if METHODS.test(methods) else {}
@@ -44,7 +77,7 @@ def of_user(methods: Any) -> dict[str, Any]:
 
 def find(name: str | None, methods: Any) -> Callable[..., algorithms.Algorithm]:
     if (method := of_user(methods).get(str(name))) is None:
-        return getattr(algorithms, name if name in algorithms.__all__ else "plain")
+        return getattr(algorithms, name) if name in algorithms.__all__ else algorithms.DEFAULT
     return method if callable(method) else lambda client: algorithms.Algorithm(client, method)
 
 
@@ -54,7 +87,8 @@ def defaults(name: str | None, methods: Any) -> dict[str, Any]:
     if name in of_user(methods) and not hasattr(function, "defaults"):
         with contextlib.suppress(Exception):  # its faults show when it is built
             return dict(function(Client()).made_for)
-    return getattr(function, "defaults", {})
+    found = getattr(function, "defaults", {})
+    return {k: v.__name__ if callable(v) and v in _POLICIES else v for k, v in found.items()}
 
 
 def settings(name: str | None, methods: Any) -> dict[str, Setting]:
@@ -64,7 +98,7 @@ def settings(name: str | None, methods: Any) -> dict[str, Setting]:
         return declared(function)
     arguments = list(inspect.signature(function).parameters.values())[1:]
     return {
-        own.name: Setting(own.default, None, extras.VALUE, False)
-        for own in arguments
-        if extras.is_setting(own) and own.name not in OF_EVERY_ALGORITHM
+        argument.name: Setting(argument.default, None, extras.VALUE)
+        for argument in arguments
+        if extras.is_setting(argument) and argument.name not in OF_EVERY_ALGORITHM
     }

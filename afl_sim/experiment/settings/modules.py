@@ -11,8 +11,9 @@ import jax
 from flax import linen, nnx
 
 from afl_sim.base import errors
-from afl_sim.experiment.settings.config import MODELS, Config, ModelConfig
+from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.datasets import pretrained_source
+from afl_sim.experiment.settings.sections import MODELS, ModelConfig
 from afl_sim.models import modes, sequences
 from afl_sim.models.gpt2 import GPT2, load_gpt2
 

@@ -2,21 +2,23 @@
 
 from typing import Any
 
-from afl_sim.clients.client import HOOKS
-from afl_sim.experiment.settings.config import Config, brought_by_algorithm, settings
-
-_CHANGE_A_METHOD = ("algorithm.transform", "client.rule", *(f"client.{name}" for name in HOOKS))
+from afl_sim import algorithms
+from afl_sim.base.declarations import HOOK
+from afl_sim.experiment.settings.config import Config, method_defaults, settings, tagged
 
 
 def method(config: Config) -> str:
     """A bundled name stands alone only for the bundled method."""
     name, values = str(config.algorithm.name), settings(config)
     if config.algorithm.aggregator:
-        name = "custom aggregator" + f" on {name}'s clients" * (name != "fedavg")
+        name = "custom aggregator" + f" on {name}'s clients" * (
+            name != algorithms.DEFAULT_FOR_A_RULE.__name__
+        )
     if changed := departures(config):
         shown = (f"{path.partition('.')[2]}={value}" for path, (value, _) in changed.items())
         name += f" ({'; '.join(shown)})"
-    parts = [_function(values[path], path) for path in _CHANGE_A_METHOD if values[path]]
+    hooks = sorted(tagged(HOOK), key=lambda path: path.startswith("client."))
+    parts = [_function(values[path], path) for path in hooks if values[path]]
     return " + ".join([name, *parts, *["error feedback"] * config.algorithm.error_feedback])
 
 
@@ -32,7 +34,7 @@ def departures(config: Config) -> dict[str, tuple[Any, Any]]:
         used["client.steps"] = f"{config.client.epochs} epochs"
     return {
         path: (getattr(used[path], "__name__", used[path]), usual)
-        for path, usual in brought_by_algorithm(config).items()
+        for path, usual in method_defaults(config).items()
         if used[path] != usual and (usual, used[path]) != ("all", config.num_clients)
     }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +11,15 @@ import numpy as np
 
 from afl_sim import timing
 from afl_sim.base import errors
-from afl_sim.base.declarations import declared
+from afl_sim.base.declarations import ROUND_SIZE, declared, trait
 from afl_sim.clients import Client
 from afl_sim.clients.client import count_steps
 from afl_sim.data import Data, Dataset
-from afl_sim.experiment.settings import datasets
-from afl_sim.experiment.settings.config import Config
-from afl_sim.timing import devices, policies, traces
+from afl_sim.experiment.settings import datasets, methods
+from afl_sim.experiment.settings.config import Config, method_defaults, tagged
+from afl_sim.timing import devices, traces
 
 UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
-WAITING = ("basgd", "malenia", "ringleader")
 
 
 def make(
@@ -43,35 +43,31 @@ def make(
         return timing.custom(clocks, own.policy, size)
     if own.policy is not None:
         return _of_bundled_policy(config, clocks)
-    limits = {name: getattr(own, name) for name in ("deadline", "max_jobs", "min_separation")}
-    if own.mode == "async":
-        return timing.asynchronous(
-            clocks,
-            size,
-            concurrency=own.concurrency,
-            reply=own.reply,
-            max_staleness=own.max_staleness,
-            **limits,
-        )
-    weights = _per_client(own.weights, "weight", traces.client_names(count, names))
-    weights = federated.sizes if own.sampling == "size" else weights
-    return timing.synchronous(
-        clocks, size, weights=weights, over_selection=own.over_selection, **limits
-    )
+    make: Any = timing.asynchronous if own.mode == "async" else timing.synchronous
+    given = {name: getattr(own, name) for name in declared(make)}
+    if own.mode == "sync":
+        weights = _per_client(own.weights, "weight", traces.client_names(count, names))
+        given["weights"] = federated.sizes if own.sampling == "size" else weights
+    return make(clocks, size, **given)
+
+
+def waits_for_all(policy: Any) -> bool:
+    return isinstance(policy, str) and trait(methods.POLICIES[policy], "waits_for_all", False)
 
 
 def _of_bundled_policy(config: Config, clocks: timing.Clocks) -> timing.Schedule:
-    own, rule = config.schedule, config.algorithm.name
-    if rule in WAITING and own.policy != rule:
-        raise errors.InputError(f"The algorithm {rule} needs the policy of the same name.")
-    policy, cap = getattr(policies, own.policy), own.buffer_size
-    given = {k: v for k in declared(policy) if (v := getattr(own, k)) is not None}
-    if own.policy == "basgd":
-        given["groups"] = config.algorithm.groups or cap
-    if own.policy in WAITING:
+    schedule, needed = config.schedule, method_defaults(config).get("schedule.policy")
+    if waits_for_all(needed) and schedule.policy != needed:
+        raise errors.InputError(f"The algorithm {config.algorithm.name} needs the policy {needed}.")
+    policy, cap = methods.POLICIES[schedule.policy], schedule.buffer_size
+    given = {k: v for k in declared(policy) if (v := getattr(schedule, k)) is not None}
+    for name in inspect.signature(policy).parameters:  # which it may share with its algorithm
+        if f"algorithm.{name}" in tagged(ROUND_SIZE):
+            given[name] = getattr(config.algorithm, name) or cap
+    if waits_for_all(schedule.policy):
         cap = UNBOUNDED
-    elif own.policy == "fedcompass" and cap > 1:  # a buffer of 1 stays, as for FedAsync
-        cap = max(cap, clocks.num_clients)  # a group may be everyone
+    elif trait(policy, "may_take_all") and cap > 1:  # a buffer of 1 stays, as some rules need
+        cap = max(cap, clocks.num_clients)
     return timing.custom(clocks, functools.partial(policy, **given), cap)
 
 

@@ -17,10 +17,11 @@ from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.mapped import Mapped
 from afl_sim.data.text import PADDING_LABEL
 from afl_sim.experiment.settings import modules, targets
-from afl_sim.experiment.settings.config import Config, ModelConfig, values
+from afl_sim.experiment.settings.config import Config, values
 from afl_sim.experiment.settings.datasets import pretrained_source, require_classes, text_column
 from afl_sim.experiment.settings.inputs import find_ids
 from afl_sim.experiment.settings.reuse import Reuse
+from afl_sim.experiment.settings.sections import ModelConfig
 from afl_sim.models import causality, ends, flax_tasks, losses, modes, summaries
 from afl_sim.models.task import Task
 

@@ -9,24 +9,16 @@ from typing import Any
 import jax
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import FILE, MAY_CHANGE
 from afl_sim.experiment.checkpointing import checkpoints
+from afl_sim.experiment.settings.config import tagged
 from afl_sim.experiment.storage import computations
-from afl_sim.experiment.storage.description import PATHS, Description
+from afl_sim.experiment.storage.description import Description
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.simulation import Simulation, inspection
 
 _log = logging.getLogger(__name__)
-_MAY_CHANGE = (
-    "report",
-    "stop.",
-    "timeout",
-    "eval_",
-    "checkpoint.",
-    "execution.",
-    "plots",
-    "tensorboard",
-)
 _REPLAY_ROUNDS, _REPLAY_SECONDS = 5, 30.0
 _REPLAY_TOLERANCE = 1e-3  # of a loss, for each round: far above rounding
 
@@ -107,12 +99,11 @@ def _changed_settings(stored: Description, wanted: Description) -> list[str]:
 
 def _may_change(path: str, before: Any, after: Any) -> bool:
     code = isinstance(before, dict) and isinstance(after, dict)  # which has its own check
-    moved = path in PATHS and isinstance(before, str) and isinstance(after, str)
+    moved = path in tagged(FILE) and isinstance(before, str) and isinstance(after, str)
     # A run that did not skip has had nothing to skip, so it may start to.
     skips = path == "skip_nonfinite" and after
     budget = path == "privacy.epsilon" and None not in (before, after)  # the noise stays
-    free = path.startswith(_MAY_CHANGE) or path == "data.directory"
-    return free or code or moved or skips or budget
+    return path in tagged(MAY_CHANGE) or code or moved or skips or budget
 
 
 def _changed_contents(stored: Description, wanted: Description) -> list[str]:

@@ -16,6 +16,7 @@ import numpy as np
 
 import afl_sim
 from afl_sim.base import errors
+from afl_sim.base.declarations import FILE
 from afl_sim.data import Data
 from afl_sim.data.mapped import Mapped, contiguous
 from afl_sim.drivers.machines import count_cores
@@ -28,7 +29,8 @@ from afl_sim.experiment.settings.config import (
     clone,
     is_given,
     settings,
-    with_brought,
+    tagged,
+    with_defaults,
 )
 from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
@@ -36,9 +38,6 @@ from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.models import weights
 from afl_sim.simulation import inspection
 
-_OF_SCHEDULE = ("arrivals", "mean_latencies", "windows", "weights", "devices", "upload", "download")
-_TABLES = tuple(f"schedule.{name}" for name in _OF_SCHEDULE)
-PATHS = ("data.path", "data.directory", "data.reference", "model.initial", *_TABLES)
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 
 Description = dict[str, Any]
@@ -48,7 +47,7 @@ def as_json(config: Config) -> dict[str, Any]:
     """Every setting by its dotted name. A Python object is a dict with its name."""
 
     def convert(path: str, value: Any) -> Any:
-        if isinstance(value, os.PathLike) or (path in PATHS and errors.PATH.test(value)):
+        if isinstance(value, os.PathLike) or (path in tagged(FILE) and errors.PATH.test(value)):
             return os.path.abspath(os.path.expanduser(value))
         if path == "model.class_weight" and not isinstance(value, str | None):
             return [[str(name), float(weight)] for name, weight in dict(value).items()]
@@ -66,13 +65,16 @@ def as_json(config: Config) -> dict[str, Any]:
 
 def describe(built: Built, given: Config, stored: Description | None) -> Description:
     """`given` is the config from before the build, which fills in what was left open."""
-    values, before_use = as_json(built.config), as_json(with_brought(given))
+    values, before_use = as_json(built.config), as_json(with_defaults(given))
     description: Description = {"format_version": FORMAT_VERSION}
     for path, value in values.items():
         section, _, name = path.rpartition(".")
         (description.setdefault(section, {}) if section else description)[name] = value
     contents = {} if hides_data(built.config) else {"data": digest_data(built.simulation.data)}
-    for path in (*_TABLES, "data.reference"):
+    for path in (
+        *(path for path in tagged(FILE) if path.startswith("schedule.")),
+        "data.reference",
+    ):
         if isinstance(table := values[path], str) and os.path.isfile(table):
             with open(table, "rb") as file:
                 contents[path] = hashlib.file_digest(file, "sha256").hexdigest()

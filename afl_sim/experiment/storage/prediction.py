@@ -17,7 +17,8 @@ from afl_sim.experiment.checkpointing import packing
 from afl_sim.experiment.checkpointing.checkpoints import Checkpoint
 from afl_sim.experiment.settings import datasets, initial, tasks
 from afl_sim.experiment.settings.build import Built, make_algorithm
-from afl_sim.experiment.settings.config import Config, DataConfig, resolved
+from afl_sim.experiment.settings.config import Config, resolved
+from afl_sim.experiment.settings.sections import DataConfig
 from afl_sim.experiment.storage import recipes
 from afl_sim.models import summaries, weights
 from afl_sim.models.predictor import Predictor

@@ -12,9 +12,11 @@ from afl_sim.base.records import Tree
 from afl_sim.clients import Client
 from afl_sim.experiment.checkpointing import checkpoints, packing
 from afl_sim.experiment.checkpointing.migrations import restored
+from afl_sim.experiment.settings import methods
 from afl_sim.experiment.settings.build import Built, assemble
-from afl_sim.experiment.settings.config import Config, PrivacyConfig
+from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.datasets import pretrained_source
+from afl_sim.experiment.settings.sections import PrivacyConfig
 from afl_sim.experiment.storage import migrations, prediction, recipes
 from afl_sim.experiment.storage.description import digest_data, stored_config, with_earlier_defaults
 from afl_sim.experiment.storage.folder import Folder
@@ -139,8 +141,8 @@ class Run:
 
     def _client(self) -> Client:
         """As far as it is known without the user's code."""
-        is_partial = self.config.algorithm.name in ("local", "fedper", "fedbn")
-        return Client(keeps_stats=is_partial or self.config.client.keeps_stats)
+        client = Client(keeps_stats=self.config.client.keeps_stats)
+        return methods.find(self.config.algorithm.name, None)(client).client
 
     def _export_adapters(
         self, folder: pathlib.Path, model: Any, config: Config | None, best: bool, client: Any

@@ -6,17 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from afl_sim.base import errors
+from afl_sim.base.declarations import KEEPS_ROUNDS, ROUND_SIZE
 from afl_sim.experiment.settings import idle
 from afl_sim.experiment.settings.build import assemble
-from afl_sim.experiment.settings.config import Config, is_given
+from afl_sim.experiment.settings.config import Config, is_given, tagged
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import as_json
 from afl_sim.experiment.sweeping.cells import Cell
 from afl_sim.simulation import inspection
 from afl_sim.timing.events import UnansweredError
-
-_OF_SIZE = ("schedule.buffer_size", "schedule.policy", "schedule.deadline", "algorithm.groups")
-_OF_NO_ROUND = ("schedule.seed", "schedule.reply", "schedule.sample_size")
 
 
 def check(cells: Sequence[Cell], against: str, reuse: Reuse) -> None:
@@ -70,9 +68,9 @@ def _round(used: Config, against: str) -> dict[str, Any]:
     """The settings that decide a round's arrivals and, against time, how long it takes."""
     values = as_json(used)
     if against != "time":
-        return {path: values[path] for path in _OF_SIZE}
-    paths = [*_OF_SIZE, *(path for path in values if path.startswith("schedule."))]
-    unused = {*_OF_NO_ROUND, *idle.find(used)}
+        return {path: values[path] for path in tagged(ROUND_SIZE)}
+    paths = [*tagged(ROUND_SIZE), *(path for path in values if path.startswith("schedule."))]
+    unused = {*tagged(KEEPS_ROUNDS), *idle.find(used)}
     found = {k: values[k] for k in [*paths, "num_clients"] if k not in unused}
     found["attack.speed"] = used.attack.speed if used.attack.name else 1
     if used.schedule.latency_per_step or used.schedule.devices:

@@ -35,7 +35,7 @@ def schedule(config: Config) -> str:
     """As in `sync, B=5, 10 steps`."""
     own, client = config.schedule, config.client
     count, unit = (client.epochs, "epoch") if client.epochs else (client.steps, "step")
-    size = [] if own.policy in schedules.WAITING else [f"B={own.buffer_size}"]
+    size = [] if schedules.waits_for_all(own.policy) else [f"B={own.buffer_size}"]
     return ", ".join([naming.schedule(config), *size, f"{count} {unit}{'s' * (count != 1)}"])
 
 

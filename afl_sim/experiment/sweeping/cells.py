@@ -6,10 +6,11 @@ import hashlib
 import re
 
 from afl_sim import algorithms
+from afl_sim.base.declarations import SEED
 from afl_sim.experiment.settings import naming
-from afl_sim.experiment.settings.config import Config, resolved
+from afl_sim.experiment.settings.config import Config, resolved, tagged
 
-SEEDS = ("seed", "data.seed", "schedule.seed")
+SEEDS = tagged(SEED)
 _OF_METHOD = ("algorithm.name=", "algorithm.aggregator=")
 _SETTING = r"([\w.]+)=([^,]*)"
 

@@ -41,10 +41,10 @@ def check_names(cells: Sequence[Cell], reuse: Reuse) -> None:
                 raise errors.ArgumentError(
                     path, f"is not used by {own.name}. Give it only to the rows that have it."
                 )
-    causes: dict[str, list[idle.Idle | None]] = {}
+    causes: dict[str, list[idle.Cause | None]] = {}
     for cell in kinds:
         paths, used = {*cell.varied, *settings_in(cell.tuned)}, cell.used
-        if paths & idle.NEED_THE_DATA:
+        if any(map(idle.needs_the_data, paths)):
             with contextlib.suppress(errors.InputError):  # the cell will report that itself
                 used = assemble(cell.config, reuse).config
         for path in sorted(paths):

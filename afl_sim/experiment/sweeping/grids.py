@@ -8,8 +8,9 @@ from typing import NamedTuple
 from afl_sim import algorithms
 from afl_sim.base import declarations, errors
 from afl_sim.experiment.settings import extras, methods
-from afl_sim.experiment.settings.config import Config, resolved, settings_of_methods
+from afl_sim.experiment.settings.config import Config, resolved
 from afl_sim.experiment.settings.config_files import load_with_flags
+from afl_sim.experiment.settings.sections import settings_of_methods
 from afl_sim.experiment.sweeping.cells import SEEDS, Cell
 
 _MAX_CELLS = 100_000
@@ -112,7 +113,7 @@ def _has_setting(config: Config, path: str) -> bool:
     if section != "algorithm" or not any(name in known for known in declared):
         return True
     setting = methods.settings(own.name, own.methods).get(name)
-    return bool(setting and (setting.of_client or own.aggregator is None))
+    return bool(setting and (declarations.OF_CLIENT in setting.tags or own.aggregator is None))
 
 
 def _choices(grids: list[_Grid]) -> Iterator[dict[str, str]]:

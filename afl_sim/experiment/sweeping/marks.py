@@ -5,29 +5,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from afl_sim.experiment.settings.config import Config, settings
+from afl_sim.base.declarations import EXAMPLES, PROBLEM
+from afl_sim.experiment.settings.config import Config, settings, tagged
 from afl_sim.experiment.settings.datasets import DRAWN, pretrained_source
 from afl_sim.experiment.storage.description import as_json, is_open
 from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.choosing import Outcome, identity
-
-_OF_EXAMPLES = (
-    "data.name data.path data.label_column data.text_column "
-    "data.prompt_column data.split_column data.test_fraction data.image_size "
-    "data.missing data.synthetic_alpha data.synthetic_beta data.synthetic_features "
-    "data.group_column data.time_column data.window data.synthetic_examples model.ignore_label "
-    "data.keep_classes"
-)
-_OF_PROBLEM = (
-    "num_clients data.partition data.alpha data.shards_per_client privacy.epsilon privacy.delta "
-    "privacy.noise_multiplier attack.name attack.fraction attack.clients attack.strength "
-    "attack.speed stop.rounds stop.time"
-)
-_OF_CLIENTS = (
-    "arrivals delays rate_sigma mean_latencies latency latency_shape latency_per_step "
-    "one_draw_per_job latency_by_label dropout availability period online_fraction windows upload "
-    "download devices"
-)
 
 
 def notes(groups: Sequence[Sequence[Outcome]], metric: str, last: int) -> list[str]:
@@ -49,14 +32,13 @@ def notes(groups: Sequence[Sequence[Outcome]], metric: str, last: int) -> list[s
 def problem(config: Config) -> dict[str, Any]:
     """The settings that make the task harder or easier, whatever the method. It is resolved."""
     values = as_json(config)
-    paths = [*_OF_PROBLEM.split(), *(f"schedule.{name}" for name in _OF_CLIENTS.split())]
-    found = scoring(values, "validation_loss") | {path: values[path] for path in paths}
+    found = scoring(values, "validation_loss") | {path: values[path] for path in tagged(PROBLEM)}
     return found | {"privacy": config.privacy.clip is not None}
 
 
 def scoring(values: Mapping[str, Any], column: str) -> dict[str, Any]:
     """Those of a config's `values` that decide the examples and the function behind a column."""
-    found = {path: values[path] for path in _OF_EXAMPLES.split()}
+    found = {path: values[path] for path in tagged(EXAMPLES)}
     if values["data.path"] is None and values["data.name"] in DRAWN:
         found["num_clients"] = values["num_clients"]
     if "loss" in column.split("_"):

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from afl_sim.clients import Client
 from afl_sim.experiment import plots
+from afl_sim.experiment.settings import methods
 from afl_sim.experiment.sweeping import captions, choosing, marks, sites, typesetting
 from afl_sim.experiment.sweeping.cells import label_of, settings_in
 from afl_sim.experiment.sweeping.choosing import Outcome, curves, finals
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _LEGEND_WIDTH = 36  # characters
-_SENDING_NOTHING = ("local", "centralized")
 FILES = [
     f"{name}.{suffix}"
     for name in ("comparison", "cells", "by_client", "grid", "differences")
@@ -180,7 +181,8 @@ def _row(
         times = np.array([f[view.against][sign * f[metric] >= sign * target].min() for f in frames])
         row |= {"target": target, "reached": int(np.isfinite(times).sum()) if frames else math.nan}
         row[f"{view.against}_to_target"] = view.spread(times)
-    arrivals = finals(group, "arrivals", 1) * (config.algorithm.name not in _SENDING_NOTHING)
+    sends = not methods.find(config.algorithm.name, None)(Client()).baseline
+    arrivals = finals(group, "arrivals", 1) * sends
     row["uploads"] = round(arrivals.mean()) if len(arrivals) else math.nan
     return row | ({"tuned_on": tuned_on} if tuned_on else {})
 

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from afl_sim.base import errors, tables
+from afl_sim.base.declarations import WORK
 from afl_sim.drivers.sharing import SweepCache
 from afl_sim.experiment.running import runner
 from afl_sim.experiment.settings.build import assemble
-from afl_sim.experiment.settings.config import Config, clone
+from afl_sim.experiment.settings.config import Config, clone, tagged
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import as_json, with_earlier_defaults
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
-from afl_sim.experiment.sweeping import budgets, crew, fairness, folders, report, slurm
+from afl_sim.experiment.sweeping import budgets, fairness, folders, report, slurm, workers
 from afl_sim.experiment.sweeping.cells import Cell
 from afl_sim.experiment.sweeping.choosing import Outcome, listed_metric
 from afl_sim.experiment.sweeping.differences import differences
@@ -34,10 +35,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _MARK = ".sweep"
-_SHARED = (
-    *("seed", "num_clients", "data.", "model.", "schedule.", "stop.", "eval_", "execution."),
-    *("timeout", "attack.", "algorithm.name", "client.steps", "client.epochs", "client.batch_size"),
-)
+_OF_NO_PLAN = (
+    "client.",
+    "algorithm.",
+    "privacy.",
+)  # but for the work, and the method with its policy
 _Call = tuple[Config, pathlib.Path]
 _Results = dict[pathlib.Path, tuple[str, str]]  # each cell's status and reason
 
@@ -146,7 +148,7 @@ def run_cells(
             ended = slurm.run_array(_run_cell, todo, root.path / "slurm", array_parameters)
             results = {path: result for (_, path), result in zip(todo, ended, strict=True)}
         else:
-            results = _run_with_crew(calls, todo, reuse, arguments)
+            results = _run_with_workers(calls, todo, reuse, arguments)
         outcomes, moments = [], Moments.common_to(cells)
         for cell, (_, path) in zip(cells, calls, strict=True):
             status, reason = results.get(path) or ("finished", Run(path).summary["reason"])
@@ -198,21 +200,22 @@ def _groups(calls: list[_Call]) -> list[list[_Call]]:
     """Of the cells that can share their data and plans."""
     groups: dict[str, list[_Call]] = {}
     for config, path in calls:
-        shared = {k: v for k, v in as_json(config).items() if k.startswith(_SHARED)}
+        values, decide = as_json(config), (*tagged(WORK), "algorithm.name")
+        shared = {k: v for k, v in values.items() if k in decide or not k.startswith(_OF_NO_PLAN)}
         groups.setdefault(repr(shared), []).append((config, path))
     return list(groups.values())
 
 
-def _run_with_crew(
+def _run_with_workers(
     calls: list[_Call], todo: list[_Call], reuse: Reuse, arguments: Sequence[str] | None
 ) -> _Results:
     """What a helper leaves undone, or fails at, is run here, where its message can be shown."""
     new = {path for _, path in todo if not path.exists()}
-    if not arguments or (count := crew.size(len(new))) == 1 or not _is_small(todo[0][0], reuse):
+    if not arguments or (count := workers.size(len(new))) == 1 or not _is_small(todo[0][0], reuse):
         return _run_here(todo, reuse)
     theirs = new - {path for group in _groups(calls)[::count] for _, path in group}
     _log.info("%d of the cells run in other processes, to use %d cores.", len(theirs), count)
-    with crew.helping(arguments, count):
+    with workers.helping(arguments, count):
         results = _run_here([call for call in todo if call[1] not in theirs], reuse)
     for path in theirs:
         if (summary := Folder(path).summary()) and summary["status"] != "interrupted":

@@ -26,6 +26,3 @@ __all__ = [
     "ringleader",
     "ringmaster",
 ]
-
-# These ask for no loss and choose no steps, so the compiled loop can take them.
-ASKING_NOTHING = (basgd, malenia, ringleader, ringmaster)

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from typing import Annotated, Any
 
 from afl_sim.base import errors
-from afl_sim.base.declarations import checked
+from afl_sim.base.declarations import checked, with_traits
 from afl_sim.timing.jobs import Job
 from afl_sim.timing.server import Server
 
@@ -23,6 +23,7 @@ class _Group:
     arrived: list[Job] = dataclasses.field(default_factory=list)  # held until it commits
 
 
+@with_traits(may_take_all=True)  # in one group
 @checked
 def fedcompass(
     server: Server, *, min_steps: Steps = None, max_steps: Steps = None

@@ -6,10 +6,11 @@ from collections.abc import Generator
 from typing import Annotated, Any
 
 from afl_sim.base import errors
-from afl_sim.base.declarations import checked
+from afl_sim.base.declarations import checked, with_traits
 from afl_sim.timing.server import Server
 
 
+@with_traits(may_ask=False)
 @checked
 def ringmaster(
     server: Server, *, restart_staleness: Annotated[int | None, errors.EVERY] = None

@@ -5,10 +5,14 @@ import math
 from collections.abc import Generator
 from typing import Any
 
+from afl_sim.base.declarations import with_traits
 from afl_sim.timing.jobs import PolicyError
 from afl_sim.timing.server import Server
 
+_waiting = with_traits(may_ask=False, waits_for_all=True)
 
+
+@_waiting
 def malenia(server: Server) -> Generator[Any, Any, None]:
     """All work at one version until each has delivered, and then all restart (arXiv 2305.12387).
 
@@ -26,6 +30,7 @@ def malenia(server: Server) -> Generator[Any, Any, None]:
         server.commit()
 
 
+@_waiting
 def ringleader(server: Server) -> Generator[Any, Any, None]:
     """As `malenia`, but nobody idles and no work is lost (arXiv 2509.22860).
 
@@ -50,6 +55,7 @@ def ringleader(server: Server) -> Generator[Any, Any, None]:
         is_complete = _start(server, job.client, version)
 
 
+@_waiting
 def basgd(server: Server, groups: int = 5) -> Generator[Any, Any, None]:
     """Async, but a round ends when each of the `groups` has delivered (Yang and Li 2021).
 

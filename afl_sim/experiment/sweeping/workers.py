@@ -17,7 +17,7 @@ _BYTES_FOR_A_PROCESS = 2e9
 
 
 def size(cells: int) -> int:
-    """Of the crew, with this process."""
+    """How many processes to use, with this one."""
     by_memory = int(machines.host_memory_limit() / _BYTES_FOR_A_PROCESS)
     return max(
         1, min(machines.count_cores(), cells // _CELLS_FOR_A_PROCESS, by_memory, _MAX_PROCESSES)
