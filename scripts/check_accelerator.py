@@ -84,31 +84,17 @@ def check_scan() -> bool:
     return agrees("scan", sim.scan(sim.plan(ROUNDS))[0].params, config_of({}))
 
 
-def sweep(cells: int, rounds: int, way: dict[str, str], folder: str) -> list[afl.Config]:
-    settings = {"model.name": "logreg", "stop.rounds": str(rounds), "eval_every": str(rounds)}
-    configs = [
-        config_of(settings | way | {"client.learning_rate": str(rate)})
-        for rate in np.geomspace(0.01, 0.3, cells)
-    ]
-    afl.run_sweep({str(place): config for place, config in enumerate(configs)}, folder)
-    return configs
-
-
 def check_sweep() -> bool:
+    settings = {"model.name": "logreg", "stop.rounds": str(ROUNDS), "eval_every": str(ROUNDS)}
+    configs = {
+        str(place): config_of(settings | BATCHED | {"client.learning_rate": str(rate)})
+        for place, rate in enumerate(np.geomspace(0.01, 0.3, 3))
+    }
     with tempfile.TemporaryDirectory() as folder:
-        sweep(3, ROUNDS, BATCHED, folder)
+        afl.run_sweep(configs, folder)
         runs = [afl.Run(path.parent) for path in sorted(pathlib.Path(folder).glob("*/config.json"))]
         results = [agrees(f"sweep, {run.path.name}", run.params, run.config) for run in runs]
     return len(results) == 3 and all(results)
-
-
-def time_sweep() -> bool:
-    for name, way in {"side by side": BATCHED, "one at a time": {"timeout": "1e9"}}.items():
-        with tempfile.TemporaryDirectory() as folder:
-            began = time.perf_counter()
-            sweep(16, 200, BATCHED | way, folder)
-            print(f"16 cells of 200 rounds, {name}: {time.perf_counter() - began:.1f} s")
-    return True
 
 
 def time_model(model: str, ways: int) -> bool:
@@ -138,7 +124,6 @@ PARTS: dict[str, Callable[[], bool]] = {
     **{case: functools.partial(check, case) for case in CASES},
     "scan": check_scan,
     "sweep": check_sweep,
-    "time_sweep": time_sweep,
     **{
         f"time_{model}": functools.partial(time_model, model, ways)
         for model, ways in {"mlp": 5, "cnn": 3, "resnet18": 2}.items()

@@ -47,9 +47,9 @@ def _check_short_batches(training: Training, model: tuple[Tree, Tree]) -> None:
 
     rows = np.linspace(0, len(data.clients) - 1, 2 * size).astype(int)
     first, second = (
-        outcome(model, task.frozen, {key: x[own] for key, x in data.train.items()})
-        for own in (rows[:size], np.append(rows[:count], rows[size + count :]))
+        outcome(model, task.frozen, {key: x[some] for key, x in data.train.items()})
+        for some in (rows[:size], np.append(rows[:count], rows[size + count :]))
     )
-    pairs = zip(*(map(to_host, jax.tree.leaves(own)) for own in (first, second)), strict=True)
+    pairs = zip(*(map(to_host, jax.tree.leaves(x)) for x in (first, second)), strict=True)
     if not all(np.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in pairs):
         raise errors.InputError(filler.LEAKS)

@@ -37,7 +37,7 @@ def compose(inner: Any, outer: Any, name: str, nest: bool) -> dict[str, Any]:
         return [(i, functions[i], local.replace(state=states[i], key=keys[i])) for i in places]
 
     def init_state(params: Tree) -> Tree:
-        return join([own.init_state and own.init_state(params) for own in (inner, outer)])
+        return join([one.init_state and one.init_state(params) for one in (inner, outer)])
 
     def begin(params: Tree, state: Tree, local: Any) -> Tree:
         for _, hook, view in reversed(calls("begin", local)):
@@ -62,8 +62,8 @@ def compose(inner: Any, outer: Any, name: str, nest: bool) -> dict[str, Any]:
         return delta, join(states)
 
     def personal(params: Tree, state: Tree) -> Tree:
-        own, method = split(state)
-        return outer.personal(params, method) if outer.personal else inner.personal(params, own)
+        base, method = split(state)
+        return outer.personal(params, method) if outer.personal else inner.personal(params, base)
 
     hooks = [init_state, begin, rule, update_state, finish, personal]
     used = {

@@ -104,7 +104,7 @@ class Training(Record):
             (params,) = records.conform("client.begin", (begun,), params=params)
         rate = self._learning_rate(job)
         with traced("client.optimizer"):
-            optimizer = _with_own_keys(client.optimizer(rate).init(params), job.ids)
+            optimizer = _with_fresh_keys(client.optimizer(rate).init(params), job.ids)
         if kept and client.keep_optimizer_state:
             optimizer = _continued(optimizer, *kept.optimizer)
         stats = kept.stats if kept and client.keeps_stats else job.start["stats"]
@@ -227,7 +227,7 @@ def _no_gradient(params: Tree) -> Tree:
     )
 
 
-def _with_own_keys(optimizer: Tree, ids: Ids) -> Tree:
+def _with_fresh_keys(optimizer: Tree, ids: Ids) -> Tree:
     """An optimizer that draws noise starts from its one key, and so would repeat it in each job."""
 
     def leaf(path: Any, value: Any) -> Any:

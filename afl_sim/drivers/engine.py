@@ -37,23 +37,16 @@ class Engine:
         self.spec, self.held_out, self.device = spec, held_out, options.local_device(asked)
         self.cache = KernelCache() if asked.cache is None else asked.cache
         self.precision, self._rewrites = options.matmul_precision(asked), asked.rewrite
-        shared, platform = (
-            sharing.Options(self.cache, asked.rewrite, self.precision),
-            self.device.platform,
-        )
+        shared = sharing.Options(self.cache, asked.rewrite, self.precision)
         device = None if spec.sharding else self.device
         self.jit = jit = functools.partial(SharedJit, shared, device)
         self.consts = jax.device_put(spec.placed(spec.consts), device)
-        kernels = {
-            name: Kernels(
-                self._tuned(link.worker, options.is_batched(asked)),
-                traces.example_job(spec, link),
-                platform,
-                jit,
-            )
-            for name, link in spec.links.items()
-            if link.worker.sampler
-        }
+        kernels = {}
+        for name, link in spec.links.items():
+            if link.worker.sampler:
+                worker = self._tuned(link.worker, options.is_batched(asked))
+                job = traces.example_job(spec, link)
+                kernels[name] = Kernels(worker, job, self.device.platform, jit)
         self.kernels = kernels[CLIENTS]
         self.choice = choice = options.choose(asked, spec, held_out, self.kernels)
         home = self.device if choice.state_on_device or spec.sharding else host()
@@ -64,14 +57,9 @@ class Engine:
             for name, link in spec.links.items()
         }
         self.batched = Batched(self.kernels, spec, choice, home, jit) if choice.batched else None
-
-        def at_home(function: Any, **options: Any) -> SharedJit:
-            return SharedJit(shared, self.placement.home, function, **options)
-
+        at_home = functools.partial(SharedJit, shared, self.placement.home)
         late = functools.partial(self._with_late_rules, platform=home.platform)
-        self.receivers = {
-            name: Receiver(self, name, home.platform, at_home, late) for name in spec.links
-        }
+        self.receivers = {k: Receiver(self, k, home.platform, at_home, late) for k in spec.links}
 
     @functools.cached_property
     def compiled(self) -> bool:

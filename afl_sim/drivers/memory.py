@@ -39,11 +39,15 @@ def footprint(spec: Spec, of_an_array: int = 0) -> Footprint:
     return Footprint(size(spec.shapes[SERVER]["model"]), size(spec.shapes[CLIENTS]), size(others))
 
 
+def examples_of(spec: Spec) -> dict[str, Tree]:
+    """For each link with a sampler."""
+    return {name: x.worker.sampler.examples for name, x in spec.links.items() if x.worker.sampler}
+
+
 def of_constants(spec: Spec, held_out: Tree) -> int:
     """With the examples, as far as they are not mapped from disk."""
-    examples = [link.worker.sampler.examples for link in spec.links.values() if link.worker.sampler]
-    held = [x.rows if isinstance(x, Mapped) else x for x in jax.tree.leaves((examples, held_out))]
-    return count_bytes((held, spec.consts))
+    arrays = jax.tree.leaves((examples_of(spec), held_out))
+    return count_bytes(([x.rows if isinstance(x, Mapped) else x for x in arrays], spec.consts))
 
 
 def of_job(sizes: Footprint, kernels: Any, copies_of_batches: int, num_devices: int = 1) -> int:

@@ -70,21 +70,14 @@ def _has_several_hosts(asked: Execution) -> bool:
     return any(d.process_index != jax.process_index() for d in asked.devices or jax.devices())
 
 
-def _is_mapped(spec: Spec, held_out: Tree) -> bool:
-    samplers = filter(None, (link.worker.sampler for link in spec.links.values()))
-    return mapped.is_among(([sampler.examples for sampler in samplers], held_out))
-
-
 def choose(asked: Execution, spec: Spec, held_out: Tree, kernels: Kernels) -> Execution:
     """With every choice made, but whether to compile a loop."""
     devices, device = list(asked.devices or jax.devices()), local_device(asked)
     several_hosts, batched = _has_several_hosts(asked), is_batched(asked)
-    if _is_mapped(spec, held_out):
+    if mapped.is_among((memory.examples_of(spec), held_out)):
         if asked.batched or asked.compiled or several_hosts:
-            raise errors.ArgumentError(
-                "compiled" if asked.compiled else "batched",
-                "would put all examples on the device, but they are mapped from disk.",
-            )
+            problem = "would put all examples on the device, but they are mapped from disk."
+            raise errors.ArgumentError("compiled" if asked.compiled else "batched", problem)
         batched = False
     if spec.sharding and (asked.batched or (asked.parallel_clients or 1) > 1):
         name = "batched" if asked.batched else "parallel_clients"
@@ -95,27 +88,22 @@ def choose(asked: Execution, spec: Spec, held_out: Tree, kernels: Kernels) -> Ex
     if asked.state_on_device and not batched:
         raise errors.ArgumentError("state_on_device", "needs batched execution.")
     if asked.compiled and (batched or spec.schedule.traits.may_set_steps):
-        raise errors.ArgumentError(
-            "compiled",
-            "cannot go with batched execution, or a policy that may ask or choose steps.",
-        )
+        problem = "cannot go with batched execution, or a policy that may ask or choose steps."
+        raise errors.ArgumentError("compiled", problem)
     if not batched:
         cores = machines.count_cores()
         threads = cores + (cores > 1)  # a spare thread keeps the cores busy between jobs
         if kernels.worth_grouping:
             threads = min(cores, tuning.MAX_THREADS_FOR_GROUPS)
         threads = 1 if spec.sharding else asked.parallel_clients or threads
-        return asked.replace(
-            parallel_clients=threads, batched=False, state_on_device=False, devices=[device]
-        )
+        chosen = asked.replace(batched=False, state_on_device=False, devices=[device])
+        return chosen.replace(parallel_clients=threads)
     on_device, each = bool(asked.state_on_device), tuning.JOBS_ON_A_DEVICE_OF_UNKNOWN_SIZE
     if (free := machines.free_device_bytes(device)) is not None:
         free -= memory.of_constants(spec, held_out)
-        sizes = (
-            memory.of_device_job(spec, kernels, len(devices)),
-            memory.of_largest_state(spec, free),
-        )
-        on_device, each = memory.fit(free, *sizes, asked.state_on_device)
+        job = memory.of_device_job(spec, kernels, len(devices))
+        state = memory.of_largest_state(spec, free)
+        on_device, each = memory.fit(free, job, state, asked.state_on_device)
     each = min(each, -(-spec.schedule.num_clients // len(devices)))
     if several_hosts and machines.agree(not on_device):
         on_device = False
@@ -137,7 +125,7 @@ def is_worth_compiling(engine: Any) -> bool:
         return False
     slots, sizes = min(schedule.num_clients, tuning.ARRIVALS_IN_A_SCAN), memory.footprint(spec)
     return (
-        not _is_mapped(spec, engine.held_out)
+        not mapped.is_among((memory.examples_of(spec), engine.held_out))
         and sizes.state(slots, slots) <= tuning.MAX_BYTES_IN_A_SCAN
         and sizes.servers <= tuning.MAX_BUFFER_BYTES_IN_A_SCAN
         and not engine.rules_have_effects  # after a divergence the loop goes on, which they'd show

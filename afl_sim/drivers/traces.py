@@ -46,8 +46,6 @@ def of_rules(spec: Spec) -> list[Any]:
             size = spec.schedule.buffer_size if link.rule.size else None
             return link.rule.commit(receiver, Round(job.ids, job.consts, size))
 
-        found.append(
-            jax.jit(link.rule.add).trace(receiver, spec.shapes[link.senders], message, job)
-        )
-        found.append(jax.jit(commit).trace(receiver, job))
+        added = jax.jit(link.rule.add).trace(receiver, spec.shapes[link.senders], message, job)
+        found += [added, jax.jit(commit).trace(receiver, job)]
     return found

@@ -19,8 +19,6 @@ MAX_BUFFER_BYTES_IN_A_SCAN = 1e6  # which may be copied at every arrival
 ARRIVALS_IN_A_SCAN = 2048
 ROWS_IN_A_CALL = 16  # that are taken out of the dense state
 MAX_PLANS_SHARED = 64  # of that length, between the cells of a sweep
-MASKED_ARRIVALS = 32  # in one call on an accelerator
-MAX_BYTES_SIDE_BY_SIDE = 1e9  # of the states that the cells of a sweep hold until they are stored
 
 # For a small model, a call into JAX costs as much as the arithmetic, so calls are grouped.
 SMALL_MODEL_BYTES_ON_CPU = 128e3

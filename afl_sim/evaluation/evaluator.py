@@ -1,6 +1,5 @@
 """An evaluation on the host: a call for each batch, which an executor may make side by side."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -42,9 +41,7 @@ class Evaluator:
         self.scorer, self.cadence = scorer, scorer.cadence
         self._engine, self._data, self._settings = engine, scorer.data, scorer.settings
         score = engine.rewritten(scorer.score)
-        self._kernels: dict[Any, Any] = collections.defaultdict(
-            lambda: engine.jit(score)
-        )  # by shapes
+        self._kernel_for = functools.cache(lambda *shapes: engine.jit(score))
         add = functools.partial(objective.add, scorer.training)
         self._add_to_objective = engine.jit(engine.rewritten(add))
         self._resident: dict[Any, Batch] = {}
@@ -108,7 +105,7 @@ class Evaluator:
 
         def score(batch: EvalBatch) -> Any:
             kept = batch.kept and jax.device_put(batch.kept, device)
-            kernel = self._kernels[bool(kept), len(batch.rows)]
+            kernel = self._kernel_for(bool(kept), len(batch.rows))
             return kernel(model, self._examples(batch), kept, consts)
 
         submit: Callable[[Any], Any] = executor.submit if executor else _now
@@ -186,6 +183,5 @@ def _results(started: Started) -> list[Any]:
 def _in_batches(name: str, rows: np.ndarray, size: int, kept: Kept | None) -> Iterator[EvalBatch]:
     """The last batch reaches back, so that one shape serves all and no example is made up."""
     for first in range(0, len(rows), size):
-        yield EvalBatch(
-            name, np.resize(rows[max(0, min(first, len(rows) - size)) :][:size], size), kept
-        )
+        start = max(0, min(first, len(rows) - size))
+        yield EvalBatch(name, np.resize(rows[start : start + size], size), kept)

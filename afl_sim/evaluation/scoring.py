@@ -1,17 +1,17 @@
 """The one function that scores examples, and the passes that an evaluation makes with it."""
 
-import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, conform, rows_like
-from afl_sim.base.tracing import traced
+from afl_sim.base.tracing import all_equations, traced
 from afl_sim.clients.job import Kept, Training
 from afl_sim.core import CLIENTS, SERVER, Node, Spec
 from afl_sim.data.dataset import Batch
-from afl_sim.evaluation import batch_sizes
 from afl_sim.evaluation.cadence import Cadence
 from afl_sim.features.options import Options
 from afl_sim.models.task import example_metrics, example_weights
@@ -19,6 +19,8 @@ from afl_sim.models.task import example_metrics, example_weights
 Scores = dict[str, Any]  # each metric's values for some examples
 WEIGHTS = ""  # their name among the scores
 TEST, VALIDATION, CLIENT = "test", "validation", "client"  # the passes, and their columns' prefixes
+_MAX_ARRAY_BYTES = 150e6  # a call holds a few such arrays, and each thread makes one
+_MARKER = 1013  # a batch size that no other axis is likely to have
 
 
 class Scorer:
@@ -33,9 +35,7 @@ class Scorer:
         if settings.eval_per_client and self.is_personal and settings.test_shared_model:
             self.passes.append(CLIENT)
 
-        def score(
-            model: tuple[Tree, Tree], batch: Batch, kept: Kept | None, consts: Node
-        ) -> Scores:
+        def score(model: Tree, batch: Batch, kept: Kept | None, consts: Node) -> Scores:
             params, stats = model
             if kept and client.personal:
                 with traced("client.personal"):
@@ -63,17 +63,26 @@ class Scorer:
 
 
 def fitted(training: Training, settings: Options, spec: Spec) -> Scorer:
-    """With batches that fit in memory. Its traces find the faults of users' functions."""
+    """With batches that fit in memory, by shapes alone. Its traces find faults in users' code."""
     scorer = Scorer(training, settings)
-    trace = functools.partial(scorer.trace, spec)
-    first = trace(size := scorer.batch_size)
-    if (fits := batch_sizes.fitting(size, first.jaxpr, lambda n: trace(n).jaxpr)) < size:
-        scorer = Scorer(training, settings.replace(eval_batch_size=fits))
+    arrays = _arrays(scorer.trace(spec, scorer.batch_size).jaxpr)
+    if any(values * each > _MAX_ARRAY_BYTES for values, each in arrays):
+        marked = _arrays(scorer.trace(spec, _MARKER).jaxpr)
+        largest = max([1, *(values * each for values, each in marked if values % _MARKER == 0)])
+        if (fits := max(1, int(_MAX_ARRAY_BYTES * _MARKER / largest))) < scorer.batch_size:
+            scorer = Scorer(training, settings.replace(eval_batch_size=fits))
     if scorer.is_personal:
         scorer.trace(spec, scorer.batch_size, personally=True)
     if settings.eval_per_class:
         scorer.require_accuracy(spec, "eval_per_class")
     return scorer
+
+
+def _arrays(jaxpr: Any) -> Iterator[tuple[int, int]]:
+    """Each computed array's number of values, and their size."""
+    for equation in all_equations(jaxpr):
+        for kind in (atom.aval for atom in equation.outvars if hasattr(atom.aval, "dtype")):
+            yield math.prod(kind.shape), kind.dtype.itemsize
 
 
 def model_of(server: Node) -> tuple[Tree, Tree]:

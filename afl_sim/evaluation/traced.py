@@ -65,9 +65,8 @@ def _evaluate(scorer: Scorer, sets: Sets, consts: Tree, model: Any, clients: Any
         examples, owners = sets.examples[held_out], sets.owners[held_out]
         scores = shared(examples)
         if scorer.scores_personally(name):
-            personal = jax.lax.map(
-                personally, (examples, owners.slot), batch_size=scorer.batch_size
-            )
+            owned = examples, owners.slot
+            personal = jax.lax.map(personally, owned, batch_size=scorer.batch_size)
             scores = {k: jnp.where(owners.client < 0, x, personal[k]) for k, x in scores.items()}
         passes[name] = metrics.as_pass(scores, examples, owners.is_real)
     row = metrics.columns(scorer, passes, sets.owners[TEST].client)

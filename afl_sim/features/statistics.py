@@ -9,11 +9,11 @@ from afl_sim.core import CLIENTS, SERVER, Job, Node, Round, Spec
 
 
 def with_statistics(spec: Spec) -> Spec:
-    """The server's `tally` is the mean of the round's, weighted by the clients' sizes."""
+    """The server's `stats_mean` is the mean of the round's, weighted by the clients' sizes."""
     rule = spec.links[CLIENTS].rule
 
     def cleared(server: Node) -> Node:
-        return {"tally": optax.tree.zeros_like(server["model"]["stats"]), "tally_size": 0.0}
+        return {"stats_mean": optax.tree.zeros_like(server["model"]["stats"]), "stats_weight": 0.0}
 
     def add(server: Node, client: Node, message: Tree, job: Job) -> tuple[Node, Node]:
         def average(mean: jax.Array, new: jax.Array) -> jax.Array:
@@ -25,14 +25,14 @@ def with_statistics(spec: Spec) -> Spec:
             return jnp.where(new == mean, mean, moved)  # a constant may be infinite
 
         changes, of_client = rule.add(server, client, message, job)
-        size = server["tally_size"] + job.ids.size
-        tally = jax.tree.map(average, server["tally"], message["stats"])
-        return changes | {"tally": tally, "tally_size": size}, of_client
+        size = server["stats_weight"] + job.ids.size
+        mean = jax.tree.map(average, server["stats_mean"], message["stats"])
+        return changes | {"stats_mean": mean, "stats_weight": size}, of_client
 
     def commit(server: Node, round: Round) -> Node:
         changes = rule.commit(server, round)
         model = (server | changes)["model"]
-        stats = optax.tree.where(server["tally_size"] > 0, server["tally"], model["stats"])
+        stats = optax.tree.where(server["stats_weight"] > 0, server["stats_mean"], model["stats"])
         return changes | cleared(server) | {"model": model | {"stats": stats}}
 
     spec = spec.with_link(rule=rule.replace(add=add, commit=commit))

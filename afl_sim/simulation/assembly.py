@@ -92,10 +92,8 @@ def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
     if not isinstance(algorithm, Algorithm):
         raise errors.ArgumentError("algorithm", "must be an afl.Algorithm.")
     star, rule = built.star, algorithm.aggregator
-    training, names = (
-        star.training.replace(client=algorithm.client),
-        ("steps", "epochs", "batch_size"),
-    )
+    training = star.training.replace(client=algorithm.client)
+    names = "steps", "epochs", "batch_size"
     for name, given, planned in zip(names, training.work, star.training.work, strict=True):
         if given != planned:
             problem = f"must have the plan's {name}, {planned}, not {given}."

@@ -84,10 +84,8 @@ class Simulation:
         **options: Any,
     ) -> None:
         settings = Options(**options)
-        self._built = built = assembly.assemble(
-            task, data, schedule, algorithm, settings, privacy, attack
-        )
-        self.task, self.data, self.algorithm = task, built.data, built.algorithm
+        built = assembly.assemble(task, data, schedule, algorithm, settings, privacy, attack)
+        self._built, self.task, self.data, self.algorithm = built, task, built.data, built.algorithm
         self.spec, self.privacy = built.star.spec, built.accountant and built.accountant.privacy
         self.schedule: Schedule = self.spec.schedule
         scorer = scoring.fitted(built.star.training, settings, self.spec)
@@ -244,13 +242,12 @@ class Simulation:
             trained: holds the model.
             client: takes that client's personal model, for which `trained` must be a state.
         """
-        kept = None
+        star, kept = self._built.star, None
         if client is None:
             predicting.require_shared_model(self.algorithm.client)
         else:
             trained.client_state(client)  # which checks the index
             kept = trained.nodes[CLIENTS].get(client)["kept"]
-        star = self._built.star
         return predicting.predictor(star.training, star.model, trained, kept)
 
     def client_epsilons(self, state: State) -> np.ndarray:
@@ -300,10 +297,8 @@ class Simulation:
                 callback(row)
 
         last = state
-        steps = self.stream(
-            state, rounds, time=time, accuracy=accuracy, every_arrival=False, every_round=False
-        )
-        for last, row in steps:  # noqa: B007
+        stream = functools.partial(self.stream, every_arrival=False, every_round=False)
+        for last, row in stream(state, rounds, time=time, accuracy=accuracy):  # noqa: B007
             if row:
                 report(row)
         if last.version > (rows[-1]["round"] if rows else state.version):
@@ -338,9 +333,7 @@ class Simulation:
             self._evaluator.scorer.require_accuracy(self.spec, "accuracy")
         state, drivers = compatibility.adopted(self.spec, state), (self._engine, self._evaluator)
         if not every_arrival and self._engine.compiled:
-            cuts = functools.partial(streaming.cuts, self._evaluator, every_round)
-            run = functools.partial(self._loop.run, cuts=cuts)
-            steps = streaming.from_loop(*drivers, run, state, (rounds, time))
+            steps = streaming.from_loop(*drivers, self._loop, state, (rounds, time), every_round)
         else:
             steps = streaming.from_host(*drivers, state, (rounds, time), every_arrival)
         with contextlib.closing(steps):

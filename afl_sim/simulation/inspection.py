@@ -3,8 +3,6 @@
 The package `experiment` asks here, so that a simulation's insides can change without it.
 """
 
-import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +12,9 @@ from afl_sim.aggregators.attacks import Attack
 from afl_sim.base.records import Tree
 from afl_sim.core import CLIENTS, Row
 from afl_sim.drivers import memory, traces
-from afl_sim.drivers.scan import side_by_side
 from afl_sim.features.skipping import skipping
-from afl_sim.simulation import streaming
 from afl_sim.simulation.facade import Simulation
 from afl_sim.simulation.state import State
-
-Trained = list[tuple[State, Row | None]]  # all that `stream` would give
 
 
 class Facts(NamedTuple):
@@ -72,10 +66,8 @@ def row(sim: Simulation, state: State) -> Row:
 def by_client(sim: Simulation, state: State, sites: int, parts: int) -> tuple[Row, dict[int, Any]]:
     """Each client's metrics, and a jackknife with that many `parts` for the largest `sites`."""
     found, scores = sim._evaluator.by_client(state)
-    sizes = found["examples"]
-    largest = [
-        client for client in np.argsort(-sizes, kind="stable")[:sites].tolist() if sizes[client]
-    ]
+    by_size = np.argsort(-found["examples"], kind="stable")[:sites].tolist()
+    largest = [client for client in by_size if found["examples"][client]]
     return found, dict(zip(largest, sim._evaluator.jackknife(scores, largest, parts), strict=True))
 
 
@@ -105,24 +97,3 @@ def traced(sim: Simulation, computation: str, batch_size: int) -> list[Any]:
     if computation == "server":
         return traces.of_rules(spec)
     return [sim._evaluator.scorer.trace(spec, batch_size, personally=True)]
-
-
-def may_train_side_by_side(sim: Simulation) -> bool:
-    return side_by_side.is_worthwhile(sim._engine)
-
-
-def train_side_by_side(
-    sims: Sequence[Simulation], limits: streaming.Limits
-) -> list[Trained | None]:
-    """They share a schedule, data and seed. One that gets None has to train by itself."""
-    firsts, cuts = (
-        [sim.init() for sim in sims],
-        functools.partial(streaming.cuts, sims[0]._evaluator, False),
-    )
-    served = side_by_side.train([sim._engine for sim in sims], firsts, limits, cuts)
-
-    def steps(place: int, sim: Simulation) -> Trained:
-        drivers = sim._engine, sim._evaluator, lambda *_: served[place]
-        return list(streaming.from_loop(*drivers, firsts[place], limits))
-
-    return [steps(place, sim) if place in served else None for place, sim in enumerate(sims)]

@@ -74,20 +74,17 @@ class Plan(Record):
 def make(
     star: Star, scorer: Scorer, rounds: int | None, time: float | None, after: State | None
 ) -> Plan:
-    spec, data = star.spec, star.training.data
+    spec, data, schedule = star.spec, star.training.data, star.spec.schedule
+    first = Ledger(counts=Map({name: counter.initial for name, counter in spec.counters.items()}))
     _refuse(star, scorer)
     try:
-        first = Ledger(
-            counts=Map({name: counter.initial for name, counter in spec.counters.items()})
-        )
-        start = after.ledger if after else with_holders(first, spec.schedule.initial_lookup())
-        events = list(events_until(spec.schedule, start.arrivals, rounds, time))
+        start = after.ledger if after else with_holders(first, schedule.initial_lookup())
+        events = list(events_until(schedule, start.arrivals, rounds, time))
         if events and events[-1].question:
             raise UnansweredError
     except UnansweredError:
-        raise errors.InputError(
-            "schedule.policy asks for losses, so its arrivals cannot be planned. Use sim.run."
-        ) from None
+        reason = "schedule.policy asks for losses, so its arrivals cannot be planned"
+        raise _host_only(reason) from None
     if not events:
         raise errors.InputError("There is no arrival to plan within those limits.")
     known = {group: store.entries.keys() for group, store in after.nodes.items()} if after else {}
@@ -95,17 +92,12 @@ def make(
     arrays = segments.as_arrays(spec, segment, start.arrivals)
     ends = [place for place, event in enumerate(events, 1) if event.committed]
     counts = np.diff(ends, prepend=-round_stats.of(start).open.arrivals).tolist()
+    counts = counts if schedule.traits.is_star else range(1, schedule.buffer_size + 1)
     layout = Layout(
-        tuple(
-            sorted(set(counts))
-            if spec.schedule.traits.is_star
-            else range(1, spec.schedule.buffer_size + 1)
-        ),
+        tuple(sorted(set(counts))),
         has_gaps=not arrays.is_real.all(),
         may_stay_open=bool((arrays.made < 0).any()),
-        steps_vary=any(
-            (counts < drawn.shape[-1]).any() for drawn, counts in arrays.batches.values()
-        ),
+        steps_vary=any((used < drawn.shape[-1]).any() for drawn, used in arrays.batches.values()),
     )
     rows, end = _known_rows(star, scorer, start, events, None if len(ends) == rounds else time)
     columns = {name: np.array([row[name] for row in rows]) for name in (rows or [{}])[0]}
@@ -128,29 +120,26 @@ def examples_of(star: Star) -> dict[str, Batch]:
 
 
 def _refuse(star: Star, scorer: Scorer) -> None:
-    names = ["report"] * bool(scorer.settings.report) + [
-        f"model.metrics={k}" for k in scorer.summaries
-    ]
-    if names:
-        raise errors.InputError(
-            f"{names[0]} is computed on the host, so a scan cannot. Use sim.run."
-        )
+    if scorer.settings.report or (summary := next(iter(scorer.summaries), None)):
+        name = "report" if scorer.settings.report else f"model.metrics={summary}"
+        raise _host_only(f"{name} is computed on the host, so a scan cannot")
     if scorer.is_personal and scorer.settings.eval_interval:
-        raise errors.InputError(
-            "With eval_interval, personal models are scored within rounds, which a scan cannot do. "
-            "Use sim.run."
+        raise _host_only(
+            "With eval_interval, personal models are scored within rounds, which a scan cannot do"
         )
     if mapped.is_among(examples_of(star)):
-        raise errors.InputError(
-            "A scan holds all examples in memory, and these are mapped. Use sim.run."
-        )
+        raise _host_only("A scan holds all examples in memory, and these are mapped")
+
+
+def _host_only(reason: str) -> errors.InputError:
+    return errors.InputError(f"{reason}. Use sim.run.")
 
 
 def _owners(clients: np.ndarray, segment: Segment) -> Owners:
-    slots = np.array(
-        [segment.nodes[CLIENTS].get(client, 0) for client in clients.tolist()], np.int32
+    slots = [segment.nodes[CLIENTS].get(client, 0) for client in clients.tolist()]
+    return Owners(
+        clients.astype(np.int32), np.array(slots, np.int32), np.ones(len(clients), np.float32)
     )
-    return Owners(clients.astype(np.int32), slots, np.ones(len(clients), np.float32))
 
 
 def _known_rows(
@@ -185,9 +174,8 @@ def stack_plans(plans: Sequence[Plan]) -> Plan:
         raise errors.ArgumentError("plans", "must come from sim.plan, without after.")
     first, stars = outlines[0], [outline.star for outline in outlines]
     if first.is_on_grid and len({outline.wanted for outline in outlines}) > 1:
-        raise errors.ArgumentError(
-            "plans", "must have rows at the same rounds: leave eval_interval out."
-        )
+        problem = "must have rows at the same rounds: leave eval_interval out."
+        raise errors.ArgumentError("plans", problem)
     if len({(x.wanted, len(x.segment.events), x.layout.may_stay_open) for x in outlines}) > 1:
         raise errors.ArgumentError("plans", "must have the same rounds. Plan by rounds, not time.")
     for star in stars[1:]:
@@ -251,9 +239,8 @@ def _algorithm_key(star: Star, first: Star) -> Any:
     """Traced on the first's data, so that only the algorithm can differ."""
     training = first.training.replace(client=star.training.client)
     spec = star.replace(training=training, population=first.population).spec
-    return tuple(
-        sharing.identity(x.jaxpr) for x in (*traces.of_rules(spec), *traces.of_workers(spec))
-    )
+    traced = *traces.of_rules(spec), *traces.of_workers(spec)
+    return tuple(sharing.identity(trace.jaxpr) for trace in traced)
 
 
 def _has_same_examples(star: Star, other: Star) -> bool:
@@ -262,9 +249,8 @@ def _has_same_examples(star: Star, other: Star) -> bool:
         scaled = data.preprocess({key: array[:64] for key, array in data.train.items()})
         return jax.tree.leaves((examples_of(star), scaled))
 
-    return all(
-        a is b or np.array_equal(a, b) for a, b in zip(leaves(star), leaves(other), strict=True)
-    )
+    pairs = zip(leaves(star), leaves(other), strict=True)
+    return all(a is b or np.array_equal(a, b) for a, b in pairs)
 
 
 def _preprocessed(star: Star) -> dict[str, Batch]:

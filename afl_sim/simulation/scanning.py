@@ -99,13 +99,8 @@ def _run(static: _Static, dense: Any, plan: Plan, examples: Any, consts: Tree) -
     training = static.star.training.replace(data=data, mean_size=mean_size)
     spec, scorer = static.star.replace(training=training).spec, Scorer(training, static.settings)
     sets = traced.Sets(jax.tree.map(jnp.asarray, examples), plan.owners, plan.num_examples)
-    of_links = {
-        name: link.worker.sampler and link.worker.sampler.examples
-        for name, link in spec.links.items()
-    }
-    of_links = {
-        name: sets.examples[traced.TRAIN] if x is data.train else x for name, x in of_links.items()
-    }
+    train, drawn_from = sets.examples[traced.TRAIN], memory.examples_of(spec)
+    of_links = {name: train if x is data.train else x for name, x in drawn_from.items()}
 
     def measure(state: core.State, is_due: Any) -> Row:
         row = traced.evaluate_if(scorer, sets, consts, state, is_due)

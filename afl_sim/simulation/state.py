@@ -25,9 +25,7 @@ class Lookup:
     changes: Map[int, int] = Map()  # noqa: RUF009
 
     def plus(self, events: Sequence[Event]) -> "Lookup":
-        new = [
-            change for event in events for some in (event.before, event.after) for change in some
-        ]
+        new = [change for e in events for some in (e.before, e.after) for change in some]
         return Lookup(self.base, self.changes.update(new))
 
     def __getitem__(self, client: int) -> int:

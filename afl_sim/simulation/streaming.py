@@ -14,18 +14,18 @@ from afl_sim.drivers.divergence import Served
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host import stepping
 from afl_sim.drivers.host.executor import Executor
+from afl_sim.drivers.scan.loop import Limits, Loop
 from afl_sim.evaluation.evaluator import Evaluator, Started
 from afl_sim.simulation.state import State
 from afl_sim.timing import Event
 from afl_sim.timing.schedule import events_until
 
 Steps = Generator[tuple[State, Row | None], None, None]
-Limits = tuple[int | None, float | None]  # rounds and time
 # A driver goes from a state up to the limits, or to a policy's next question.
 Driver = Callable[[State, Limits, Any], Iterable[tuple[Served, Started | None]]]
 
 
-def steps(
+def _steps(
     engine: Engine,
     evaluator: Evaluator,
     driver: Driver,
@@ -83,26 +83,22 @@ def from_host(
         yield from queue
 
     with engine.executor() as executor:
-        yield from steps(engine, evaluator, driver, state, limits, executor)
+        yield from _steps(engine, evaluator, driver, state, limits, executor)
 
 
 def from_loop(
     engine: Engine,
     evaluator: Evaluator,
-    run: Callable[..., Iterable[Served]],
+    loop: Loop,
     state: State,
     limits: Limits,
+    every_round: bool,
 ) -> Steps:
-    """`run(state, rounds, time)` stops wherever `cuts` asks it to."""
+    def cuts(now: float, events: list[Event]) -> list[int]:
+        ends = [place for place, event in enumerate(events, 1) if every_round and event.committed]
+        return [*ends, *(place for place, _ in evaluator.cadence.due(now, events))]
 
     def driver(state: State, limits: Limits, executor: None) -> Iterator[Any]:
-        return ((served, None) for served in run(state, *limits))
+        return ((served, None) for served in loop.run(state, limits, cuts))
 
-    return steps(engine, evaluator, driver, state, limits, None)
-
-
-def cuts(evaluator: Evaluator, every_round: bool, now: float, events: list[Event]) -> list[int]:
-    rounds = (
-        [place for place, event in enumerate(events, 1) if event.committed] if every_round else []
-    )
-    return [*rounds, *(place for place, _ in evaluator.cadence.due(now, events))]
+    return _steps(engine, evaluator, driver, state, limits, None)

@@ -52,10 +52,8 @@ def network(spec: Any, play: Callable[[], Iterable[Start | Arrive]]) -> Any:
         play: a generator function of `Start`s and `Arrive`s. It is run from its start whenever
             the schedule is played, so it must keep its state in local variables.
     """
-    star, traits = (
-        spec.schedule,
-        Traits(rounds_vary=spec.schedule.traits.rounds_vary, is_star=False),
-    )
+    star = spec.schedule
+    traits = Traits(rounds_vary=star.traits.rounds_vary, is_star=False)
 
     def events(actions: Iterable[Any], num_clients: int) -> Iterator[Event]:
         return _fold(actions, num_clients, spec)

@@ -188,10 +188,9 @@ def events_until(
 ) -> Iterator[Event]:
     """The arrivals from index `first` on, until that many more rounds, `time` or a question."""
     rounds_left = math.inf if rounds is None else rounds
-    most = rounds_left * schedule.buffer_size
-    for event in events_from(
-        schedule, first, math.inf if most and not schedule.traits.is_star else most
-    ):
+    may_be_long = rounds_left and not schedule.traits.is_star
+    most = math.inf if may_be_long else rounds_left * schedule.buffer_size
+    for event in events_from(schedule, first, most):
         if event.passes(time):
             return
         yield event

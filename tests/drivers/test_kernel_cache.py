@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_run, small_config
+from helpers import assert_same_run, small_config
 
 import afl_sim as afl
 from afl_sim.base.tracing import all_equations
 from afl_sim.drivers import options
-from afl_sim.drivers.host import stepping
 from afl_sim.drivers.scan import segments
 from afl_sim.drivers.sharing import Options, SharedJit
 from afl_sim.experiment.running import runner
@@ -124,28 +123,6 @@ def test_cells_share_one_plan_and_equal_their_lone_runs(policy, tmp_path):
     assert follow.call_count == 1
     afl.run_experiment(configs[3], tmp_path / "alone")
     assert_same_run(tmp_path / "sweep" / table["folder"][3], tmp_path / "alone")
-
-
-def test_batched_cells_of_a_small_model_train_side_by_side(tmp_path):
-    configs = rates(
-        tmp_path, algorithm__name="ca2fl", data__validation_fraction=0.2, execution__batched=True
-    )
-    for config in configs:
-        config.execution.state_on_device = True
-    with mock.patch("jax.devices", lambda: jax.local_devices()[:1]):
-        with mock.patch.object(stepping, "Lookahead", wraps=stepping.Lookahead) as alone:
-            table = afl.run_sweep(configs, tmp_path / "sweep")
-        assert alone.call_count == 1  # the one that diverges
-        assert table["status"].tolist() == ["finished", "finished", "diverged", "finished"]
-        for place in (1, 3):
-            found = afl.load_run(tmp_path / "sweep" / table["folder"][place])
-            expected = afl.run_experiment(configs[place], tmp_path / str(place))
-            assert_close(
-                *(
-                    (run.metrics.to_numpy(), run.params, run.best_params)
-                    for run in (found, expected)
-                )
-            )
 
 
 @pytest.mark.parametrize("settings", [{}, {"client__epochs": 3}, {"algorithm__name": "fednova"}])

@@ -29,15 +29,11 @@ class Batched:
     """
 
     def __init__(self, single: Kernels, spec: Spec, choice: Any, home: Any, shared: Jit) -> None:
-        devices, max_width, buffer_size = (
-            choice.devices,
-            choice.parallel_clients,
-            spec.schedule.buffer_size,
-        )
+        devices, max_width = choice.devices, choice.parallel_clients
         self._sampler, self._devices, self._home = single.sampler, devices, home
         # Three widths, and so few compilations. A sync round has B jobs ready, and never more.
         each = max_width // len(devices)
-        least = min(each, -(-buffer_size // len(devices)))
+        least = min(each, -(-spec.schedule.buffer_size // len(devices)))
         shares = least, round(math.sqrt(least * each)), each
         self._widths = sorted({share * len(devices) for share in shares})
         mesh = Mesh(np.array(devices), ("jobs",))
@@ -55,7 +51,9 @@ class Batched:
         self.read_lag = tuning.BATCHED_READ_LAG if self.kernels.short else 0
         self._take = shared(shard(_take, in_specs=(_EVERYWHERE, _JOBS)))
         self._replicate = jax.jit(_same, out_shardings=self._whole)
-        self._at_home = shared(self._all_at_once) if self._needs_no_moves() else None
+        # With nothing to move between devices, a batch is one call in place of dozens.
+        needs_no_moves = list(devices) == [home] and self.kernels.compiled_whole
+        self._at_home = shared(self._all_at_once) if needs_no_moves else None
 
     def launch(self, ready: dict[int, Job], needed: list[int]) -> dict[int, Pending]:
         launched: dict[int, Pending] = {}
@@ -76,10 +74,6 @@ class Batched:
         # Hosts that round differently must still stop at the same round.
         return finished(multihost_utils.broadcast_one_to_all(jax.device_get(call())))
 
-    def _needs_no_moves(self) -> bool:
-        """With nothing to move between devices, a batch is one call in place of dozens."""
-        return list(self._devices) == [self._home] and self.kernels.compiled_whole
-
     def _choose_width(self, needed: int, ready: int) -> int:
         """A full batch if one holds the needed jobs: those left over will fill a later one."""
         full = [width for width in self._widths if needed <= width <= ready]
@@ -90,18 +84,16 @@ class Batched:
         indices, counts = self._sampler.draw(np.array([job.packed_ids for job in jobs]))
         indices, jobs = np.pad(indices, [padding, (0, 0), (0, 0)]), loops.pad(jobs, width)
         if self._at_home and self.kernels.is_whole(counts):
-            return self._at_home(*loops.split_ids(jobs), self._examples, indices, self._consts)
+            return self._at_home(loops.split_ids(jobs), self._examples, indices, self._consts)
         counts = np.pad(counts, [padding, (0, 0)], "edge")
         result = self.kernels.train(self._stack(jobs), indices, counts, self._gather, self._put)
         local = jax.tree.map(lambda x: x.addressable_data(0), self._replicate(result))
         return _unstack(jax.device_put(local, self._home), width)
 
-    def _all_at_once(
-        self, without_ids: Tree, ids: Any, examples: Batch, indices: Any, consts: Tree
-    ) -> Tree:
-        jobs = loops.stack_jobs(without_ids, ids)
+    def _all_at_once(self, split: Any, examples: Batch, indices: Any, consts: Tree) -> Tree:
+        jobs = loops.stack_jobs(*split)
         results = _for_each_job(self.kernels.on_batches, consts, (jobs, _take(examples, indices)))
-        return loops.unstack(results, len(ids))
+        return loops.unstack(results, len(indices))
 
     def _stack(self, jobs: list[Job]) -> Job:
         each, shards = len(jobs) // len(self._devices), []

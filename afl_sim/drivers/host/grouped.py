@@ -43,10 +43,8 @@ class GroupedJobs:
                 return batches
             self._lent.appendleft((batches, output))
         shape = self.capacity, self._kernels.most_steps, self._sampler.batch_size
-        return {
-            key: _aligned((*shape, *x.shape[1:]), x.dtype)
-            for key, x in self._sampler.examples.items()
-        }
+        examples = self._sampler.examples
+        return {key: _aligned((*shape, *x.shape[1:]), x.dtype) for key, x in examples.items()}
 
     def _one_by_one(
         self, consts: Tree, without_ids: Tree, ids: jax.Array, batches: Batch

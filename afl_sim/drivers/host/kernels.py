@@ -39,11 +39,8 @@ class Kernels:
         assert sampler
         self.worker, self.sampler, self.example = worker, sampler, example
         self._on_cpu, self._many = platform == "cpu", bool(mapped)
-        self.most_steps, batch = (
-            int(sampler.steps.max()),
-            rows_like(sampler.examples, sampler.batch_size),
-        )
-        self.batch_memory = count_bytes(batch)
+        batch = rows_like(sampler.examples, sampler.batch_size)
+        self.most_steps, self.batch_memory = int(sampler.steps.max()), count_bytes(batch)
         # Jitted here so that the look at it below and the kernels share one trace.
         self._step = traces.local_step(worker)
         self._masked = sampler.is_ragged or self.most_steps > tuning.MAX_STEPS_COMPILED_WHOLE

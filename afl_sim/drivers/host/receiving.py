@@ -49,32 +49,26 @@ class Receiver:
             between = tuning.OPERATIONS_BETWEEN_COPIES / max(1, kernels.operations)
             self.capacity = max(1, min(size, int(between)))
         # A masked loop also adds its padding, which a callback in the rule would see.
-        self._is_masked = (
-            engine.choice.batched and self.is_grouped and not engine.rules_have_effects
-        )
+        may_mask = engine.choice.batched and self.is_grouped
+        self._is_masked = may_mask and not engine.rules_have_effects
         self._several = jit(self._arrive_in_turn)
         self._copying, self._overwriting = jit(self._arrive), jit(self._arrive, donate_argnums=(0,))
         self._commit = functools.cache(lambda size: jit(tune(self._committing(size))))
 
     def add(self, receiver: Node, senders: list[Node], jobs: list[Job], results: Any) -> Added:
-        messages = [
-            (node, job.start, r) for node, job, r in zip(senders, jobs, results, strict=True)
-        ]
+        messages = list(zip(senders, [job.start for job in jobs], results, strict=True))
         if self.is_grouped:
             ids = np.zeros((self.capacity, len(jobs[0].packed_ids)), np.uint32)
             ids[: len(jobs)] = [job.packed_ids for job in jobs]
             return self._several(receiver, self._consts, loops.pad(messages, self.capacity), ids)
         # Nobody sees the receiver between two of these, so all but the first write in place.
-        changes, of_senders, losses = Node(), list[Node](), []
+        changes, outcomes = Node(), []
         for message, job in zip(messages, jobs, strict=True):
             kernel = self._overwriting if changes else self._copying
             rest = {name: value for name, value in receiver.items() if name not in changes}
-            changes, (of_sender, loss) = kernel(
-                changes, rest, self._consts, message, job.packed_ids
-            )
-            of_senders.append(of_sender)
-            losses.append(loss)
-        return changes, of_senders, losses
+            changes, outcome = kernel(changes, rest, self._consts, message, job.packed_ids)
+            outcomes.append(outcome)
+        return changes, [of_sender for of_sender, _ in outcomes], [loss for _, loss in outcomes]
 
     def commit(self, receiver: Node, ids: np.ndarray) -> tuple[Node, jax.Array]:
         """Its changes, and whether they are finite."""

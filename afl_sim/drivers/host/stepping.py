@@ -56,9 +56,8 @@ def settle(engine: Engine, before: State, served: Served, probe: Probe) -> tuple
         place = ledger.arrivals + len(events) - 1
         state, last = answer(engine, state.replace(ledger=ledger), events[-1], place, probe)
         ledger, events = state.ledger, [*events[:-1], last]
-    return type(state)(
-        state.versions, state.nodes, core.counted(engine.spec, ledger, events)
-    ), events
+    ledger = core.counted(engine.spec, ledger, events)
+    return type(state)(state.versions, state.nodes, ledger), events
 
 
 def answer(engine: Engine, state: Any, event: Event, place: int, probe: Probe) -> tuple[Any, Event]:
@@ -71,9 +70,8 @@ def answer(engine: Engine, state: Any, event: Event, place: int, probe: Probe) -
         answers, had_committed = state.ledger.answers.plus(losses), event.committed
         event = event_before(engine.spec.schedule.given(answers), place + 1)
         if event.committed and not had_committed:
-            state, is_finite = _commit(
-                engine, state, event, *core.pack_ids(engine.spec, [event], place)
-            )
+            (ids,) = core.pack_ids(engine.spec, [event], place)
+            state, is_finite = _commit(engine, state, event, ids)
             checked_losses(Served(state, [event], [], is_finite))
         versions = state.versions.without(event.dropped)
         state = state.replace(versions=versions, ledger=state.ledger.replace(answers=answers))

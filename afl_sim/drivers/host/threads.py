@@ -40,9 +40,8 @@ class Trainer:
         self._kernels, self._placement = kernels, placement
         self._without_steps = jit(functools.partial(core.train, worker))
         self._is_away = placement.device != placement.home
-        self.groups = (
-            bool(kernels and kernels.worth_grouping and placement.home) and not self._is_away
-        )
+        is_at_home = bool(placement.home) and not self._is_away
+        self.groups = bool(kernels and kernels.worth_grouping and is_at_home)
         self._grouped = GroupedJobs(kernels, jit) if kernels and self.groups else None
         self.capacity = self._grouped.capacity if self._grouped else 1
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from afl_sim.core import State
-from afl_sim.drivers import loops, tuning
+from afl_sim.drivers import loops, memory, tuning
 from afl_sim.drivers.divergence import Served
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.scan import segments, states
@@ -19,6 +19,7 @@ from afl_sim.drivers.sharing import SweepCache
 from afl_sim.timing import Event
 from afl_sim.timing.schedule import events_until
 
+Limits = tuple[int | None, float | None]  # rounds and time
 # From the present time and the next events to the counts of them after which a state is wanted.
 Cuts = Callable[[float, list[Event]], Iterable[int]]
 
@@ -31,104 +32,74 @@ class Planned(NamedTuple):
 
 
 class Loop:
-    """All shapes follow from the simulation, so one kernel serves wherever a run is cut.
+    """All shapes follow from the simulation, so one kernel serves wherever a run is cut."""
 
-    With `is_masked`, a call takes a fixed, small number of turns, as an accelerator needs.
-    """
-
-    def __init__(self, engine: Engine, is_masked: bool = False) -> None:
-        self._engine, self._spec, self._is_masked = engine, engine.spec, is_masked
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._spec = engine, engine.spec
         self._length, self._device = tuning.ARRIVALS_IN_A_SCAN, engine.placement.device
         links = self._spec.links.items()
         self._samplers = {name: link.worker.sampler for name, link in links if link.worker.sampler}
-        self.kernel = engine.jit(self._some_arrivals)
+        self._kernel = engine.jit(self._some_arrivals)
 
-    def run(
-        self, state: State, rounds: int | None, time: float | None, cuts: Cuts
-    ) -> Iterator[Served]:
-        plans = self.plans(state, rounds, time)
+    def run(self, state: State, limits: Limits, cuts: Cuts) -> Iterator[Served]:
+        plans = self._plans(state, limits)
         upcoming = next(plans, None)
         while planned := upcoming:
-            dense = self.dense(state, planned)
-            for span in self.spans(planned, cuts):
-                later, outcomes = self.kernel(dense, *self.arguments(planned, span))
+            dense, events = self._dense(state, planned.segment), planned.events
+            whole = next((end for end in range(len(events), 0, -1) if events[end - 1].committed), 0)
+            ends = sorted({0, *cuts(planned.now, events), whole, len(events)})
+            for span in itertools.starmap(range, itertools.pairwise(ends)):
+                later, outcomes = self._call(dense, planned, span)
                 upcoming = upcoming if span.start else next(plans, None)  # while the kernel runs
                 losses, is_finite = map(np.asarray, outcomes)
-                if (bad := first_diverged(losses, is_finite)) is not None:
-                    yield from self._last_sound(state, dense, planned, range(span.start, bad))
-                    yield Served(state, planned.events[bad : bad + 1], losses[bad:], is_finite[bad])
-                yield (served := self.served(state, later, planned, span, losses))
+                if not (is_sound := ~np.isinf(losses) & is_finite).all():
+                    bad = int(is_sound.argmin())
+                    # The state after the last whole round comes first, if the span has one.
+                    if sound := [
+                        end + 1 for end in range(span.start, bad) if events[end].committed
+                    ]:
+                        last = range(span.start, sound[-1])
+                        reached = self._call(dense, planned, last)[0]
+                        yield self._served(state, reached, planned, last, losses)
+                    yield Served(state, events[bad : bad + 1], losses[bad:], is_finite[bad])
+                yield (served := self._served(state, later, planned, span, losses))
                 state, dense = served.state, later
 
-    def plans(self, state: State, rounds: int | None, time: float | None) -> Iterator[Planned]:
+    def _plans(self, state: State, limits: Limits) -> Iterator[Planned]:
         if not isinstance(cache := self._engine.cache, SweepCache):
-            yield from self._make_plans(state, rounds, time)
+            yield from self._make_plans(state, limits)
             return
         spec, made = self._spec, list[Planned]()
-        draws = tuple(sampler.draw for sampler in self._samplers.values())
-        links = [
-            (link.senders, link.receivers, np.array(link.sizes).tobytes())
-            for link in spec.links.values()
-        ]
-        key = (
-            spec.schedule,
-            spec.seed,
-            draws,
-            *spec.shapes,
-            *links,
-            state.ledger.arrivals,
-            rounds,
-            time,
-        )
-        for planned in cache.plans.get(key) or self._make_plans(state, rounds, time):
+        draws = [sampler.draw for sampler in self._samplers.values()]
+        links = [(x.senders, x.receivers, np.array(x.sizes).tobytes()) for x in spec.links.values()]
+        key = spec.schedule, spec.seed, *draws, *spec.shapes, *links, state.ledger.arrivals, limits
+        for planned in cache.plans.get(key) or self._make_plans(state, limits):
             if len(made) <= tuning.MAX_PLANS_SHARED:
                 made.append(planned)
             yield planned
         if len(made) <= tuning.MAX_PLANS_SHARED:
             cache.plans = {key: made}
 
-    def dense(self, state: State, planned: Planned) -> State:
-        clients, needed = self._spec.schedule.num_clients, planned.segment.counts
-        usual = [
-            min(clients, 2 * self._length) + 2,
-            *[min(clients, self._length) + 1] * len(needed),
-        ]
-        counts = [most * -(-count // most) for count, most in zip(needed, usual, strict=False)]
-        dense = states.to_dense(self._spec, state, planned.segment, counts)
-        return jax.device_put(dense, self._device)
+    def _dense(self, state: State, segment: Segment) -> State:
+        """The slots come in multiples of what a star needs at most, so that shapes are few."""
+        clients, (versions, *groups) = self._spec.schedule.num_clients, segment.counts
+        counts = [_rounded_up(versions, min(clients, 2 * self._length) + 2)]
+        counts += [_rounded_up(nodes, min(clients, self._length) + 1) for nodes in groups]
+        return jax.device_put(states.to_dense(self._spec, state, segment, counts), self._device)
 
-    def spans(self, planned: Planned, cuts: Cuts) -> Iterator[range]:
-        """They also end after the last round that is whole, and at the end."""
-        events = planned.events
-        whole = next((end for end in range(len(events), 0, -1) if events[end - 1].committed), 0)
-        ends = sorted({0, *cuts(planned.now, events), whole, len(events)})
-        return itertools.starmap(range, itertools.pairwise(ends))
-
-    def arguments(self, planned: Planned, span: range) -> tuple[Any, ...]:
-        """Those of the kernel, after the dense state."""
+    def _call(self, dense: State, planned: Planned, span: range) -> Any:
         bounds = np.array([span.start, len(span)], np.int32)
-        return planned.rounds, bounds, self._engine.consts, self._examples
+        return self._kernel(dense, planned.rounds, bounds, self._engine.consts, self._examples)
 
-    def served(
-        self, state: State, dense: State, planned: Planned, span: range, losses: Any
+    def _served(
+        self, state: State, dense: State, plan: Planned, span: range, losses: Any
     ) -> Served:
-        later = states.advanced(self._spec, state, dense, planned.segment, span)
-        return Served(later, planned.events[span.start : span.stop], losses[span.start : span.stop])
+        later = states.advanced(self._spec, state, dense, plan.segment, span)
+        return Served(later, plan.events[span.start : span.stop], losses[span.start : span.stop])
 
-    def _last_sound(
-        self, state: State, dense: State, planned: Planned, span: range
-    ) -> Iterator[Served]:
-        """The state after the last whole round in that span, if there is one."""
-        if ends := [place + 1 for place in span if planned.events[place].committed]:
-            span = range(span.start, ends[-1])
-            dense, (losses, _) = self.kernel(dense, *self.arguments(planned, span))
-            yield self.served(state, dense, planned, span, np.asarray(losses))
-
-    def _make_plans(
-        self, state: State, rounds: int | None, time: float | None
-    ) -> Iterator[Planned]:
+    def _make_plans(self, state: State, limits: Limits) -> Iterator[Planned]:
         spec, first, now = self._spec, state.ledger.arrivals, state.ledger.now
-        upcoming = events_until(spec.schedule, first, rounds, time)
+        upcoming = events_until(spec.schedule, first, *limits)
         while events := list(itertools.islice(upcoming, self._length)):
             segment = segments.follow(spec, events, {}, flat=True)
             arrays = segments.as_arrays(spec, segment, first)
@@ -142,34 +113,27 @@ class Loop:
 
     @functools.cached_property
     def _examples(self) -> Any:
-        examples = {name: sampler.examples for name, sampler in self._samplers.items()}
-        return jax.device_put(examples, self._device)
+        return jax.device_put(memory.examples_of(self._spec), self._device)
 
     def _some_arrivals(self, dense: State, rounds: Rounds, span: Any, *constants: Any) -> Any:
-        schedule = self._spec.schedule
+        size, traits = self._spec.schedule.buffer_size, self._spec.schedule.traits
         layout = Layout(
-            counts=range(1, schedule.buffer_size + 1),
+            counts=range(1, size + 1),
             has_gaps=False,
-            may_stay_open=schedule.buffer_size > 1
-            or schedule.traits.rounds_vary
-            or not schedule.traits.is_star,
+            may_stay_open=size > 1 or traits.rounds_vary or not traits.is_star,
             steps_vary=any(sampler.is_ragged for sampler in self._samplers.values()),
-            is_masked=self._is_masked,
+            is_masked=False,
         )
         step = DenseStep(self._spec, layout, *constants)
 
         def turn(count: jax.Array, carry: Any) -> Any:
-            index = span[0] + count
+            put = functools.partial(loops.put, index=(index := span[0] + count))
             dense, (losses, is_finite) = step(carry[0], loops.row(rounds, index))
-            outcomes = losses[0], is_finite
-            return dense, jax.tree.map(
-                lambda rows, x: loops.put(rows, x, index), carry[1], outcomes
-            )
+            return dense, jax.tree.map(put, carry[1], (losses[0], is_finite))
 
         blank = np.zeros(self._length, np.float32), np.ones(self._length, bool)
-        return loops.repeat(span[1], tuning.MASKED_ARRIVALS, turn, (dense, blank), self._is_masked)
+        return jax.lax.fori_loop(0, span[1], turn, (dense, blank))
 
 
-def first_diverged(losses: np.ndarray, is_finite: np.ndarray) -> int | None:
-    is_sound = ~np.isinf(losses) & is_finite
-    return None if is_sound.all() else int(is_sound.argmin())
+def _rounded_up(count: int, unit: int) -> int:
+    return unit * -(-count // unit)

@@ -57,9 +57,8 @@ class DenseStep:
     def _arrive(self, name: str, nodes: Any, given: Any) -> tuple[Any, jax.Array]:
         (start, ids, slots, is_real, drawn), link = given, self.spec.links[name]
         ends = {link.senders, link.receivers} - {SERVER}
-        state = State(
-            Sparse(start), nodes | {group: nodes[group].flushed() for group in sorted(ends)}
-        )
+        flushed = {group: nodes[group].flushed() for group in sorted(ends)}
+        state = State(Sparse(start), nodes | flushed)
         train: Any = functools.partial(self._train, name)
         train = jax.checkpoint(train, prevent_cse=False) if self.repeats_jobs else train
         route = self._route(name, ids, slots, None)

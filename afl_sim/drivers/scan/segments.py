@@ -90,9 +90,7 @@ def as_arrays(spec: Spec, segment: Segment, first: int) -> Rounds:
             drawn = sampler.draw(ids[is_sent] if is_sent.any() else ids[:1] * 0)
             indices, counts = (array[(np.cumsum(is_sent) - 1)[rows]] for array in drawn)
             batches[name] = indices, counts
-    made = [
-        -1 if row[-1].made is None else segment.versions[row[-1].made] for row in segment.events
-    ]
+    made = [-1 if e.made is None else segment.versions[e.made] for *_, e in segment.events]
     of_arrivals = ids[rows], np.array(slots, np.int32)[rows], places < lengths[:, None], batches
     return Rounds(*of_arrivals, links[firsts], np.array(made, np.int32))
 

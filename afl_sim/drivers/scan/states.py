@@ -41,9 +41,8 @@ def advanced(spec: Spec, state: Any, dense: State, segment: Segment, span: range
             changed = {event.client for event, link in links if link.senders == group}
             changed |= {event.receiver for event, link in links if link.receivers == group}
             rows = spec.placed(_rows(dense.nodes[group], [slots[index] for index in changed]))
-            nodes[group] = Sparse(
-                store.default, store.entries.update(zip(changed, rows, strict=True))
-            )
+            entries = store.entries.update(zip(changed, rows, strict=True))
+            nodes[group] = Sparse(store.default, entries)
     return state.replace(versions=versions, nodes=nodes)
 
 

@@ -53,7 +53,7 @@ def restored(
     entries = {
         "loss": [sums["loss_sum"], sums["accepted"]],
         "last_loss": [0, 0] if math.isnan(loss) else [loss, 1],
-        "tally_size": sums["size_sum"],
+        "stats_weight": sums["size_sum"],
         "skipped": [record["skipped_updates"], record["skipped_rounds"]],
     }
     changes = {
@@ -133,6 +133,4 @@ def _times(tree: Tree) -> list[bool]:
             return False
         return jax.tree.map_with_path(lambda path, _: path[0].name == "time", node)
 
-    return jax.tree.leaves(
-        [marked(x) for x in jax.tree.leaves(tree, lambda x: isinstance(x, Arrival))]
-    )
+    return jax.tree.leaves(jax.tree.map(marked, tree, is_leaf=lambda x: isinstance(x, Arrival)))

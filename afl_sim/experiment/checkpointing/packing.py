@@ -20,7 +20,7 @@ _VERSIONS = "versions"  # as a group
 _POSITION = "arrivals", "version", "time", "now"
 _SAME_PATHS = {"best_params": "params", "best_stats": "stats"}
 _NAMES = {(_VERSIONS, name): name for name in ("params", "stats", "shared")}
-_NAMES |= {(SERVER, "aggregator"): "aggregator", (SERVER, "tally"): "tally"}
+_NAMES |= {(SERVER, "aggregator"): "aggregator", (SERVER, "stats_mean"): "tally"}
 _NAMES |= {(CLIENTS, "memory"): "memories", (CLIENTS, "kept"): "kept"}
 
 

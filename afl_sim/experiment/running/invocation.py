@@ -96,13 +96,13 @@ class Invocation:
         whole = stored.startswith(self._rows) and stored.count(b"\n") == lines
         return whole and summary.get("checkpoint") == self._saved
 
-    def run(self, signals: list[int], callback: Any, trained: Any) -> None:
+    def run(self, signals: list[int], callback: Any) -> None:
         with contextlib.ExitStack() as stack:
             with together():
                 if self._writes:
                     self._open(stack, callback)
             try:
-                status = self._train(signals, trained)
+                status = self._train(signals)
                 with together():
                     self._save()
             except errors.DivergenceError as error:
@@ -133,18 +133,16 @@ class Invocation:
         stored = checkpoint.record.get("schedule")
         same = not stored or computations.same(stored, self._arrivals.as_json())
         if not same or not follows(self._sim.schedule, self._state):
-            cause = (
-                f"the schedule no longer gives its arrivals, as {self._why_the_schedule_differs()}"
-            )
-            raise changes.ChangedError(self._folder.path, cause)
+            raise changes.ChangedError(self._folder.path, self._why_the_schedule_differs())
 
     def _why_the_schedule_differs(self) -> str:
-        own = computations.sources("schedule", changes.python_objects(self._description))
+        sources = computations.sources("schedule", changes.python_objects(self._description))
         cause = "something that it is made from has changed"
-        if own:
-            cause = f"{' or '.join(own)} has changed, or uses randomness other than its rng"
+        if sources:
+            cause = f"{' or '.join(sources)} has changed, or uses randomness other than its rng"
         stored = self._folder.description() or self._description
-        return cause + changes.numpy_hint(stored, self._description)
+        hint = changes.numpy_hint(stored, self._description)
+        return f"the schedule no longer gives its arrivals, as {cause}{hint}"
 
     def _open(self, stack: contextlib.ExitStack, callback: Any) -> None:
         folder = self._folder
@@ -164,13 +162,12 @@ class Invocation:
         resume = f"python -m afl_sim.main --workdir={shlex.quote(str(folder.path))}"
         _log.info("to resume  %s", resume)
         if self._step:
-            _log.info(
-                "Resuming at round %d, arrival %d.", self._state.version, self._state.arrivals
-            )
+            position = self._state.version, self._state.arrivals
+            _log.info("Resuming at round %d, arrival %d.", *position)
         if self._best and self._config.checkpoint.keep_best and not self._best.model:
             _log.warning("The best model so far was not kept; only a better one will be.")
 
-    def _train(self, signals: list[int], trained: Any) -> str:
+    def _train(self, signals: list[int]) -> str:
         stop, interval = self._config.stop, self._config.checkpoint.interval_seconds
         if stop.time is not None and not (self._state.arrivals or self._config.eval_interval):
             with contextlib.suppress(Exception):  # a report may need an arrival
@@ -185,10 +182,8 @@ class Invocation:
         size_of = inspection.state_memory(self._sim)
         saved, alone = time.monotonic(), jax.process_count() == 1
         with contextlib.closing(steps), contextlib.closing(progress):
-            for state, row in trained or steps:
-                votes = (
-                    alone or state.arrivals // _AGREE_EVERY > self._state.arrivals // _AGREE_EVERY
-                )
+            for state, row in steps:
+                is_turn = state.arrivals // _AGREE_EVERY > self._state.arrivals // _AGREE_EVERY
                 self._state, self.stepped = state, True
                 self._arrivals.extend(state.arrivals, state.answers)
                 if state.version > self._round_start[0].version:
@@ -200,10 +195,10 @@ class Invocation:
                     break
                 late = self._deadline.near(size_of(state), self._closing_seconds())
                 due = interval is not None and time.monotonic() - saved >= interval
-                if not votes:
+                if not (alone or is_turn):
                     continue
-                own = _INTERRUPT if signals else _TIME_OUT if late else _SAVE if due else _GO_ON
-                vote = agree(own)
+                ours = _INTERRUPT if signals else _TIME_OUT if late else _SAVE if due else _GO_ON
+                vote = agree(ours)
                 if vote >= _TIME_OUT and not self._reason():
                     return "interrupted" if vote == _INTERRUPT else "timeout"
                 if vote == _SAVE:
@@ -234,9 +229,8 @@ class Invocation:
         reason, time = self._reason(), self._config.stop.time
         if time is not None and reason == _REASONS["finished"]:
             cadence = Cadence(self._config.eval_every, self._config.eval_interval)
-            return not any(
-                map(self._is_new, cadence.due_at_end(self._sim.schedule, self._state.ledger, time))
-            )
+            rows = cadence.due_at_end(self._sim.schedule, self._state.ledger, time)
+            return not any(map(self._is_new, rows))
         return bool(reason)
 
     def _is_new(self, row: Row) -> bool:
@@ -270,12 +264,8 @@ class Invocation:
         # Epsilon would not cover that choice. A private run of an earlier release has made it.
         may_choose = self._best or not self._sim.privacy
         if self._sim.data.validation and is_better and may_choose:
-            model = (
-                (self._state.params, self._state.stats)
-                if self._config.checkpoint.keep_best
-                else None
-            )
-            self._best = Best(row, model)
+            model = self._state.params, self._state.stats
+            self._best = Best(row, model if self._config.checkpoint.keep_best else None)
         if self._writes:
             self._folder.append_row(row)
         for observe in self._observers:

@@ -18,14 +18,9 @@ from afl_sim.experiment.settings.build import Built, assemble, check_intent, end
 from afl_sim.experiment.settings.config import Config, validate, values
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import changes
-from afl_sim.experiment.storage.description import (
-    Description,
-    describe,
-    with_earlier_defaults,
-)
+from afl_sim.experiment.storage.description import Description, describe, with_earlier_defaults
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.results import Run
-from afl_sim.simulation.inspection import Trained
 
 _log = logging.getLogger(__name__)
 
@@ -52,9 +47,7 @@ def execute(
     started: float,
     callback: Callable[[Row], object] | None = None,
     reuse: Reuse | None = None,
-    trained: Trained | None = None,
 ) -> Run:
-    """`trained` are the steps of a new run, if they have been computed already."""
     validate(config)
     limits = *values(config.stop), config.timeout
     if all(limit is None for limit in limits) and not ends_by_itself(config):
@@ -82,7 +75,7 @@ def execute(
             _log.info("%s is already finished.", folder.path)
         else:
             try:
-                invocation.run(signals, callback, None if stored else trained)
+                invocation.run(signals, callback)
             except Exception:
                 if writes and not stored and not invocation.summary and not invocation.stepped:
                     folder.discard(keep_folder=existed)

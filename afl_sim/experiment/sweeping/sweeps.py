@@ -35,11 +35,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _MARK = ".sweep"
-_OF_NO_PLAN = (
-    "client.",
-    "algorithm.",
-    "privacy.",
-)  # but for the work, and the method with its policy
+_OF_NO_PLAN = "client.", "algorithm.", "privacy."  # but for the work, and the method's policy
 _Call = tuple[Config, pathlib.Path]
 _Results = dict[pathlib.Path, tuple[str, str]]  # each cell's status and reason
 
@@ -93,10 +89,8 @@ def run_sweep(
         ]
     else:
         configs = list(configs)
-        cells = [
-            Cell(n, "", c, is_derived=True)
-            for n, c in zip(differences(configs), configs, strict=True)
-        ]
+        named = zip(differences(configs), configs, strict=True)
+        cells = [Cell(name, "", config, is_derived=True) for name, config in named]
     view = View(against, target, metric, last, band, center, yscale, minimize)
     errors.BOOLEAN.check(retrain=retrain)
     return run_cells(cells, workdir, view, slurm, retrain)
@@ -140,7 +134,7 @@ def run_cells(
         finished, changed = folders.survey(calls, reuse, needs_report=view.metric is not None)
         if changed:
             folders.require_leave(changed, len(cells), retrain)
-            kept = {name: own for name, own in stored.items() if name not in changed}
+            kept = {name: found for name, found in stored.items() if name not in changed}
             _check_budgets(cells, view, kept, reuse)
             folders.set_aside(changed, root)
         todo = [(config, path) for config, path in calls if path not in finished]
@@ -165,8 +159,8 @@ def run_share(
 ) -> None:
     """As a helper of another process, which holds the folder and has checked the cells."""
     calls = _calls(_settled(cells, view, {})[0], Folder(workdir))
-    own = itertools.chain(*_groups(calls)[share::count])
-    _run_here([call for call in own if not call[1].exists()], Reuse(SweepCache()))
+    ours = itertools.chain(*_groups(calls)[share::count])
+    _run_here([call for call in ours if not call[1].exists()], Reuse(SweepCache()))
 
 
 def _settled(cells: Sequence[Cell], view: View, stored: fairness.Stored) -> tuple[list[Cell], View]:
@@ -225,42 +219,22 @@ def _run_with_workers(
 
 def _is_small(config: Config, reuse: Reuse) -> bool:
     with contextlib.suppress(Exception):  # the cell will report that itself
-        return jax.default_backend() == "cpu" and inspection.is_compiled(
-            assemble(config, reuse).simulation
-        )
+        if jax.default_backend() == "cpu":
+            return inspection.is_compiled(assemble(config, reuse).simulation)
     return False
 
 
 def _run_here(todo: list[_Call], reuse: Reuse) -> _Results:
     results: _Results = {}
-    for calls in _groups(todo):
-        for (config, path), trained in zip(calls, _side_by_side(calls, reuse), strict=True):
-            _log.info("Cell %d of %d: %s", len(results) + 1, len(todo), path.name)
-            results[path] = _run_cell(config, path, reuse, trained)
+    for config, path in itertools.chain(*_groups(todo)):
+        _log.info("Cell %d of %d: %s", len(results) + 1, len(todo), path.name)
+        results[path] = _run_cell(config, path, reuse)
     return results
 
 
-def _side_by_side(calls: list[_Call], reuse: Reuse) -> list[inspection.Trained | None]:
-    """On an accelerator, the steps of new cells with a small model. They are stored one by one."""
-    (first, _), alone = calls[0], [None] * len(calls)
-    stop, is_new = first.stop, not any(path.exists() for _, path in calls)
-    has_end = (stop.rounds, stop.time) != (None, None) and first.timeout is None
-    may_batch = first.execution.batched or jax.default_backend() != "cpu"
-    if not (may_batch and is_new and has_end and len(calls) > 1):
-        return list(alone)
-    with contextlib.suppress(errors.InputError):  # the cell will report that itself
-        if inspection.may_train_side_by_side(assemble(first, reuse).simulation):
-            sims = [assemble(config, reuse).simulation for config, _ in calls]
-            _log.info("Training %d cells side by side.", len(sims))
-            return inspection.train_side_by_side(sims, (stop.rounds, stop.time))
-    return list(alone)
-
-
-def _run_cell(
-    config: Config, path: pathlib.Path, reuse: Reuse | None = None, trained: Any = None
-) -> tuple[str, str]:
+def _run_cell(config: Config, path: pathlib.Path, reuse: Reuse | None = None) -> tuple[str, str]:
     try:
-        run = runner.execute(config, Folder(path), time.monotonic(), reuse=reuse, trained=trained)
+        run = runner.execute(config, Folder(path), time.monotonic(), reuse=reuse)
     except errors.DivergenceError as error:
         return "diverged", str(error)
     except errors.InputError as error:

@@ -131,17 +131,13 @@ def test_a_sync_round_is_one_batch(tmp_path, widths):
 
 
 @pytest.mark.parametrize(("name", "module"), [("mifa", Normed), ("median", None)])
-def test_a_state_on_the_device_is_added_to_in_groups(name, module, tmp_path):
+def test_a_state_on_the_device_stays_there_and_agrees_with_single_steps(name, module, tmp_path):
     config = small_config(tmp_path, algorithm__name=name, model__module=module)
     with mock.patch.object(tuning, "SMALL_MODEL_BYTES_ON_CPU", 0):
         sim = afl.build(config)
     expected = steps(sim, sim.init(), 20)
     on_device = {"batched": True, "state_on_device": True, "devices": jax.devices()[1:]}
     grouping = rebuilt(config, parallel_clients=2, **on_device)
-    assert (
-        sim._engine.receivers["clients"].is_grouped,
-        grouping._engine.receivers["clients"].is_grouped,
-    ) == (False, True)
     found, _ = grouping.run(steps(grouping, grouping.init(), 2), 4)
     assert_close(*((s.params, s.stats, dict(s.memories)) for s in (found, expected)))
     assert jax.tree.leaves(found.aggregator)[0].devices() == {jax.devices()[1]}
@@ -179,43 +175,20 @@ def test_operations_are_counted_through_calls_and_loops():
     assert count(lambda x: jax.lax.while_loop(lambda x: x < 9, jnp.exp, x), ()) == np.inf
 
 
-@pytest.mark.parametrize(
-    ("turns", "frozen", "queued", "late"),
-    [
-        (1, 1, True, True),
-        (10**7, 1, False, True),
-        (1, 10**5, False, True),
-        (2 * 10**9, 1, False, False),
-        (1, 3 * 10**6, False, False),
-    ],
-)
-def test_only_short_jobs_with_small_arguments_are_queued(turns, frozen, queued, late):
-    """A queued job cannot be cancelled at a timeout, and its arguments are copied."""
-
-    def loss(x, stats, batch, key):
-        return (x - jax.lax.fori_loop(0, turns, lambda _, c: jnp.sin(c), batch["c"])) ** 2, stats
+@pytest.mark.parametrize(("turns", "size"), [(10**7, 1), (1, 10**5)])
+def test_a_run_of_slow_or_large_jobs_can_stop_after_each_arrival(turns, size):
+    def loss(x, batch, key):
+        return (x[0] - jax.lax.fori_loop(0, turns, lambda _, c: jnp.sin(c), batch["c"])) ** 2
 
     examples = {"c": np.ones(4, np.float32)}
     sim = afl.Simulation(
-        afl.Task(lambda key: (jnp.zeros(()), jnp.zeros(frozen)), loss, has_stats=True),
+        afl.Task(lambda key: jnp.zeros(size), loss),
         afl.Data(examples, examples, np.arange(4)),
-        afl.timing.asynchronous(afl.timing.Clocks(4), 2),
-        afl.algorithms.plain(afl.Client()),
+        afl.timing.asynchronous(afl.timing.Clocks(4), 3),
+        afl.algorithms.plain(afl.Client(steps=3, batch_size=1)),
     )
-    assert (
-        sim._engine.trainers["clients"].groups
-        == sim._engine.receivers["clients"].is_grouped
-        == queued
-    )
-    assert sim._engine.receivers["clients"].may_lag == late
-
-
-def test_width_and_placement_follow_free_memory():
-    assert memory.fit(1000, 10, 300, None) == (True, 32)
-    assert memory.fit(1000, 10, 900, None) == (False, 64)
-    assert memory.fit(1000, 10, 900, True) == (True, 4)
-    with pytest.raises(afl.InputError, match="parallel_clients=1"):
-        memory.fit(1000, 2000, 0, None)
+    states = sim.stream(sim.init(), 1, every_arrival=False)
+    assert [state.arrivals for state, _ in states] == [1, 2, 3]
 
 
 def test_a_device_that_reports_its_memory_gets_a_width_that_fits(tmp_path, monkeypatch):
@@ -227,6 +200,9 @@ def test_a_device_that_reports_its_memory_gets_a_width_that_fits(tmp_path, monke
     assert 2 <= choice.parallel_clients <= 32
     config.schedule.buffer_size = 1  # and now about 100
     assert not afl.build(config)._engine.choice.state_on_device
+    monkeypatch.setattr(machines, "free_device_bytes", lambda device: 1_000_000)
+    with pytest.raises(afl.InputError, match="parallel_clients=1"):
+        afl.build(config)
 
 
 @pytest.mark.parametrize(
