@@ -74,9 +74,8 @@ def names(column: Any, *, required: bool = False) -> np.ndarray:
     known = set(distinct)
     bare = [re.sub(r"[\t\n\u200b\ufeff]", "", name) for name in distinct]
     spaced = [re.sub(r"\s*[^\S ]\s*", " ", name) for name in distinct]
-    plain = [
-        next(filter(known.__contains__, alt)) for alt in zip(bare, spaced, distinct, strict=True)
-    ]
+    spellings = zip(bare, spaced, distinct, strict=True)
+    plain = [next(name for name in choices if name in known) for choices in spellings]
     return np.array(list(map(whole, plain)), object)[codes]
 
 
@@ -225,7 +224,6 @@ def seconds(column: Any, day_first: bool | None) -> np.ndarray:
         found[moments.index] = moments.dt.as_unit("us").astype("int64") / 1e6
     found[is_among(distinct, ["inf"]) | dates.str.startswith("9999-").to_numpy()] = np.inf
     wrong = np.isnan(found) & ~is_among(distinct, (*MISSING_NUMBER, "0"))
-    refuse(
-        column, wrong[codes], f"is no number, or date-time with a year of four digits. {_ADVICE}"
-    )
+    problem = f"is no number, or date-time with a year of four digits. {_ADVICE}"
+    refuse(column, wrong[codes], problem)
     return found[codes]

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from afl_sim.base import cells, errors
@@ -31,9 +31,9 @@ class _Layout(NamedTuple):
     quoting: Any
 
 
-def read(contents: Iterator[tuple[Any, bytes]], request: Request) -> Iterator[Any]:
+def read(contents: Iterable[tuple[Any, bytes]], request: Request) -> Iterator[Any]:
     """Files of one layout are parsed as one, since a call of pandas costs time for each column."""
-    parts = itertools.starmap(lambda path, content: _split_off(path, content, request), contents)
+    parts = (_split_off(path, content, request) for path, content in contents)
     for (layout, _), group in itertools.groupby(parts, lambda part: part[0]):
         _, paths, firsts, bodies = zip(*group, strict=True)
         with errors.reading(paths[0] if len(paths) == 1 else paths[0].parent, "a table"):
@@ -78,14 +78,13 @@ def _find_header(path: Any, lines: list[str], request: Request) -> tuple[str, in
     for index, line in enumerate(lines[:_SAMPLE_ROWS]):
         if line != first and not any(name in cells.tidy(line).lower() for name in request.wanted):
             continue
+        below = [later for later in lines[index + 1 :][:4] if later.strip()]
         for separator in sorted(_SEPARATORS, key=lambda s: (s in ": ", -line.count(s))):
             names = [cells.tidy(name).lower() for name in _cells(line, separator)]
             count = len(set(request.wanted).intersection(names))
             # A title has spaces too, but not as many as each of the rows below it.
-            below = (
-                len(_cells(later, separator)) for later in lines[index + 1 :][:4] if later.strip()
-            )
-            if separator not in ": " or all(n - len(names) in (0, 1) for n in below):
+            widths = (len(_cells(later, separator)) for later in below)
+            if separator not in ": " or all(width - len(names) in (0, 1) for width in widths):
                 found.append((count, separator, index + 1, names))
             if count == len(request.wanted) and found and found[-1][0] == count:
                 return found[-1][1:]

@@ -41,12 +41,9 @@ class Accepts:
     takes_tracers: bool = False
 
     def __or__(self, other: "Accepts") -> "Accepts":
-        return Accepts(
-            f"{self.words}, or {other.words}",
-            lambda value: self.test(value) or other.test(value),
-            self.names + other.names,
-            self.takes_tracers or other.takes_tracers,
-        )
+        words, names = f"{self.words}, or {other.words}", self.names + other.names
+        takes_tracers = self.takes_tracers or other.takes_tracers
+        return Accepts(words, lambda v: self.test(v) or other.test(v), names, takes_tracers)
 
     def check(self, **arguments: object) -> None:
         for name, value in arguments.items():

@@ -7,6 +7,7 @@ from typing import Any
 from afl_sim.base import cells
 
 EXACT = 2**53  # beyond it, a float no longer tells whole numbers apart
+_FRAME_KEYS = {"data", "columns", "index", "schema"}  # of the layouts `split` and `table`
 
 
 def read(content: bytes, wanted: Collection[str]) -> Any:
@@ -32,12 +33,7 @@ def read(content: bytes, wanted: Collection[str]) -> Any:
 def _rows(found: Any, wanted: Collection[str]) -> list[Any]:
     if not isinstance(found, dict):
         return list(found)
-    if isinstance(found.get("data"), list) and found.keys() <= {
-        "data",
-        "columns",
-        "index",
-        "schema",
-    }:
+    if isinstance(found.get("data"), list) and found.keys() <= _FRAME_KEYS:
         names, rows = found.get("columns"), found["data"]
         return [dict(zip(names, row, strict=True)) for row in rows] if names else rows
     if all(isinstance(value, list) for value in found.values()):

@@ -20,8 +20,6 @@ def locked(path: pathlib.Path, *, wait: bool) -> Iterator[None]:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             # A marker file in its place would outlive a killed run, and block the resume.
-            _log.warning(
-                "The file system of %s has no locks: start one process at a time on it.",
-                path.parent,
-            )
+            advice = "start one process at a time on it"
+            _log.warning("The file system of %s has no locks: %s.", path.parent, advice)
         yield

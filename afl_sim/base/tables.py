@@ -75,7 +75,7 @@ def _read_files(paths: list[pathlib.Path], request: Request) -> list[Any]:
                 content = _content(path, request.encoding)
                 is_sparse = kind == "libsvm" or (not kind and _SPARSE_ROW.match(content))
                 (sparse if is_sparse else texts).append((path, content))
-    return frames + _read_sparse(sparse, request) + list(delimited.read(iter(texts), request))
+    return frames + _read_sparse(sparse, request) + list(delimited.read(texts, request))
 
 
 def _content(path: pathlib.Path, encoding: str) -> bytes:
@@ -158,19 +158,18 @@ def _named(frame: Any, required: Sequence[str], wanted: Collection[str], notes: 
             raise errors.InputError(f"{path}: more than one column is named {name!r}.")
         if not name and not (filled := frame.iloc[:, place].notna()).any():
             continue
-        if not name and any(given[:place]) and kind_of(pathlib.Path(path)) == "xlsx":
+        if not name and any(given[:place]):
+            column = f"column {place + 1}"
+            if kind_of(pathlib.Path(path)) != "xlsx":
+                raise errors.InputError(
+                    "{}, row {}: ".format(*filled.idxmax()) + f"has a value in {column}, "
+                    "which has no name. Does a cell hold the separator without quotes?"
+                )
             if 2 * filled.sum() > len(filled):
-                raise errors.InputError(f"{path}: column {place + 1} has values, but no name.")
-            notes.append(
-                f"{path}: {filled.sum():,} cells in the unnamed column {place + 1} were left out."
-            )
+                raise errors.InputError(f"{path}: {column} has values, but no name.")
+            notes.append(f"{path}: {filled.sum():,} cells in the unnamed {column} were left out.")
             has_strays = True
             continue
-        if not name and any(given[:place]):
-            raise errors.InputError(
-                "{}, row {}: ".format(*filled.idxmax()) + f"has a value in column {place + 1}, "
-                "which has no name. Does a cell hold the separator without quotes?"
-            )
         name = name or f"unnamed: {place}"
         names[f"{name} ({given[:place].count(name) + 1})" if name in names else name] = place
     frame = frame.iloc[:, list(names.values())].set_axis(list(names), axis=1)
@@ -184,9 +183,8 @@ def _without_summaries(table: Any) -> Any:
         return table
 
     def texts(rows: np.ndarray) -> np.ndarray:
-        return np.stack(
-            [cells.text(table[k].iloc[rows.clip(max=len(table) - 1)]) for k in words], 1
-        )
+        rows = rows.clip(max=len(table) - 1)
+        return np.stack([cells.text(table[k].iloc[rows]) for k in words], axis=1)
 
     def is_number(grid: np.ndarray) -> np.ndarray:
         return ~np.isnan(cells.to_numbers(grid.ravel(), ".")).reshape(grid.shape)
@@ -199,10 +197,8 @@ def _without_summaries(table: Any) -> Any:
     odd = np.append(firsts[is_units], lasts[cells.is_among(texts(lasts), _TOTALS).any(axis=1)])
     if len(odd):  # a row of data has a word that other rows have too, such as its label
         suspect, rest = texts(odd), table[words].drop(table.index[odd])
-        seen = [
-            np.isin(suspect[:, i], cells.text(rest[k].drop_duplicates()))
-            for i, k in enumerate(words)
-        ]
+        known = [cells.text(rest[k].drop_duplicates()) for k in words]
+        seen = list(map(np.isin, suspect.T, known))
         odd = odd[~(np.stack(seen, axis=1) & ~is_number(suspect) & (suspect != "")).any(axis=1)]
     notes = ["{}, row {}, was left out for units or totals.".format(*at) for at in table.index[odd]]
     table = table.drop(table.index[odd]) if notes else table

@@ -24,8 +24,8 @@ def traced(setting: str, advice: str = _ADVICE) -> Iterator[None]:
     try:
         yield
     except (TypeError, IndexError) as error:
-        own = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-        if not own and not ("unhashable" in str(error) and "Tracer" in str(error)):
+        is_of_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        if not is_of_jax and not ("unhashable" in str(error) and "Tracer" in str(error)):
             raise
         raise errors.InputError(
             f"{setting} cannot be jitted{_place(error)}: it needs an array's value while it is "
@@ -61,10 +61,7 @@ def differentiable_if_sound(attempt: Callable[[], tuple[Any, jax.Array]]) -> tup
 
 
 def propagate(
-    jaxpr: Any,
-    inputs: Sequence[Fact],
-    rule: Callable[[Any, list[Fact]], Fact],
-    constant: Fact,
+    jaxpr: Any, inputs: Sequence[Fact], rule: Callable[[Any, list[Fact]], Fact], constant: Fact
 ) -> list[Fact]:
     """Facts about a jaxpr's results, from facts about its arguments. It looks into calls and loops.
 

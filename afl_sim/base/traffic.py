@@ -58,9 +58,8 @@ Effect = Callable[[Traffic], Traffic]
 def of_model(params: Tree, shared_bytes: int) -> Traffic:
     sizes = [(leaf.size, leaf.size * leaf.dtype.itemsize) for leaf in jax.tree.leaves(params)]
     leaves = dict(zip(names_of(params), sizes, strict=True))
-    return Traffic(
-        leaves, sum(count for count, _ in sizes), 0, 0, shared_bytes=shared_bytes
-    ).dense()
+    values = sum(count for count, _ in sizes)
+    return Traffic(leaves, values, 0, 0, shared_bytes=shared_bytes).dense()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +78,13 @@ def unknown(traffic: Traffic) -> Traffic:
 
 
 def effect_of(*transforms: Any) -> Effect:
-    return in_turn(*(own.effect if isinstance(own, Compressor) else unknown for own in transforms))
+    return in_turn(*(t.effect if isinstance(t, Compressor) else unknown for t in transforms))
 
 
 def in_turn(*effects: Effect | None) -> Effect:
-    def effect(traffic: Traffic) -> Traffic:
-        for own in filter(None, effects):
-            traffic = own(traffic)
+    def combined(traffic: Traffic) -> Traffic:
+        for effect in filter(None, effects):
+            traffic = effect(traffic)
         return traffic
 
-    return effect
+    return combined

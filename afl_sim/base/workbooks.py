@@ -49,9 +49,8 @@ def _chosen(book: Any, path: Any, request: Request) -> Any:
 def _score(sheet: Any, request: Request) -> tuple[int, bool]:
     """A list of the columns' meanings names the label too, but not in its first full row."""
     rows = sheet.iter_rows(max_row=min(sheet.max_row, _HEADER_ROWS), values_only=True)
-    filled = [
-        got for row in rows if (got := {cells.tidy(str(c)).lower() for c in row if c is not None})
-    ]
+    names = ({cells.tidy(str(cell)).lower() for cell in row if cell is not None} for row in rows)
+    filled = list(filter(None, names))
     counts = [len(row.intersection(request.wanted)) for row in filled]
     most = max(counts, default=0)
     widest = max(map(len, filled), default=0)

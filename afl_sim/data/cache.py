@@ -89,9 +89,8 @@ def _save(file: BinaryIO, arrays: Arrays) -> None:
 def _load(path: pathlib.Path) -> Arrays:
     with np.load(path, allow_pickle=False) as file:
         texts = json.loads(file["texts"].tobytes())
-        return {
-            name: file[f"arr_{place}"]
-            if words is None
-            else np.array(words, object)[file[f"arr_{place}"]]
-            for place, (name, words) in enumerate(texts.items())
-        }
+        stored = [file[f"arr_{place}"] for place in range(len(texts))]
+    return {
+        name: array if words is None else np.array(words, object)[array]
+        for (name, words), array in zip(texts.items(), stored, strict=True)
+    }

@@ -95,9 +95,8 @@ def _arrays(name: str, prepared: Any, root: pathlib.Path, mirror: str | None) ->
         folder = root / "afl_sim" / "downloads" / name
         dataclasses.replace(source, url=mirror or source.url).download(folder)
         dataset = source.read(folder)
-        splits = [
-            list(zip(s["x"], s["y"].tolist(), strict=True)) for s in (dataset.train, dataset.test)
-        ]
+        sets = dataset.train, dataset.test
+        splits = [list(zip(split["x"], split["y"].tolist(), strict=True)) for split in sets]
     else:
         splits = _read(name, prepared or _prepare(name, root))
     arrays = {}

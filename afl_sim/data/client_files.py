@@ -17,16 +17,14 @@ from afl_sim.data.options import Options
 Held = tuple[str, np.ndarray, np.ndarray | None]  # a client's name, x and y
 
 
-def read_clients(
-    folder: pathlib.Path, files: dict[pathlib.Path, str | None], kind: str, options: Options
-) -> Dataset:
+def read_clients(path: pathlib.Path, files: folders.Files, kind: str, options: Options) -> Dataset:
     def gather() -> Arrays:
         train, test = ([f for f in files if files[f] == split] for split in ("train", "test"))
         return _joined("train", train, kind, options) | _joined("test", test, kind, options)
 
     settings = options.label_column, options.text_column, str(options.floats)
     arrays, notes = cached(list(files), settings, gather), Notes()
-    with naming(folder):
+    with naming(path):
         is_text = arrays["x_train"].dtype == object
         dataset = (_of_texts if is_text else _of_numbers)(arrays, options, notes)
     return dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
@@ -38,9 +36,8 @@ def read_leaf(path: pathlib.Path, options: Options) -> Iterator[Held]:
         if not isinstance(x := record.get("x"), list) or "y" not in record:
             return record
         if any(isinstance(label, dict) for label in record["y"][:1]):
-            raise errors.InputError(
-                f"{path}: LEAF's Reddit is not read. Save its texts as a table."
-            )
+            problem = "LEAF's Reddit is not read. Save its texts as a table."
+            raise errors.InputError(f"{path}: {problem}")
         if x and isinstance(x[0], str) and x[0].lower().endswith((".jpg", ".png")):
             raise errors.InputError(f"{path}: LEAF's CelebA only names its images. Use an .npz.")
         if x and isinstance(x[0], list) and len(x[0]) in (5, 6) and isinstance(x[0][4], str):
@@ -153,11 +150,9 @@ def _of_numbers(arrays: Arrays, options: Options, notes: Notes) -> Dataset:
     is_whole = y.dtype.kind in "biuf" and not (y % 1).any() and not options.numeric_labels
     if y.ndim == 1 and (is_whole or y.dtype.kind in "OUS"):
         y, names = encode(y.astype(float) if is_whole else y)
-    x_train, x_test = (arrays[key] for key in ("x_train", "x_test"))
+    x_train, x_test, owners = arrays["x_train"], arrays["x_test"], arrays["client_train"]
     y_train, y_test = np.split(y, [len(x_train)])
-    dataset = from_arrays(
-        x_train, y_train, x_test, y_test, arrays["client_train"], floats=options.floats
-    )
+    dataset = from_arrays(x_train, y_train, x_test, y_test, owners, floats=options.floats)
     dataset = dataclasses.replace(dataset, class_names=names or dataset.class_names)
     tested = set(arrays["client_test"])
     is_count = tested == set(map(str, range(len(tested))))

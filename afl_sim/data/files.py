@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from afl_sim.base import errors, tables
-from afl_sim.data import client_files, folders, splits
-from afl_sim.data.dataset import Dataset, Notes, check_splits, naming
+from afl_sim.data import client_files, folders
+from afl_sim.data.dataset import Dataset, check_splits, naming
 from afl_sim.data.idx_files import read_idx_folder
 from afl_sim.data.npz_files import read_npz
 from afl_sim.data.options import Options
@@ -36,7 +36,7 @@ def read(path: tables.Path, **options: Any) -> Dataset:
         dataset = from_table(path, given)
         if given.image_size and not (dataset.encoding and "side" in dataset.encoding["columns"][0]):
             raise errors.ArgumentError("image_size", f"is set, but {path} has no column of images.")
-        return _with_known_classes(dataset, path, given) if not given.numeric_labels else dataset
+        return dataset if given.numeric_labels else _with_known_classes(dataset, path, given)
     if given.image_size and kind != folders.IMAGES:
         raise errors.ArgumentError("image_size", f"is set, but {path} holds arrays.")
     if files:
@@ -67,10 +67,19 @@ def read(path: tables.Path, **options: Any) -> Dataset:
 
 
 def _with_known_classes(dataset: Dataset, path: pathlib.Path, options: Options) -> Dataset:
-    notes = Notes(list(dataset.notes))
-    with naming(path):
-        splits.check_classes(dataset, options, notes)
-    return dataclasses.replace(dataset, notes=notes.lines)
+    """No model can learn a class that only test examples have, so it is often a slip."""
+    y, names = dataset.test["y"], dataset.class_names
+    if not names or y.ndim > 1 or dataset.is_text:
+        return dataset
+    if not len(unseen := np.setdiff1d(y, dataset.train["y"])):
+        return dataset
+    shown = ", ".join(repr(names[label]) for label in unseen)
+    problem = f"Some test examples have a class that no training example has: {shown:.200}."
+    if dataset.is_split_drawn or options.unseen_classes:
+        return dataclasses.replace(dataset, notes=[*dataset.notes, problem])
+    advice = "Mend the labels or, if that is meant, set data.unseen_classes."
+    amounts = " For amounts, set model.loss=mse." * all(map(str.isdecimal, names))
+    raise errors.InputError(f"{path}: {problem} {advice}{amounts}")
 
 
 def is_table(path: tables.Path | None) -> bool:

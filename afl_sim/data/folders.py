@@ -16,9 +16,11 @@ _ABOUT = re.compile("read.?me|licen[cs]e|index", re.IGNORECASE)
 _HIDDEN = (".", "__MACOSX", "@eaDir")
 _MAX_DEPTH = 6  # which also ends a loop of links
 
+Files = dict[pathlib.Path, str | None]  # each with its split, if its place or name gives one
 
-def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
-    """The format and, of a folder, each file with its split, if its place or name gives one."""
+
+def survey(path: pathlib.Path) -> tuple[str, Files]:
+    """The format and, of a folder, its files."""
     if not path.is_dir():
         if (kind := _kind(path) or TABLE) == HDF5:
             raise errors.InputError(f"{path}: give the folder that holds *train.h5 and *test.h5.")
@@ -35,15 +37,13 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
     inner = [entry for entry in entries if splits.of_folder(entry.name) and entry.is_dir()]
     listed = [file for sub in inner for file in sorted(sub.iterdir())] or entries
     listed = [file for file in listed if file.is_file() and not file.name.startswith(".")]
-    named = (split for split, _ in splits.of_files([file.name for file in listed]))
-    given = {
-        f: splits.of_folder(f.parent.name) if inner else s
-        for f, s in zip(listed, named, strict=True)
-    }
-    found: dict[str, dict[pathlib.Path, str | None]] = {}
-    for file, split in given.items():
+    named = splits.of_files([file.name for file in listed])
+    given, found = Files(), dict[str, Files]()
+    for file, (split, _) in zip(listed, named, strict=True):
+        given[file] = splits.of_folder(file.parent.name) if inner else split
         if form := _kind(file):
-            found.setdefault(str(tables.kind_of(file) if form == TABLE else form), {})[file] = split
+            form = str(tables.kind_of(file)) if form == TABLE else form
+            found.setdefault(form, {})[file] = given[file]
     has_arrays = found.keys() & {LEAF, HDF5, NPZ, "parquet"}
     if not has_arrays and _has_classes_of_images(path, sum(map(len, found.values()))):
         return IMAGES, {}
@@ -70,9 +70,7 @@ def survey(path: pathlib.Path) -> tuple[str, dict[pathlib.Path, str | None]]:
     return kind, files
 
 
-def _plain_tables(
-    given: dict[pathlib.Path, str | None], has_others: bool
-) -> dict[pathlib.Path, str | None]:
+def _plain_tables(given: Files, has_others: bool) -> Files:
     """Files such as train.txt. Where they give a split, any others are notes about the data."""
     texts = {file: split for file, split in given.items() if file.suffix.lower() in _PLAIN_TEXT}
     if "train" in texts.values():
@@ -119,7 +117,7 @@ def _kind(file: pathlib.Path) -> str | None:
     return {".h5": HDF5, ".hdf5": HDF5, ".npz": NPZ}.get(suffix) or (tables.kind_of(file) and TABLE)
 
 
-def clients_in_names(files: dict[pathlib.Path, str | None]) -> dict[pathlib.Path, str]:
+def clients_in_names(files: Files) -> dict[pathlib.Path, str]:
     """The names without their splits. One is empty for a mere shard, as train-00001-of-00004."""
     stems = [re.sub(r"\.\w+(\.(gz|bz2|xz|zip))?$", "", file.name, flags=re.I) for file in files]
     found = {}

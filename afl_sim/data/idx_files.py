@@ -22,9 +22,9 @@ IDX_FILES = (
 def read_idx_folder(folder: pathlib.Path) -> Dataset:
     files = [_find_idx(folder, name) for name in IDX_FILES]
     found = cache.cached(files, "idx", lambda: {file.name: _read_idx(file) for file in files})
-    arrays = found.values()
+    arrays = (array[..., None] if array.ndim == 3 else array for array in found.values())
     with naming(folder):
-        return from_arrays(*(array[..., None] if array.ndim == 3 else array for array in arrays))
+        return from_arrays(*arrays)
 
 
 def _find_idx(folder: pathlib.Path, name: str) -> pathlib.Path:

@@ -10,7 +10,7 @@ import pathlib
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -22,15 +22,11 @@ from afl_sim.data.options import Options
 
 MIXED = "To scale all images to one size, set data.image_size"
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_LAYOUT = "[client/][train or test/]class/file"
 _IMAGES_AT_ONCE = 64
 Sizing = int | Callable[[Image.Image], np.ndarray] | None  # a side, or a model's own processor
-
-
-class _Example(NamedTuple):
-    file: str
-    client: str
-    split: str
-    label: str
+_Place = tuple[str, ...]  # a path as its parts
+_Role = tuple[str, str, str]  # a client, a split and a class
 
 
 def read_images(folder: pathlib.Path, options: Options) -> Dataset:
@@ -55,20 +51,19 @@ def read_images(folder: pathlib.Path, options: Options) -> Dataset:
     if clients is not None:
         notes.add("The folders above the classes are the clients.")
         dataset = with_test_clients(dataset, owners[test], notes)
+    choice = "the choice of copies that stay together, without data.group_column=False,"
     return dataclasses.replace(
         dataset,
         class_names=class_names,
         notes=notes.lines,
         groups=None if groups is None else groups[~test],
         is_split_drawn=given is None,
-        fitted=None
-        if groups is None or given is not None
-        else "the choice of copies that stay together, without data.group_column=False,",
+        fitted=choice if groups is not None and given is None else None,
     )
 
 
-def _examples(folder: pathlib.Path, notes: Notes) -> list[_Example]:
-    """The place of most images decides the layout."""
+def _examples(folder: pathlib.Path, notes: Notes) -> list[tuple[str, ...]]:
+    """Each image's file, client, split and class. The place of most images decides the layout."""
     found, strays = [], []
     for parts, is_image in folders.walk(folder):
         if is_image and parts[1:]:
@@ -82,22 +77,15 @@ def _examples(folder: pathlib.Path, notes: Notes) -> list[_Example]:
     layout = _layout(folder, places)
     if loose := [os.path.join(*parts) for parts in found if parts[:-1] not in layout]:
         notes.warn(f"Left out, as they are in no class's folder: {_listed(loose)}.")
-    return [
-        _Example(os.path.join(folder, *parts), *layout[parts[:-1]])
-        for parts in found
-        if parts[:-1] in layout
-    ]
+    placed = (parts for parts in found if parts[:-1] in layout)
+    return [(os.path.join(folder, *parts), *layout[parts[:-1]]) for parts in placed]
 
 
-def _layout(
-    folder: pathlib.Path, places: collections.Counter[tuple[str, ...]]
-) -> dict[tuple[str, ...], tuple[str, str, str]]:
+def _layout(folder: pathlib.Path, places: collections.Counter[_Place]) -> dict[_Place, _Role]:
     """The client, split and class of each folder that holds the images of a class."""
-    levels = (
-        i for at in places for i, name in enumerate(at[:-1]) if splits.of_folder(name) == "train"
-    )
-    level = min(levels, default=None)
-    if level is None and any(splits.of_folder(name) == "test" for at in places for name in at[:-1]):
+    above = [(i, splits.of_folder(name)) for place in places for i, name in enumerate(place[:-1])]
+    level = min((i for i, split in above if split == "train"), default=None)
+    if level is None and any(split == "test" for _, split in above):
         raise errors.InputError(f"{folder}: has a folder test, but no train with classes in it.")
     depths = collections.Counter[int]()
     for place, count in places.items():
@@ -116,15 +104,13 @@ def _layout(
         elif not is_loose:
             raise errors.InputError(
                 f"{folder.joinpath(*place)}: its images do not lie as the others do. All need "
-                "one layout of [client/][train or test/]class/file."
+                f"one layout of {_LAYOUT}."
             )
     # A folder around everything, as archives have, is no client.
     trained = [owners for owners, split, _ in layout.values() if split == "train"]
     named = [i for i, names in enumerate(zip(*trained, strict=True)) if len(set(names)) > 1]
     if named[1:]:
-        raise errors.InputError(
-            f"{folder}: has more levels of folders than [client/][train or test/]class/file."
-        )
+        raise errors.InputError(f"{folder}: has more levels of folders than {_LAYOUT}.")
     return {
         place: ("".join(name for i, name in enumerate(owners) if i in named), split, label)
         for place, (owners, split, label) in layout.items()

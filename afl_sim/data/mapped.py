@@ -106,14 +106,8 @@ def load(path: pathlib.Path) -> Any:
             "np.ascontiguousarray(x) instead."
         )
     facts = cache.cached([path], "facts", lambda: _scan(path, array))
-    return Mapped(
-        array,
-        np.arange(len(array), dtype=np.int64),
-        dtype,
-        digest=facts["digest"].tobytes(),
-        largest=float(facts["largest"]),
-        is_whole=bool(facts["is_whole"]),
-    )
+    rows, digest = np.arange(len(array), dtype=np.int64), facts["digest"].tobytes()
+    return Mapped(array, rows, dtype, digest, float(facts["largest"]), bool(facts["is_whole"]))
 
 
 def _scan(path: pathlib.Path, array: np.ndarray) -> cache.Arrays:
@@ -128,11 +122,8 @@ def _scan(path: pathlib.Path, array: np.ndarray) -> cache.Arrays:
         digest.update(piece.data)
         largest = max(largest, float(piece.max()))
         is_whole = is_whole and (piece.dtype.kind != "f" or not (piece % 1).any())
-    return {
-        "digest": np.frombuffer(digest.digest(), np.uint8),
-        "largest": np.array(largest),
-        "is_whole": np.array(is_whole),
-    }
+    checksum = np.frombuffer(digest.digest(), np.uint8)
+    return {"digest": checksum, "largest": np.array(largest), "is_whole": np.array(is_whole)}
 
 
 def first_unusable(array: np.ndarray) -> int | None:

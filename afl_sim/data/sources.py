@@ -74,13 +74,9 @@ def synthetic(
     test = np.zeros(len(y), bool)
     spare = np.delete(np.arange(len(y)), starts)
     test[rng.choice(spare, max(1, len(y) // 10), replace=False)] = True
-    return Dataset(
-        {"x": x[~test], "y": y[~test]},
-        {"x": x[test], "y": y[test]},
-        clients[~test],
-        class_names=[str(label) for label in range(10)],
-        test_clients=clients[test],
-    )
+    train, tested = ({"x": x[mask], "y": y[mask]} for mask in (~test, test))
+    classes = [str(label) for label in range(10)]
+    return Dataset(train, tested, clients[~test], class_names=classes, test_clients=clients[test])
 
 
 def quadratic(

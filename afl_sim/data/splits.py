@@ -12,7 +12,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.data import holdouts
-from afl_sim.data.dataset import Dataset, Notes
+from afl_sim.data.dataset import Notes
 from afl_sim.data.options import Options
 
 TRAIN, TEST, VALIDATION = "train", "test", "validation"
@@ -31,9 +31,8 @@ _GLUED = re.compile("(train|test)(?:ing)?", re.IGNORECASE)
 
 def of_folder(name: str) -> str | None:
     """If its name ends in one, as Train, test_set and seg_train do."""
-    return (
-        WORDS[match[1].lower()] if (match := re.fullmatch(f"(?:.*[-_ ])?{_WORD}", name)) else None
-    )
+    match = re.fullmatch(f"(?:.*[-_ ])?{_WORD}", name)
+    return WORDS[match[1].lower()] if match else None
 
 
 def of_files(names: Sequence[str]) -> list[tuple[str | None, str]]:
@@ -42,18 +41,11 @@ def of_files(names: Sequence[str]) -> list[tuple[str | None, str]]:
     `contest` is a client, unless a `contrain` stands beside it.
     """
     rests = [_GLUED.sub("|", name).lower() for name in names]
-    pairs = {
-        (rest, match[1].lower())
-        for rest, name in zip(rests, names, strict=True)
-        if (match := _GLUED.search(name))
-    }
-    found = []
+    glued = zip(rests, map(_GLUED.search, names), strict=True)
+    pairs, found = {(rest, match[1].lower()) for rest, match in glued if match}, []
     for name, rest in zip(names, rests, strict=True):
-        pattern = (
-            _GLUED
-            if {(rest, TRAIN), (rest, TEST)} <= pairs and not _IN_NAME.search(name)
-            else _IN_NAME
-        )
+        is_paired = {(rest, TRAIN), (rest, TEST)} <= pairs
+        pattern = _GLUED if is_paired and not _IN_NAME.search(name) else _IN_NAME
         words = pattern.findall(name)
         found.append((WORDS[words[-1].lower()] if words else None, pattern.sub("", name)))
     return found
@@ -116,23 +108,6 @@ def _drawn(ties: Ties, what: str, options: Options, notes: Notes) -> np.ndarray:
 def spans_the_times(ties: Ties, options: Options) -> bool:
     """Whether the groups with the latest rows would bring mostly rows that are not the latest."""
     drawing = options.test_fraction, options.seed
-    whole, latest = (
-        holdouts.split(ties.clients, *drawing, groups, ties.times) for groups in (ties.groups, None)
-    )
+    whole = holdouts.split(ties.clients, *drawing, ties.groups, ties.times)
+    latest = holdouts.split(ties.clients, *drawing, None, ties.times)
     return bool(2 * (whole & ~latest).sum() > whole.sum())
-
-
-def check_classes(dataset: Dataset, options: Options, notes: Notes) -> None:
-    """No model can learn a class that only test examples have, so it is often a slip."""
-    y, names = dataset.test["y"], dataset.class_names
-    if not names or y.ndim > 1 or dataset.is_text:
-        return
-    if len(unseen := np.setdiff1d(y, dataset.train["y"])):
-        shown = ", ".join(repr(names[label]) for label in unseen)
-        problem = f"Some test examples have a class that no training example has: {shown:.200}."
-        if not (dataset.is_split_drawn or options.unseen_classes):
-            amounts = " For amounts, set model.loss=mse." * all(map(str.isdecimal, names))
-            raise errors.InputError(
-                f"{problem} Mend the labels or, if that is meant, set data.unseen_classes.{amounts}"
-            )
-        notes.add(problem)

@@ -75,10 +75,8 @@ def as_dataset(
     if following is not None:
         texts, length = texts + following, length if options.tokenize else len(texts[0])
     listed = [text.replace("\r\n", "\n") for text in texts]
-    heads: Any = [
-        prompt.replace("\r\n", "\n")
-        for prompt in ([""] * len(texts) if prompts is None else prompts)
-    ]
+    heads: Any = [""] * len(texts) if prompts is None else prompts
+    heads = [prompt.replace("\r\n", "\n") for prompt in heads]
     if tokenize := options.tokenize:
         heads = [[*_frame(tokenize)[0], *lead] for lead in tokenize(heads)]
         end = [] if prompts is None or getattr(tokenize, "end", None) is None else [tokenize.end]  # type: ignore[attr-defined]
@@ -113,11 +111,8 @@ def as_dataset(
     places = (firsts[rows] + length * earlier)[:, None] + np.arange(length)
     real = places + 1 < ends[rows, None]
     x = np.where(real, ids.take(places, mode="clip"), np.int32(0))
-    y = np.where(
-        real & (places + 1 >= (firsts + skipped)[rows, None]),
-        ids.take(places + 1, mode="clip"),
-        np.int32(PADDING_LABEL),
-    )
+    is_scored = real & (places + 1 >= (firsts + skipped)[rows, None])
+    y = np.where(is_scored, ids.take(places + 1, mode="clip"), np.int32(PADDING_LABEL))
     kind = f"{len(vocabulary):,} distinct characters" if vocabulary else "tokens"
     notes.add(f"{len(test):,} texts of {kind} became {len(x):,} pieces of {length:,} predictions.")
     if following is not None and vocabulary:

@@ -38,9 +38,7 @@ class _Cursor:
 
     def event(self, position: int, answers: Log) -> Event | None:
         """Raises `UnansweredError` without harm to the cursor."""
-        while self._played <= position or (
-            self._played == position + 1 and self._can_hear(answers)
-        ):
+        while self._played <= position or self._can_hear(position, answers):
             if self._question:
                 self._heard, self._answers = self._question.hear(answers, self._heard), answers
             if (event := next(self._events, None)) is None:
@@ -64,10 +62,11 @@ class _Cursor:
         self._played += len(new)
         first = position - self._played  # counted from the end, where a deque is quick
         known = (self._recent[place] for place in range(first, min(0, first + count)))
-        return [own if isinstance(own, Event) else own[0][1] for own in known]
+        return [stages if isinstance(stages, Event) else stages[0][1] for stages in known]
 
-    def _can_hear(self, answers: Log) -> bool:
-        asked = self._question
+    def _can_hear(self, position: int, answers: Log) -> bool:
+        """Whether that event waits at a question which the answers cover."""
+        asked = self._question if self._played == position + 1 else None
         return asked is not None and self._heard + len(asked.subjects) <= len(answers)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from afl_sim.base import cells, errors, tables
 from afl_sim.base.seeding import Stream
-from afl_sim.timing import availability, traces
+from afl_sim.timing import traces
+from afl_sim.timing.availability import Availability, windows
 
 _log = logging.getLogger(__name__)
 _PASSES = 3  # a backward pass costs two forward ones
@@ -53,9 +54,7 @@ def read_devices(path: tables.Path, names: Sequence[str], seed: int) -> Devices:
     return Devices(_PASSES * np.asarray(values("computation")) / 1000, up, down)
 
 
-def read_windows(
-    path: tables.Path, names: Sequence[str], seed: int = 0
-) -> availability.Availability:
+def read_windows(path: tables.Path, names: Sequence[str], seed: int = 0) -> Availability:
     """Availability from the columns `client` (or `device`), `start` and `end`."""
     table = tables.read(path, ["start", "end"])
     if not (column := _naming_column(table)):
@@ -68,7 +67,7 @@ def read_windows(
     for client, start, end in zip(clients.tolist(), starts.tolist(), ends.tolist(), strict=True):
         if client >= 0:
             spans[client].append((start, end))
-    return availability.windows(spans)
+    return windows(spans)
 
 
 def _naming_column(table: Any) -> str | None:
@@ -84,8 +83,8 @@ def _deal(path: tables.Path, column: Any, names: Sequence[str], seed: int, hint:
     spelled, codes = cells.factorize(cells.names(column, required=True))
     devices = sorted(set(spelled), key=lambda name: (len(name), name))
     places = np.array(list(map({name: i for i, name in enumerate(devices)}.get, spelled)))
-    own = {cells.whole(name): client for client, name in enumerate(names)}
-    clients = np.array([own.get(device, -1) for device in devices])
+    by_name = {cells.whole(name): client for client, name in enumerate(names)}
+    clients = np.array([by_name.get(device, -1) for device in devices])
     is_gap = cells.is_among(spelled, set(cells.MISSING_NUMBER) - {name.lower() for name in names})
     cells.refuse(column, is_gap[codes], "is no name, and every row needs one")
     numbered = list(names) == list(map(str, range(len(names))))
@@ -129,5 +128,5 @@ def _times(table: Any) -> tuple[np.ndarray, np.ndarray]:
         cells.refuse(column, np.isnan(seconds), "is no time, and every row needs one")
         times.append(seconds)
     cells.refuse(start, times[0] == np.inf, "is not finite")
-    origin = min(own[np.isfinite(own)].min(initial=np.inf) for own in times)
+    origin = min(seconds[np.isfinite(seconds)].min(initial=np.inf) for seconds in times)
     return np.maximum(times[0] - origin, 0), np.maximum(times[1] - origin, 0)

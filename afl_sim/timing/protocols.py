@@ -59,21 +59,11 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
         raise errors.ArgumentError("policy", "must take one argument, the server.") from None
     errors.BUFFER.check(buffer_size=buffer_size)
     ending = "the policy has ended, or the clients that it waits for are offline for good"
-    playing = _playing(clocks, buffer_size, policy)
-    function = getattr(policy, "func", policy)
-    may_ask = trait(policy, "may_ask", True)
+    function, may_ask = getattr(policy, "func", policy), trait(policy, "may_ask", True)
     names = (name for name in policies.__all__ if getattr(policies, name) is function)
-    return _schedule(
-        playing,
-        clocks,
-        buffer_size,
-        ending,
-        rounds_vary=True,
-        is_custom=True,
-        may_ask=may_ask,
-        may_set_steps=may_ask,
-        settings=(("policy", next(names, function)),),
-    )
+    traits = Traits(rounds_vary=True, is_custom=True, may_ask=may_ask, may_set_steps=may_ask)
+    traits = traits._replace(settings=(("policy", next(names, function)),))
+    return _schedule(_playing(clocks, buffer_size, policy), clocks, buffer_size, ending, traits)
 
 
 @checked
@@ -139,15 +129,9 @@ def asynchronous(
     busy = all(option is None for option in options) and not clocks.dropout
     playing = play_busy if busy else _playing(clocks, buffer_size, policy)
     ending = _ending("every client is offline for good", max_jobs, min_separation)
-    return _schedule(
-        playing,
-        clocks,
-        buffer_size,
-        ending,
-        rounds_vary=bool(deadline),
-        is_finite=bool(max_jobs),
-        settings=(("mode", "async"), ("max_staleness", max_staleness)),
-    )
+    settings = ("mode", "async"), ("max_staleness", max_staleness)
+    traits = Traits(rounds_vary=bool(deadline), is_finite=bool(max_jobs), settings=settings)
+    return _schedule(playing, clocks, buffer_size, ending, traits)
 
 
 def restarting(
@@ -161,11 +145,8 @@ def restarting(
     yield from ((START, 0.0, client, None) for client in range(num_clients))
     arrivals, starts = 0, dict[int, int]()
     for (time, client), taken in jobs:
-        if (
-            max_staleness is not None
-            and arrivals // buffer_size - starts.get(client, 0) > max_staleness
-        ):
-            taken = False
+        if taken and max_staleness is not None:
+            taken = arrivals // buffer_size - starts.get(client, 0) <= max_staleness
         arrivals += taken
         full = taken and arrivals % buffer_size == 0
         yield ARRIVE if taken else DISCARD, time, client, None
@@ -239,20 +220,18 @@ def synchronous(
             server.cancel()
             server.commit()
 
-    ending = "too many clients are offline for good to fill a round"
+    offline = "too many clients are offline for good to fill a round"
+    ending = _ending(offline, max_jobs, min_separation)
     options = weights, deadline, max_jobs, min_separation, clocks.availability
-    return _schedule(
-        _playing(clocks, sample_size, policy),
-        clocks,
-        sample_size,
-        _ending(ending, max_jobs, min_separation),
+    is_plain = all(option is None for option in options)
+    traits = Traits(
         rounds_vary=bool(deadline),
         is_finite=bool(max_jobs),
         is_sync=True,
         settings=(("mode", "sync"), ("max_staleness", 0)),
-        is_uniform_sample=all(own is None for own in options)
-        and not (over_selection or clocks.dropout),
+        is_uniform_sample=is_plain and not (over_selection or clocks.dropout),
     )
+    return _schedule(_playing(clocks, sample_size, policy), clocks, sample_size, ending, traits)
 
 
 def _limiting(server: Server, max_jobs: int | None, separation: int) -> Callable[[int], None]:
@@ -272,15 +251,14 @@ def _limiting(server: Server, max_jobs: int | None, separation: int) -> Callable
 def _ending(otherwise: str, max_jobs: int | None, min_separation: int | None) -> str:
     given = {"max_jobs": max_jobs, "min_separation": min_separation}
     limits = " and ".join(f"{name}={value}" for name, value in given.items() if value)
-    return (
-        f"too few clients may still train to fill a round, with {limits}" if limits else otherwise
-    )
+    limited = f"too few clients may still train to fill a round, with {limits}"
+    return limited if limits else otherwise
 
 
 def _playing(clocks: Clocks, buffer_size: int, policy: Policy) -> Play:
     return lambda workload: play(policy, Server(clocks, buffer_size, workload))
 
 
-def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, **traits: Any) -> Schedule:
-    own = Traits(has_transfers=has_transfers(clocks), **traits)
-    return Schedule(playing, clocks.num_clients, size, clocks.names, ending, own, clocks)
+def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, traits: Traits) -> Schedule:
+    traits = traits._replace(has_transfers=has_transfers(clocks))
+    return Schedule(playing, clocks.num_clients, size, clocks.names, ending, traits, clocks)

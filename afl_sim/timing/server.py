@@ -50,7 +50,7 @@ class Server:
         self._num_clients, self._buffer_size = count, buffer_size
         self.rng = Stream.POLICY.rng(seed)
         self._workload, self._job_end = workload, job_ends(clocks, workload)
-        self._dropout, self._dropout_rng = clocks.dropout, Stream.DROPOUT.rng(seed)
+        self._dropout, self._draw_dropout = clocks.dropout, Stream.DROPOUT.rng(seed).random
         self._sampling_rng, self._weights = Stream.SAMPLING.rng(seed), np.ones(count)
         availability = clocks.availability or (lambda rng, n: lambda client, time: time)
         self._next_online = availability(Stream.AVAILABILITY.rng(seed), count)
@@ -204,9 +204,8 @@ class Server:
         if job.arrival is not None:
             self._refuse(f"takes a job of client {job.client} twice")
         if not self._is_open(job):
-            self._refuse(
-                f"takes a job that was cancelled, or whose client {job.client} started again"
-            )
+            cause = f"was cancelled, or whose client {job.client} started again"
+            self._refuse(f"takes a job that {cause}")
         if job.end_time is None:
             self._refuse(f"takes a job of client {job.client} that has not ended: wait for it")
         if self._buffered == self._buffer_size:
@@ -230,8 +229,8 @@ class Server:
         else:
             timed = [self._running.get(number) for *_, number in reversed(self._ends)]
             jobs, self._ends = list(filter(None, dict.fromkeys([*timed, *self.running]))), []
-        for own in jobs:
-            self._close(own, DISCARD)
+        for cancelled in jobs:
+            self._close(cancelled, DISCARD)
 
     def commit(self) -> None:
         """Makes the next version from the buffer. With an empty buffer it does nothing."""
@@ -297,7 +296,7 @@ class Server:
         """In the order of the clients' tickets, so that the order of starting changes nothing."""
         tickets = self._pool.tickets
         if len(self._untimed) > 1:
-            self._untimed.sort(key=lambda own: tickets[own[1].client])
+            self._untimed.sort(key=lambda untimed: tickets[untimed[1].client])
         for number, job, share in self._untimed:
             if number in self._running and job.start_time < math.inf:
                 end = self._job_end(job.start_time, job.client, share)
@@ -307,9 +306,7 @@ class Server:
     def _end(self, number: int, delivered: bool) -> Job:
         job, self._running = self._running[number], self._running.delete(number)
         job.end_time, self._to_put_back[job.client] = self._time, None
-        job.lost = not delivered or (
-            self._dropout > 0 and self._dropout_rng.random() < self._dropout
-        )
+        job.lost = not delivered or (self._dropout > 0 and self._draw_dropout() < self._dropout)
         if job.lost:
             self._close(job, LOSE)
         return job
@@ -361,9 +358,8 @@ class Server:
         whole = type(client) is int or isinstance(client, np.integer)
         if not (whole and 0 <= client < self._num_clients):
             self._count_call()
-            self._refuse(
-                f"names the client {client!r:.40}, but they are 0 to {self._num_clients - 1}"
-            )
+            last = self._num_clients - 1
+            self._refuse(f"names the client {client!r:.40}, but they are 0 to {last}")
         return int(client)
 
     def _listed(self, items: Any, name: str, what: str) -> list[Any]:

@@ -74,20 +74,22 @@ def replay(
     outcomes = np.full(len(times), _ARRIVED)
     if "outcome" in table:
         outcomes = cells.choice(table["outcome"], _OUTCOMES)
-    if "start_version" in table or "staleness" in table:
+    has_versions = "start_version" in table or "staleness" in table
+    if has_versions:
         order, versions = list(range(len(times))), _start_versions(table, outcomes, buffer_size)
     else:
         # In sync mode a row's position decides its round, and a tie must not move it to another.
         rounds = (np.cumsum(outcomes == _ARRIVED) - 1) // buffer_size * (mode == "sync")
-        order, versions = np.lexsort((clients, times, rounds)).tolist(), None
+        order = np.lexsort((clients, times, rounds)).tolist()
+        versions = (_count_before(outcomes[order] == _ARRIVED) // buffer_size).tolist()
     jobs = list(zip(order, *(a[order].tolist() for a in (times, clients, outcomes)), strict=True))
 
     steps = np.zeros(len(times))
-    if "steps" in table and versions is not None:
+    if "steps" in table and has_versions:
         steps = cells.finite(table["steps"])
         wrong = (steps < 0) | (steps % 1 != 0) | (steps > 10**6)
         cells.refuse(table["steps"], wrong, "is not a number of steps, or 0 for the usual")
-    if versions is None and "outcome" in table:
+    if not has_versions and "outcome" in table:
         cells.refuse(table["outcome"], outcomes == _COMMITTED, "needs the column start_version")
     traits = Traits(
         rounds_vary=bool((outcomes == _COMMITTED).any()),
@@ -97,10 +99,8 @@ def replay(
     )
 
     def play(workload: object = None) -> Iterator[Action]:
-        if versions is None and mode == "async":
-            ended = (
-                ((t, c), outcome == _ARRIVED) for _, t, c, outcome in jobs if outcome != _RUNNING
-            )
+        if not has_versions and mode == "async":
+            ended = (((t, c), how == _ARRIVED) for _, t, c, how in jobs if how != _RUNNING)
             return restarting(ended, num_clients, buffer_size, reply)
         return _play_versions(jobs, versions, steps, buffer_size, mode, table)
 
@@ -108,11 +108,13 @@ def replay(
     return Schedule(play, num_clients, buffer_size, names, "the arrivals file has ended", traits)
 
 
+def _count_before(marked: np.ndarray) -> np.ndarray:
+    return np.cumsum(marked) - marked
+
+
 def _start_versions(table: Any, outcomes: np.ndarray, buffer_size: int) -> list[int]:
     arrived, committed = outcomes == _ARRIVED, outcomes == _COMMITTED
-    current = (np.cumsum(arrived) - arrived) // buffer_size
-    if committed.any():
-        current = np.cumsum(committed) - committed
+    current = _count_before(committed) if committed.any() else _count_before(arrived) // buffer_size
     if "start_version" in table:
         starts = cells.finite(table["start_version"])
         cells.refuse(table["start_version"], (starts < 0) | (starts % 1 != 0), "is not a version")
@@ -132,17 +134,9 @@ _Jobs = list[tuple[int, float, int, int]]  # row, time, client, outcome
 
 
 def _play_versions(
-    jobs: _Jobs,
-    versions: list[int] | None,
-    steps: np.ndarray,
-    buffer_size: int,
-    mode: str,
-    table: Any,
+    jobs: _Jobs, versions: list[int], steps: np.ndarray, buffer_size: int, mode: str, table: Any
 ) -> Iterator[Action]:
     """Each job starts as soon as its version exists and its client is free."""
-    if versions is None:
-        arrived = np.array([outcome == _ARRIVED for *_, outcome in jobs])
-        versions = ((np.cumsum(arrived) - arrived) // buffer_size).tolist()
     upcoming: dict[int, collections.deque] = collections.defaultdict(collections.deque)
     for (row, _, client, outcome), start in zip(jobs, versions, strict=True):
         if outcome != _COMMITTED:
@@ -183,9 +177,8 @@ def _play_versions(
         going_on = [] if outcome == _COMMITTED else end_job(row, time, client, outcome)
         if outcome in (_ARRIVED, _DISCARDED):
             if (buffered := buffered + (outcome == _ARRIVED)) > buffer_size:
-                cells.fail(
-                    table["outcome"], row, f"overfills the buffer, which holds {buffer_size}"
-                )
+                problem = f"overfills the buffer, which holds {buffer_size}"
+                cells.fail(table["outcome"], row, problem)
             yield ARRIVE if outcome == _ARRIVED else DISCARD, time, client, None
             yield from going_on
             yield from starts(time)

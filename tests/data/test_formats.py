@@ -44,20 +44,21 @@ def write(kind, folder, splits=SPLITS):
         if kind in ("leaf", "csvs", "npzs"):
             (folder / split).mkdir()
         if kind == "leaf":
-            for client, own in by_client.items():
-                data = {"x": [x.ravel().tolist() for x in own.x], "y": list(map(float, own.label))}
+            for client, held in by_client.items():
+                images = [x.ravel().tolist() for x in held.x]
+                data = {"x": images, "y": list(map(float, held.label))}
                 content = {
                     "users": [client],
-                    "num_samples": [len(own)],
+                    "num_samples": [len(held)],
                     "user_data": {client: data},
                 }
                 (folder / split / f"part_{client}.json").write_text(json.dumps(content))
         elif kind == "hdf5":
             with h5py.File(folder / f"fed_emnist_{split}.h5", "w") as file:
-                for client, own in by_client.items():
-                    file[f"examples/{client}/pixels"] = np.float32(np.stack(own.x))
-                    file[f"examples/{client}/label"] = own.label
-                    file[f"examples/{client}/coarse_label"] = own.label % 2
+                for client, held in by_client.items():
+                    file[f"examples/{client}/pixels"] = np.float32(np.stack(held.x))
+                    file[f"examples/{client}/label"] = held.label
+                    file[f"examples/{client}/coarse_label"] = held.label % 2
         elif kind == "images":
             images = frame.assign(x=frame.x.map(png), hsf_id=7)
             images.to_parquet(folder / f"{split}-00000-of-00001.parquet")
@@ -65,14 +66,14 @@ def write(kind, folder, splits=SPLITS):
             frame.assign(x=frame.x.map(np.ndarray.tolist)).to_parquet(folder / f"{split}.parquet")
         elif kind == "parquet":
             flat(frame).to_parquet(folder / f"{split}.parquet")
-        for client, own in by_client.items():
+        for client, held in by_client.items():
             if kind == "csvs":
                 separator = ";" if client == "2" else ","
-                flat(own).drop(columns="client").to_csv(
+                flat(held).drop(columns="client").to_csv(
                     folder / split / f"{client}.csv", sep=separator
                 )
             elif kind == "npzs":
-                np.savez(folder / split / client, x=np.stack(own.x), y=own.label)
+                np.savez(folder / split / client, x=np.stack(held.x), y=held.label)
     return folder
 
 
@@ -107,7 +108,7 @@ def test_every_format_gives_the_examples_and_the_result_of_a_csv(
         assert (dataset.client_names, dataset.class_names) == (["2", "10", "33"], ["1", "2", "5"])
         for client, key in np.ndindex(3, 2):
             first, second = (
-                own.train["xy"[key]][own.clients == client] for own in (dataset, expected)
+                found.train["xy"[key]][found.clients == client] for found in (dataset, expected)
             )
             np.testing.assert_array_equal(first.reshape(second.shape), second)
     if kind in ("leaf", "hdf5", "images", "csvs"):
@@ -236,7 +237,8 @@ def test_a_decimal_comma_in_one_file_holds_for_all(tmp_path):
 def test_a_clients_file_may_hold_nothing_but_long_texts(tmp_path):
     write_files(tmp_path, a=f"Text {'ab' * 80_000} ba", b="text abba baab")
     dataset = afl.data.read(tmp_path, text_column="text")
-    assert sum((own["y"] >= 0).sum() for own in (dataset.train, dataset.test)) == 159_999 + 1 + 6
+    scored = sum((split["y"] >= 0).sum() for split in (dataset.train, dataset.test))
+    assert scored == 159_999 + 1 + 6
 
 
 def test_parquet_files_may_be_clients_or_shards_with_columns_that_are_left_out(tmp_path):

@@ -198,9 +198,9 @@ def test_images_are_decoded_once_into_a_private_file(tmp_path, all_mapped, monke
         assert isinstance(afl.data.read(folder, seed=1).train["x"], mapped.Mapped)
     save(folder / "a/0.png", np.full((2, 2), 99, np.uint8))
     dataset = afl.data.read(folder)
-    assert max(own["x"][:].max() for own in (dataset.train, dataset.test)) == 99
+    assert max(split["x"][:].max() for split in (dataset.train, dataset.test)) == 99
     (file,) = (tmp_path / "cache").rglob("*.npy")
-    assert not any(own.stat().st_mode & 0o077 for own in (file, file.parent))
+    assert not any(path.stat().st_mode & 0o077 for path in (file, file.parent))
 
 
 def write_arrays(folder, arrays):

@@ -193,6 +193,6 @@ def test_a_window_is_the_clients_earlier_rows_with_their_labels(tmp_path):
 def test_holding_out_never_parts_a_group_or_empties_a_client(rows, fraction):
     clients, groups, times = np.array(rows).T
     clients = np.unique(clients % 4, return_inverse=True)[1]
-    for own in (None, times):
-        held = afl.data.hold_out(clients, fraction, groups=groups, times=own)
+    for given_times in (None, times):
+        held = afl.data.hold_out(clients, fraction, groups=groups, times=given_times)
         assert not set(groups[held]) & set(groups[~held]) and set(clients[~held]) == set(clients)

@@ -12,8 +12,8 @@ import afl_sim as afl
 def noise(count, **columns):
     """`a` names each row, so that a test can tell where it went."""
     rng = np.random.default_rng(0)
-    own = {"a": rng.permutation(count) + 0.5, "label": np.arange(count) % 2}
-    return pd.DataFrame(own | columns)
+    usual = {"a": rng.permutation(count) + 0.5, "label": np.arange(count) % 2}
+    return pd.DataFrame(usual | columns)
 
 
 def read(tmp_path, table, **options):
@@ -24,7 +24,7 @@ def read(tmp_path, table, **options):
 def sides(tmp_path, table, **options):
     found = read(tmp_path, table, **options)
     place = found.feature_names.index("a")
-    return [table[table.a.isin(own["x"][:, place])] for own in (found.train, found.test)]
+    return [table[table.a.isin(split["x"][:, place])] for split in (found.train, found.test)]
 
 
 @pytest.mark.parametrize("name", ["patient_id", "Subject No"])
@@ -99,7 +99,7 @@ def test_copies_of_an_image_stay_on_one_side(formats, tmp_path):
     config = small_config(tmp_path, data__path=tmp_path / "photos", data__partition="iid")
     config.data.validation_fraction, config.num_clients, config.schedule.buffer_size = 0.3, 2, 2
     data = afl.build(config).data
-    greys = [set(own["x"].ravel()) for own in (data.train, data.validation, data.test)]
+    greys = [set(split["x"].ravel()) for split in (data.train, data.validation, data.test)]
     assert all(greys) and sum(map(len, greys)) == 30
 
 

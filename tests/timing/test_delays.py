@@ -47,8 +47,8 @@ def test_jobs_from_held_versions_survive_an_export_with_dropout(tmp_path):
     timing.export(schedule, tmp_path / "trace.csv", 30)
     algorithm = afl.algorithms.ringleader(afl.Client(steps=1))
     sims = [
-        Quadratics.random(4).simulation(own, algorithm)
-        for own in (schedule, timing.replay(tmp_path / "trace.csv", 4, 1000))
+        Quadratics.random(4).simulation(arrivals, algorithm)
+        for arrivals in (schedule, timing.replay(tmp_path / "trace.csv", 4, 1000))
     ]
     assert_same_bits(*(sim.run(sim.init(), 30)[0].params for sim in sims))
 

@@ -56,8 +56,8 @@ def test_an_async_deadline_lets_jobs_go_on_and_passes_over_empty_rounds():
 
 @pytest.mark.parametrize("make", [afl.timing.asynchronous, afl.timing.synchronous])
 def test_a_distant_deadline_changes_nothing(make):
-    own = afl.timing.Clocks(20, dropout=0.2)
-    first, second = (itertools.islice(make(own, 4, deadline=d), 300) for d in (None, 1e9))
+    population = afl.timing.Clocks(20, dropout=0.2)
+    first, second = (itertools.islice(make(population, 4, deadline=d), 300) for d in (None, 1e9))
     assert list(first) == list(second)
 
 
@@ -71,8 +71,8 @@ def test_limits_hold_and_the_schedule_ends_with_their_names(make):
     schedule = make(afl.timing.Clocks(30, dropout=0.1), 4, max_jobs=6, min_separation=3)
     events = list(schedule)
     assert 150 < len(events) <= 180 and "max_jobs=6 and min_separation=3" in schedule.ending
-    own = [[e.start_version + e.staleness for e in events if e.client == i] for i in range(30)]
-    assert max(map(len, own)) == 6 and min(np.diff(r).min(initial=9) for r in own) == 3
+    rounds = [[e.start_version + e.staleness for e in events if e.client == i] for i in range(30)]
+    assert max(map(len, rounds)) == 6 and min(np.diff(r).min(initial=9) for r in rounds) == 3
 
 
 # The model has 4 * 3 + 3 values.
@@ -92,9 +92,10 @@ def test_limits_hold_and_the_schedule_ends_with_their_names(make):
 )
 def test_bytes_are_counted_and_take_time(settings, up, down, tmp_path, caplog):
     config = small_config(tmp_path, **{f"algorithm__{k}": v for k, v in settings.items()})
-    own = config.schedule
-    own.mode, own.over_selection, own.latency, own.rate_sigma = "sync", 1, "constant", 0
-    own.upload, own.download = 10, [20] * 6
+    section = config.schedule
+    section.mode, section.over_selection = "sync", 1
+    section.latency, section.rate_sigma = "constant", 0
+    section.upload, section.download = 10, [20] * 6
     sim = afl.build(config)
     assert facts(sim).job_bytes == (up, down) and not caplog.records
     assert sim.schedule.event(0).time == pytest.approx(1 + up / 10 + down / 20)
@@ -207,7 +208,7 @@ def test_the_timeline_shows_each_job_and_commit():
     windows = afl.timing.availability.windows([[(0, 99)], [(0, 99)], [(0, 1)]])
     schedule = afl.timing.synchronous(clocks(1, 9, 2, availability=windows), 3, deadline=3)
     (axis,) = afl.plots.timeline(schedule, 1).axes
-    bars = {own.get_label(): np.array(own.get_segments()).tolist() for own in axis.collections}
+    bars = {c.get_label(): np.array(c.get_segments()).tolist() for c in axis.collections}
     assert bars["taken"] == [[[0, 0], [1, 0]]] and bars["lost"] == [[[0, 2], [2, 2]]]
     assert bars["discarded"] == [[[0, 1], [3, 1]]] and [bar[0][0] for bar in bars["commit"]] == [3]
 

@@ -107,9 +107,9 @@ def at_random(server):
                 server.commit()
 
 
-OWN = [ten_lines, on_the_hour, when_surprised]
-WITH_OWN_REFERENCES = ("async_diloco", "basgd", "malenia", "ringleader")  # in tests/algorithms
-BUNDLED = [getattr(policies, name) for name in policies.__all__ if name not in WITH_OWN_REFERENCES]
+CUSTOM = [ten_lines, on_the_hour, when_surprised]
+CHECKED_ELSEWHERE = ("async_diloco", "basgd", "malenia", "ringleader")  # in tests/algorithms
+BUNDLED = [getattr(policies, name) for name in policies.__all__ if name not in CHECKED_ELSEWHERE]
 
 
 def simulation(policy, algorithm=None, seed=0, execution=SHARED, **options):
@@ -129,7 +129,7 @@ def simulation(policy, algorithm=None, seed=0, execution=SHARED, **options):
 
 @pytest.mark.parametrize(
     ("policy", "seed"),
-    [*((policy, 0) for policy in OWN + BUNDLED), *((at_random, seed) for seed in range(12))],
+    [*((policy, 0) for policy in CUSTOM + BUNDLED), *((at_random, seed) for seed in range(12))],
 )
 def test_times_and_losses_are_those_of_a_plain_server(policy, seed):
     recorder = reference_server.Recorder(policy)
@@ -150,8 +150,8 @@ def test_times_and_losses_are_those_of_a_plain_server(policy, seed):
 )
 def test_the_ten_lines_are_async_mode(options):
     clocks = afl.timing.Clocks(30, **options)
-    own, built_in = afl.timing.custom(clocks, ten_lines, 5), afl.timing.asynchronous(clocks, 5)
-    assert list(itertools.islice(own, 500)) == list(itertools.islice(built_in, 500))
+    custom, built_in = afl.timing.custom(clocks, ten_lines, 5), afl.timing.asynchronous(clocks, 5)
+    assert list(itertools.islice(custom, 500)) == list(itertools.islice(built_in, 500))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_branches_with_other_losses_have_their_own_schedules():
     for _ in range(10):
         branches = [sim.step(state)[0] for state in branches]
     assert branches[0].time != branches[1].time
-    for branch, begin in zip(branches, (lambda own: steps(own, fork, 1), edited), strict=True):
+    for branch, begin in zip(branches, (lambda fresh: steps(fresh, fork, 1), edited), strict=True):
         alone = simulation(when_surprised)
         assert_same_bits(steps(alone, begin(alone), 10).params, branch.params)
 
@@ -325,7 +325,7 @@ def compass_rounds(durations, count):
     clocks = afl.timing.Clocks(len(durations))
     workload = Workload(np.ones(len(durations)), np.full(len(durations), 4), 1)
     server = afl.timing.Server(clocks, 9, workload)
-    left = [itertools.chain(own, itertools.repeat(1000)) for own in durations]
+    left = [itertools.chain(listed, itertools.repeat(1000)) for listed in durations]
     server._job_end = lambda start, client, share: start + next(left[client])
     policy = functools.partial(policies.fedcompass, min_steps=4)
     rounds, clients = [], []

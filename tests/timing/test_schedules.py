@@ -325,12 +325,12 @@ def test_both_modes_give_the_schedules_of_the_first_release():
         def pick(*options):
             return options[rng.integers(len(options))]
 
-        own = timing.availability
+        online, windows = timing.availability, timing.availability.windows(edges)
         clocks = timing.Clocks(
             count,
             mean_latencies=rng.integers(1, 5, count) if ties else None,
             latency=timing.latency.constant() if ties else timing.latency.exponential(),
-            availability=pick(None, own.on_off(5), own.day_night(6), *[own.windows(edges)] * 2),
+            availability=pick(None, online.on_off(5), online.day_night(6), windows, windows),
             dropout=pick(0, 0.3),
             seed=seed,
         )

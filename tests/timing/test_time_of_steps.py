@@ -29,7 +29,7 @@ def test_a_sync_round_waits_for_the_slowest_sum(source, one_draw, law, tmp_path)
     assert times[-1] / 1000 == pytest.approx(slowest_of_20(law), rel=0.03)
 
 
-def own(rng, client, mean):
+def users_latency(rng, client, mean):
     return 2 * mean * rng.random()
 
 
@@ -41,7 +41,7 @@ def own(rng, client, mean):
         (afl.timing.latency.half_normal(), np.pi / 2 - 1),
         (afl.timing.latency.lognormal(0.5), np.expm1(0.25)),
         (afl.timing.latency.pareto(10), 1 / 80),
-        (own, 1 / 3),
+        (users_latency, 1 / 3),
     ],
 )
 def test_means_and_variances_add_up_also_where_a_policy_chooses_the_steps(

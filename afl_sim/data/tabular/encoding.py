@@ -71,12 +71,11 @@ def fit_whole(column: pd.Series, options: Options) -> Column:
         if callable(side):
             return col | {"processor": cache_key(side)}
         return col | {"side": side} if side else col
-    if not (longest := max(len(cell.encode(errors="replace")) for cell in cells.text(column))):
+    texts = cells.text(column)
+    if not (longest := max(len(cell.encode(errors="replace")) for cell in texts)):
         cells.fail(column, 0, "is empty, and so is every other text")
     if options.tokenize:
-        length = options.sequence_length or text.longest_in_tokens(
-            cells.text(column), options.tokenize
-        )
+        length = options.sequence_length or text.longest_in_tokens(texts, options.tokenize)
         return col | {"kind": "text", "length": length, "is_tokenized": True}
     return col | {"kind": "text", "length": options.sequence_length or min(longest, text.MAX_BYTES)}
 
@@ -140,16 +139,15 @@ def transform(
     columns: list[Column], table: pd.DataFrame, options: Options, fill: bool, notes: Notes
 ) -> np.ndarray:
     """A row of features for each row. A category that is new counts as a gap that is filled."""
-    floats = options.floats
-    if columns[0]["kind"] == "text":
-        texts, length = cells.text(table[columns[0]["name"]]), columns[0]["length"]
-        if columns[0].get("is_tokenized"):
+    floats, first = options.floats, columns[0]
+    if first["kind"] == "text":
+        texts, length = cells.text(table[first["name"]]), first["length"]
+        if first.get("is_tokenized"):
             return text.as_tokens(texts, length, options.tokenize, notes)
         return text.as_bytes(texts, length, notes)
-    if columns[0]["kind"] == "array":
-        spec = columns[0]
-        side = options.prepare_image if "processor" in spec else spec.get("side")
-        return as_array(table[spec["name"]], floats, spec.get("shape"), side)
+    if first["kind"] == "array":
+        side = options.prepare_image if "processor" in first else first.get("side")
+        return as_array(table[first["name"]], floats, first.get("shape"), side)
     order = {name: place for place, name in enumerate(feature_names(columns))}
     errors.check_size(table.index[0][0], 8 * len(table) * len(order))
     x = np.empty((len(order), len(table)), floats)
@@ -158,9 +156,8 @@ def transform(
         if (unknown := np.isnan(found[0])).any():
             if not fill or "means" not in spec:
                 cells.refuse(column, unknown & (gaps(column) | ("means" not in spec)), GAP)
-            found = [
-                np.where(unknown, mean, v) for mean, v in zip(spec["means"], found, strict=True)
-            ]
+            pairs = zip(spec["means"], found, strict=True)
+            found = [np.where(unknown, mean, values) for mean, values in pairs]
             what = "missing or new" if spec["kind"] == "category" else "missing"
             notes.add(f"{unknown.sum():,} {what} values of {spec['name']!r} became the mean.")
         for name, values in zip(spec["features"], found, strict=True):
@@ -180,9 +177,8 @@ def feature_names(columns: list[Column]) -> list[str]:
 def _convert(spec: Column, column: pd.Series, floats: Any) -> list[np.ndarray]:
     """Each feature's values, with NaN for a gap."""
     if spec["kind"] == "category":
-        distinct, codes = cells.factorize(
-            cells.names(column) if column.dtype.kind == "f" else cells.text(column)
-        )
+        texts = cells.names(column) if column.dtype.kind == "f" else cells.text(column)
+        distinct, codes = cells.factorize(texts)
         spelled = np.array([cell.lower() for cell in distinct], object)
         unknown = np.where(np.isin(spelled, spec["values"]), 0, np.nan).astype(np.float32)
         return [((spelled == value) + unknown)[codes] for value in spec["values"]]

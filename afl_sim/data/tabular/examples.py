@@ -28,10 +28,9 @@ def from_table(source: Any, options: Options) -> Dataset:
         checked = features if options.missing == "drop" else []
         whole = reading.complete_rows(table, names, checked, client, notes)
         table, given = table[whole], given if given is None else given[whole]
-    is_text = is_next or not names
-    y, classes = (
-        (None, None) if is_text else labels.convert(table[names], options.numeric_labels, published)
-    )
+    y = classes = None
+    if names and not is_next:
+        y, classes = labels.convert(table[names], options.numeric_labels, published)
     found = ties.find(table, features, names, identifiers, given, options, notes)
     found = found._replace(classes=y if classes else None)
     with naming(table.index[0][0]):
@@ -39,16 +38,21 @@ def from_table(source: Any, options: Options) -> Dataset:
     owners = cells.names(table[client]) if client in table else None
     if owners is not None:
         reading.require_clients(table, ~test, options)
-    if owners is not None and not options.text_column:  # a play's speakers may differ in case
-        labels.one_spelling(table[client][~test], owners[~test])
+        if not options.text_column:  # a play's speakers may differ in case
+            labels.one_spelling(table[client][~test], owners[~test])
     if y is None:
-        dataset, rows = _of_texts(table, names, reference, test, owners, options, notes)
+        texts = _texts(table, names, options)
+        public = None if reference is None else cells.text(reference[options.text_column])
+        prompts = cells.text(table[options.prompt_column]) if options.prompt_column else None
+        with naming(table.index[0][0]):
+            dataset, rows = text.as_dataset(*texts, test, owners, options, notes, public, prompts)
     else:
         known = table[~test] if reference is None else reference
         stored = _fit(known, features, names, found, options, notes)
         stored["decimal"] = table.attrs.get("decimal")
         x, rows = _encode(stored, table, options, notes)
-        dataset = _of_arrays(x, y[rows], test[rows], owners, rows, options, notes)
+        y, test, owners = y[rows], test[rows], None if owners is None else owners[rows]
+        dataset = _of_arrays(x, y, test, owners, options, notes)
         dataset = dataclasses.replace(
             dataset,
             class_names=classes or dataset.class_names,
@@ -57,7 +61,7 @@ def from_table(source: Any, options: Options) -> Dataset:
             reference=None if reference is None else _public(stored, reference, classes, options),
             fitted=None if options.reference else _fitted(stored, identifiers, options),
         )
-        rows = rows[~test[rows]]
+        rows = rows[~test]
     return dataclasses.replace(
         dataset,
         notes=notes.lines,
@@ -96,14 +100,10 @@ def _choose_features(
     inputs = [options.text_column] if options.text_column else arrays
     judged = table if reference is None else reference
     # A column that is left out still tells which rows belong together.
-    ignored = [
-        k for k in column_names(options.ignore_columns, table) if k in table and k not in roles
-    ]
-    candidates = [*(columns if columns[1:] else ()), *ignored]
-    candidates = [
-        k for k in candidates if k in judged and not (k in inputs or cells.holds_arrays(table[k]))
-    ]
-    identifiers = [name for name in candidates if leaks.is_identifier(judged[name])]
+    ignored = [k for k in column_names(options.ignore_columns, table) if k not in roles]
+    candidates = [k for k in [*(columns if columns[1:] else ()), *ignored] if k in table]
+    plain = [k for k in candidates if k not in inputs and not cells.holds_arrays(table[k])]
+    identifiers = [name for name in plain if name in judged and leaks.is_identifier(judged[name])]
     if inputs:
         if others := [name for name in columns if name not in inputs]:
             notes.add(f"The input is {inputs[0]!r}, so {', '.join(others):.200} are not used.")
@@ -113,10 +113,9 @@ def _choose_features(
         if name in columns and name not in kept and "*" not in kept:
             columns.remove(name)
             notes.add(f"The column {name!r} was left out as an identifier: see data.keep_columns.")
-    for name in (name for name in columns if name in table.attrs["partial"]):
-        raise errors.InputError(
-            f"Only one of {table.attrs['partial'][name]} has the column {name!r}."
-        )
+    for name in columns:
+        if files := table.attrs["partial"].get(name):
+            raise errors.InputError(f"Only one of {files} has the column {name!r}.")
     if absent := [name for name in columns if name not in judged]:
         raise errors.ArgumentError("reference", f"has no column {absent[0]!r}.")
     if not columns and not options.window:
@@ -166,15 +165,13 @@ def _encode(stored: dict[str, Any], table: pd.DataFrame, options: Options, notes
     return found["x"], found["rows"]
 
 
-def _of_arrays(
-    x: Any, y: Any, test: Any, owners: Any, rows: Any, options: Options, notes: Notes
-) -> Dataset:
+def _of_arrays(x: Any, y: Any, test: Any, owners: Any, options: Options, notes: Notes) -> Dataset:
     if test.all() or not test.any():
         raise errors.ArgumentError("window", "is too long to leave rows for training and testing.")
-    clients = None if owners is None else owners[rows[~test]]
+    clients = None if owners is None else owners[~test]
     arrays = np.ascontiguousarray(x[~test]), y[~test], np.ascontiguousarray(x[test]), y[test]
     dataset = from_arrays(*arrays, clients, floats=options.floats)
-    return dataset if owners is None else with_test_clients(dataset, owners[rows[test]], notes)
+    return dataset if owners is None else with_test_clients(dataset, owners[test], notes)
 
 
 def _fitted(stored: dict[str, Any], identifiers: list[str], options: Options) -> str | None:
@@ -205,20 +202,9 @@ def _is_next_character(table: pd.DataFrame, label: str, options: Options) -> boo
     return bool(options.text_column) and text.are_next_characters(*pair)
 
 
-def _of_texts(
-    table: pd.DataFrame,
-    names: list[str],
-    reference: Any,
-    test: np.ndarray,
-    owners: Any,
-    options: Options,
-    notes: Notes,
-) -> tuple[Dataset, np.ndarray]:
-    column, following = table[options.text_column], None
-    texts = cells.text(column)
-    if names:
-        texts, following = (table[k].fillna(" ").to_numpy(object) for k in (column.name, names[0]))
-    public = None if reference is None else cells.text(reference[column.name])
-    prompts = cells.text(table[options.prompt_column]) if options.prompt_column else None
-    with naming(table.index[0][0]):
-        return text.as_dataset(texts, following, test, owners, options, notes, public, prompts)
+def _texts(table: pd.DataFrame, names: list[str], options: Options) -> tuple[np.ndarray, Any]:
+    """The texts and, if a column has them, their next characters. Then spaces count."""
+    column = options.text_column
+    if not names:
+        return cells.text(table[column]), None
+    return table[column].fillna(" ").to_numpy(object), table[names[0]].fillna(" ").to_numpy(object)

@@ -21,21 +21,14 @@ _SAVED_INDEX = re.compile(r"unnamed: \d+(\.\d+| \(\d+\))?")
 
 def read(source: Any, options: Options, required: list[str], labels: list[str]) -> pd.DataFrame:
     """`source` is a file, a folder or a DataFrame. A folder may give the split and the clients."""
-    files: dict[pathlib.Path, str | None] = {}
+    files: folders.Files = {}
     if not isinstance(source, pd.DataFrame):
         source = pathlib.Path(source).expanduser()
         files = folders.survey(source)[1] if source.is_dir() else {}
-    roles = [options.client_column, options.split_column, *labels]
-    roles += filter(None, [options.text_column, options.prompt_column])
+    roles = options.client_column, options.split_column, options.text_column, options.prompt_column
     names, is_text = column_names(options.column_names), bool(options.text_column)
-    request = tables.Request(
-        {*required, *labels},
-        {*filter(None, roles)},
-        is_text,
-        names,
-        options.encoding,
-        options.sheet,
-    )
+    wanted, as_text = {*required, *labels}, {*filter(None, [*roles, *labels])}
+    request = tables.Request(wanted, as_text, is_text, names, options.encoding, options.sheet)
     table = tables.read(list(files) or source, required, request)
     file = table.index.get_level_values(0)
     if any(files.values()):

@@ -39,9 +39,8 @@ def find(
     if named and options.window and not options.group_column:
         notes.add(f"Each value of {shown} is a series of its own.")
     elif named and options.time_column and not options.group_column:
-        notes.add(
-            f"The split is by time, so a {shown} may be on both sides: see data.group_column."
-        )
+        advice = "see data.group_column"
+        notes.add(f"The split is by time, so a {shown} may be on both sides: {advice}.")
     elif named:
         groupings = [leaks.groups_of(table[name]) for name in named]
         notes.add(f"Rows that share their {shown} stay on one side.")

@@ -101,8 +101,8 @@ class _Compass:
 
         steps, group = 0, None
         for other in self.groups:
-            if max(steps, self._least) <= (own := steps_until(other.expected)) <= self._most:
-                steps, group = own, other
+            if max(steps, self._least) <= (allowed := steps_until(other.expected)) <= self._most:
+                steps, group = allowed, other
         if group is None:
             # It ends when the fastest client of another group could next arrive, and so join.
             aims = (steps_until(g.latest + g.fastest * self._most) for g in self.groups)

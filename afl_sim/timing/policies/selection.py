@@ -82,9 +82,8 @@ def oort(
         probed = (yield server.probe(chosen, power=2)) if utility == "rms" else ()
         jobs, losses = (yield from _round(server, chosen)), dict(zip(chosen, probed, strict=False))
         if utility == "mean":
-            losses = dict(
-                zip((own.client for own in jobs), (yield server.losses(jobs)), strict=True)
-            )
+            means = yield server.losses(jobs)
+            losses = dict(zip((job.client for job in jobs), means, strict=True))
         for job in jobs:
             reward[job.client] = examples[job.client] * np.nan_to_num(losses[job.client])
             duration[job.client] = max(job.end_time - job.start_time, 1e-12)  # type: ignore[operator]
