@@ -1,9 +1,7 @@
 """Checks for the authors of aggregators and clients."""
 
-import contextlib
 import pathlib
 import tempfile
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -86,10 +84,15 @@ def _check(
             state, _ = sim.step(state)
         return state
 
-    with _explained(subject):
+    try:
         first, second = simulation(), simulation()
         cut = advance(first, first.init(), buffer_size + buffer_size // 2)
         expected = advance(first, cut, 3 * buffer_size)
+    except errors.InputError as error:
+        raise AssertionError(str(error)) from error
+    except errors.DivergenceError as error:
+        problem = f"The {subject} turns finite updates into NaN or infinity: {error}"
+        raise AssertionError(problem) from error
     with tempfile.TemporaryDirectory() as directory:
         root = pathlib.Path(directory)
         try:
@@ -97,9 +100,8 @@ def _check(
             arrays, record, _ = checkpoints.load(root / str(cut.arrivals))
             restored, _ = packing.unpack(arrays, record, second.init())
         except Exception as error:
-            raise AssertionError(
-                f"The {subject}'s state cannot be checkpointed: {error}"
-            ) from error
+            problem = f"The {subject}'s state cannot be checkpointed: {error}"
+            raise AssertionError(problem) from error
     found = advance(second, restored, 3 * buffer_size)
     outcomes = [
         (state.params, state.nodes["clients"], sim.evaluate_clients(state))
@@ -114,15 +116,3 @@ def _check(
 
 def _are_equal(first: Tree, second: Tree) -> bool:
     return to_host(first).tobytes() == to_host(second).tobytes()
-
-
-@contextlib.contextmanager
-def _explained(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.InputError as error:
-        raise AssertionError(str(error)) from error
-    except errors.DivergenceError as error:
-        raise AssertionError(
-            f"The {subject} turns finite updates into NaN or infinity: {error}"
-        ) from error

@@ -26,7 +26,7 @@ CLIENTS = errors.Accepts(
         and len(set(v)) == len(v)
     ),
 )
-_MAX_SEEN_BY_A_FUNCTION = 200  # it is compiled for each count
+_MAX_SEEN = 200  # by a function, which is compiled for each count
 _NOBODY = np.iinfo(np.int32).max
 
 
@@ -86,10 +86,8 @@ def attacked(rule: Aggregator, attack: Attack, is_sync: bool) -> Aggregator:
 
     def init(params: Tree, population: Population) -> AttackedState:
         count = population.buffer_size if is_sync else population.num_clients
-        if callable(attack.name) and count > _MAX_SEEN_BY_A_FUNCTION:
-            problem = (
-                f"can see up to {_MAX_SEEN_BY_A_FUNCTION} updates as a function, not {count:,}."
-            )
+        if callable(attack.name) and count > _MAX_SEEN:
+            problem = f"can see up to {_MAX_SEEN} updates as a function, not {count:,}."
             raise errors.ArgumentError("attack.name", problem)
         honest = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), params)
         return AttackedState(rule.init(params, population), honest, jnp.full(count, _NOBODY))
@@ -129,12 +127,13 @@ def _forgery(name: Any, strength: float) -> Callable[[Tree, jax.Array, jax.Array
         mean = jnp.tensordot(seen / seen.sum(), rows, 1, precision="highest")
         if name == "ipm":
             return -strength * mean
+
+        def add_square(total: jax.Array, pair: Tree) -> tuple[jax.Array, None]:
+            is_seen, row = pair
+            return total + is_seen * (row - mean) ** 2, None
+
         # Row by row, as the squares of all rows would not stay in a CPU's cache.
-        squares, _ = jax.lax.scan(
-            lambda total, own: (total + own[0] * (own[1] - mean) ** 2, None),
-            jnp.zeros_like(mean),
-            (seen, rows),
-        )
+        squares, _ = jax.lax.scan(add_square, jnp.zeros_like(mean), (seen, rows))
         variance = squares / jnp.maximum(seen.sum() - 1, 1)
         deviation = jnp.sqrt(jnp.where(variance > 0, variance, 1))  # so that its gradient is finite
         return mean - strength * (variance > 0) * deviation

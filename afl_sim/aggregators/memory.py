@@ -46,10 +46,8 @@ def cached_mean(
     inner = mean(optimizer, divisor=divisor)
 
     def init(params: Tree, population: Population) -> Tree:
-        cached = optax.tree.zeros_like(params)
-        return CachedMeanState(
-            inner.init(params, population), cached, float(population.num_clients)
-        )
+        cached, clients = optax.tree.zeros_like(params), float(population.num_clients)
+        return CachedMeanState(inner.init(params, population), cached, clients)
 
     def add(state: CachedMeanState, latest: Tree, update: Update, arrival: Arrival) -> Tree:
         change = update.replace(delta=optax.tree.sub(update.delta, latest))

@@ -77,7 +77,7 @@ def weighted_median(updates: Tree, weights: Any) -> Tree:
     else:
         below = (weight * (row <= rows) for weight, row in zip(weights, rows, strict=True))
         up_to = functools.reduce(jnp.add, below)
-    low, high = (jnp.where(own, rows, _LARGEST).min(0) for own in (up_to >= half, up_to > half))
+    low, high = (jnp.where(past, rows, _LARGEST).min(0) for past in (up_to >= half, up_to > half))
     return unravel(jnp.where(half > 0, (low + high) / 2, 0))
 
 

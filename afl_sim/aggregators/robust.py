@@ -27,7 +27,7 @@ class BufferedState(NamedTuple):
     filled: Any
     rows: tuple[Tree, Arrival]
     size: RoundSize
-    own: Tree = None  # of the function
+    own: Tree = None  # the state of `reduce`. Checkpoints store it under this name
 
 
 def buffered(
@@ -69,8 +69,8 @@ def buffered(
             return params, state
         rows = jax.tree.map(lambda x: x[: state.size.count], state.rows)
         result = reduce(*rows, state.own) if init else (reduce(*rows), None)
-        step, own = conform("The buffered function", result, params=params, state=state.own)
-        cleared = optax.tree.zeros_like(state)._replace(own=own)
+        step, kept = conform("The buffered function", result, params=params, state=state.own)
+        cleared = optax.tree.zeros_like(state)._replace(own=kept)
         return optax.tree.add_scale(params, learning_rate, step), cleared
 
     return Aggregator(begin, add, commit)
@@ -193,8 +193,10 @@ def withstood(size: int, premix: str | None, spare: int) -> int:
 def _robust(
     reduce: Callable[[Tree, int], Tree], rate: float, premix: str | None, byzantine: int | None
 ) -> Aggregator:
-    rule = buffered(lambda *own: reduce(*_mixed(own[0], own[1], premix, byzantine, 1)), rate)
-    return _checked(rule, premix, byzantine, 1)
+    def of_buffer(deltas: Tree, arrivals: Arrival) -> Tree:
+        return reduce(*_mixed(deltas, arrivals, premix, byzantine, 1))
+
+    return _checked(buffered(of_buffer, rate), premix, byzantine, 1)
 
 
 def _mixed(

@@ -57,13 +57,14 @@ def split_transforms(rule: Aggregator) -> tuple[Aggregator, list[tuple[Transform
 def chain(*transforms: Transform) -> Transform:
     """One transform that applies `transforms` in order, each with its own key."""
 
-    def transform(delta: Tree, arrival: Arrival) -> Tree:
+    def chained(delta: Tree, arrival: Arrival) -> Tree:
         keys = jax.random.split(arrival.key, len(transforms))
-        for own, key in zip(transforms, keys, strict=True):
-            (delta,) = conform("A transform", (own(delta, arrival.replace(key=key)),), delta=delta)
+        for transform, key in zip(transforms, keys, strict=True):
+            changed = transform(delta, arrival.replace(key=key))
+            (delta,) = conform("A transform", (changed,), delta=delta)
         return delta
 
-    return Compressor(effect_of(*transforms), transform)
+    return Compressor(effect_of(*transforms), chained)
 
 
 def clip(max_norm: float) -> Transform:
@@ -112,21 +113,22 @@ def quantize(bits: int) -> Transform:
         level = jnp.floor(place + jax.random.uniform(arrival.key, x.shape, x.dtype))
         return jnp.where(x == 0, 0, low + gap * jnp.minimum(level, 2**bits - 1))
 
-    return Compressor(
-        lambda own: own.replace(value_bytes=bits / 8, header_bytes=8), _flat(round_off)
-    )
+    def narrow(traffic: Traffic) -> Traffic:
+        return traffic.replace(value_bytes=bits / 8, header_bytes=8)
+
+    return Compressor(narrow, _flat(round_off))
 
 
 def flip_sign(clients: Iterable[int], scale: float = 1.0) -> Transform:
     """An attack: the `clients` with those indices send minus `scale` times their delta."""
     errors.POSITIVE.check(scale=scale)
     attackers = np.fromiter(clients, np.int32)
-    return Compressor(
-        in_turn(),
-        lambda delta, arrival: optax.tree.scale(
-            jnp.where((attackers == arrival.client).any(), -1.0 * scale, 1.0), delta
-        ),
-    )
+
+    def flip(delta: Tree, arrival: Arrival) -> Tree:
+        is_attacker = (attackers == arrival.client).any()
+        return optax.tree.scale(jnp.where(is_attacker, -1.0 * scale, 1.0), delta)
+
+    return Compressor(in_turn(), flip)
 
 
 def _flat(function: Callable[[jax.Array, Arrival], jax.Array]) -> Transform:

@@ -10,7 +10,7 @@ Two arguments recur:
 - `server_learning_rate`: eta. `fedasync` and `feddyn` have none, and for `area` it must be 1.
 
 In a config, each keyword argument is a field of `algorithm`, and a name such as `malenia` also
-brings its paper's schedule and local steps. In Python, you pass those to the simulation yourself.
+defaults to its paper's schedule and local steps. In Python, you pass those to the simulation.
 
 Examples:
     >>> from afl_sim import Client

@@ -89,7 +89,7 @@ def compressed_both_ways(client: Client, up: Transform, down: Transform, eta: fl
         return _compress(up, delta, local), state
 
     # A job gets the hidden model in place of the server's, and not beside it.
-    effect = in_turn(lambda own: own.replace(shared_bytes=0), effect_of(up))
+    effect = in_turn(lambda traffic: traffic.replace(shared_bytes=0), effect_of(up))
     rule = aggregators.mean(optax.sgd(eta), divisor="buffer")
     client = client.wrap("qafel", begin=begin, finish=finish, traffic=effect)
     return Algorithm(client, _with_hidden_model(rule, down))
@@ -115,6 +115,5 @@ def _with_hidden_model(inner: Aggregator, compress: Transform) -> Aggregator:
 
 def _compress(compress: Transform, delta: Tree, local: LocalStep) -> Tree:
     """A client cannot know when its update will arrive, so time and staleness are given as 0."""
-    return compress(
-        delta, Arrival(local.client, jnp.int32(0), local.size, local.version, local.key)
-    )
+    arrival = Arrival(local.client, jnp.int32(0), local.size, local.version, local.key)
+    return compress(delta, arrival)

@@ -63,7 +63,7 @@ def scaffold(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algor
     def corrected(gradient: Tree, params: Tree, local: LocalStep) -> Tree:
         if local.shared is None or local.memory is None:
             raise errors.InputError("scaffold's client needs an aggregator with control_variates.")
-        return jax.tree.map(lambda g, own, c: g - own + c, gradient, local.memory, local.shared)
+        return jax.tree.map(lambda g, c_i, c: g - c_i + c, gradient, local.memory, local.shared)
 
     rule = aggregators.mean(optax.sgd(server_learning_rate), divisor="buffer")
     client = client.wrap("scaffold", rule=corrected).replace(reads_memory=True)

@@ -62,9 +62,8 @@ def async_diloco(
 
     def init(params: Tree, population: Population) -> _DelayedNesterov:
         step, total, moment = (optax.tree.zeros_like(params) for _ in range(3))
-        return _DelayedNesterov(
-            step, total, moment, jnp.int32(0), jnp.int32(population.num_clients)
-        )
+        clients = jnp.int32(population.num_clients)
+        return _DelayedNesterov(step, total, moment, jnp.int32(0), clients)
 
     def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
         share = optax.tree.scale(1 / state.num_clients, update.delta)

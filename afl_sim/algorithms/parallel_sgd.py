@@ -64,7 +64,7 @@ def rescaled(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algor
         tau = jnp.asarray(population.mean_latencies, float)
         return tau / (tau.max() * (1 / tau).sum())
 
-    rule = _weighted(server_learning_rate, weights, lambda own, arrival: own[arrival.client])
+    rule = _weighted(server_learning_rate, weights, lambda shares, arrival: shares[arrival.client])
     return Algorithm(client, rule)
 
 
@@ -164,12 +164,12 @@ def _weighted(
         return optax.tree.zeros_like(params), jnp.asarray(known(population), float)
 
     def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        total, own = state
-        return (optax.tree.add_scale(total, weight(own, arrival), update.delta), own), memory
+        total, facts = state
+        return (optax.tree.add_scale(total, weight(facts, arrival), update.delta), facts), memory
 
     def commit(state: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        total, own = state
-        return optax.tree.add_scale(params, rate, total), (optax.tree.zeros_like(total), own)
+        total, facts = state
+        return optax.tree.add_scale(params, rate, total), (optax.tree.zeros_like(total), facts)
 
     return Aggregator(init, add, commit)
 

@@ -40,15 +40,15 @@ def ditto(
         weighting: of the updates: by `size` as in PFLlib, or `equal` as in the authors' code.
     """
 
-    def update_state(params: Tree, own: Tree, local: LocalStep) -> Tree:
-        pulled = optax.tree.add_scale(local.gradient(own), mu, optax.tree.sub(own, local.start))
-        return optax.tree.add_scale(own, -local.learning_rate, pulled)
+    def update_state(params: Tree, v: Tree, local: LocalStep) -> Tree:
+        pulled = optax.tree.add_scale(local.gradient(v), mu, optax.tree.sub(v, local.start))
+        return optax.tree.add_scale(v, -local.learning_rate, pulled)
 
     client = client.wrap(
         "ditto",
         init_state=lambda params: params,
         update_state=update_state,
-        personal=lambda params, own: own,
+        personal=lambda params, v: v,
     )
     return _averaged(client, server_learning_rate, weighting)
 
@@ -101,9 +101,9 @@ def local(client: Client) -> Algorithm:
     alone = client.wrap(
         "local",
         init_state=lambda params: params,
-        begin=lambda params, own, local: own,
-        finish=lambda params, own, local: (optax.tree.zeros_like(params), params),
-        personal=lambda params, own: own,
+        begin=lambda params, model, local: model,
+        finish=lambda params, model, local: (optax.tree.zeros_like(params), params),
+        personal=lambda params, model: model,
         traffic=lambda traffic: traffic.without(traffic.leaves),
     )
     return fedavg(alone.replace(keeps_stats=True)).replace(baseline="local")
@@ -130,12 +130,12 @@ def _named(layers: list[Layer], names: str) -> list[Layer]:
     """Those that have one of the names, which are separated by commas, in their path."""
     found: set[Layer] = set()
     for name in filter(None, map(str.strip, names.replace(".", "/").split(","))):
-        if not (own := {layer for layer in layers if f"/{name}/" in f"/{layer.name}/"}):
+        if not (matches := {layer for layer in layers if f"/{name}/" in f"/{layer.name}/"}):
             known = ", ".join(layer.name for layer in layers)
             raise errors.InputError(
                 f"local_layers names {name!r}, but the layers are {known:.300}."
             )
-        found |= own
+        found |= matches
     return [layer for layer in layers if layer in found]
 
 
@@ -144,7 +144,7 @@ def _keeping_layers(client: Client, all_layers: list[Layer], kept: list[Layer]) 
     _log.info("Each client keeps %s.", ", ".join(layer.name for layer in kept))
     names = [name for layer in kept for name in layer.params]
 
-    def own(params: Tree) -> dict[str, jax.Array]:
+    def kept_part(params: Tree) -> dict[str, jax.Array]:
         leaves = dict(zip(names_of(params), jax.tree.leaves(params), strict=True))
         return {name: leaves[name] for name in names}
 
@@ -153,11 +153,11 @@ def _keeping_layers(client: Client, all_layers: list[Layer], kept: list[Layer]) 
         return jax.tree.unflatten(structure, list(map(state.get, names_of(params), leaves)))
 
     def finish(params: Tree, state: Tree, local: LocalStep) -> tuple[Tree, Tree]:
-        return merged(local.delta, optax.tree.zeros_like(state)), own(params)
+        return merged(local.delta, optax.tree.zeros_like(state)), kept_part(params)
 
     return (client.for_layers(all_layers) if client.for_layers else client).wrap(
         "layers",
-        init_state=own,
+        init_state=kept_part,
         begin=lambda params, state, local: merged(params, state),
         finish=finish,
         personal=merged,

@@ -99,13 +99,13 @@ def count_job_bytes(algorithm: Algorithm, model: Any, shared: Tree) -> tuple[int
     """One job's upload and download, for those parameters and statistics."""
     (UPLOAD_BYTES | errors.NONE).check(upload_bytes=algorithm.upload_bytes)
     effect = traffic.in_turn(effect_of(algorithm.client), algorithm.aggregator.traffic)
-    own = effect(traffic.of_model(model[0], count_bytes(shared)))
+    job = effect(traffic.of_model(model[0], count_bytes(shared)))
     beside = 0 if algorithm.client.keeps_stats else count_bytes(model[1])
     if isinstance(algorithm.upload_bytes, numbers.Real):
-        return math.ceil(algorithm.upload_bytes), own.down + beside
-    if own.is_guess and algorithm.upload_bytes is None:
+        return math.ceil(algorithm.upload_bytes), job.down + beside
+    if job.is_guess and algorithm.upload_bytes is None:
         raise errors.InputError(
             "Bytes are counted, but the size of what your own transform or client.finish sends is "
             "unknown. Set algorithm.upload_bytes to that size, or to dense."
         )
-    return own.up + beside, own.down + beside
+    return job.up + beside, job.down + beside

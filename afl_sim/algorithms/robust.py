@@ -32,9 +32,8 @@ def median(
             averages random pairs.
         byzantine: f, where the rule or `nnm` needs it. By default the largest with B >= 2f + 3.
     """
-    return Algorithm(
-        client, aggregators.median(server_learning_rate, premix=premix, byzantine=byzantine)
-    )
+    rule = aggregators.median(server_learning_rate, premix=premix, byzantine=byzantine)
+    return Algorithm(client, rule)
 
 
 @checked

@@ -1,6 +1,6 @@
 """Against attackers in async mode, where a fast one could fill a buffer."""
 
-from collections.abc import Callable
+import functools
 from typing import Annotated, NamedTuple
 
 import jax
@@ -37,15 +37,15 @@ def latest_median(
     """
 
     def add(table: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        (rows, counts), own = table, arrival.client
-        rows = jax.tree.map(lambda old, x: old.at[own].set(x), rows, reducers.bounded(update.delta))
-        return (rows, counts.at[own].set(counts[own] * weighted + 1)), memory
+        (rows, counts), row = table, arrival.client
+        rows = jax.tree.map(lambda old, x: old.at[row].set(x), rows, reducers.bounded(update.delta))
+        return (rows, counts.at[row].set(counts[row] * weighted + 1)), memory
 
     def commit(table: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
         step = reducers.weighted_median(*table)
         return optax.tree.add_scale(params, server_learning_rate, step), table
 
-    return Algorithm(client, Aggregator(_table(lambda own: own.num_clients), add, commit))
+    return Algorithm(client, Aggregator(_table, add, commit))
 
 
 @with_defaults(ONE_STEP | {"schedule.policy": "basgd"})
@@ -67,28 +67,27 @@ def basgd(
     count = groups or 5
 
     def add(table: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
-        (means, sizes), own = table, arrival.client % count
+        (means, sizes), group = table, arrival.client % count
 
         def leaf(rows: jax.Array, delta: jax.Array) -> jax.Array:
-            return rows.at[own].add((delta - rows[own]) / (sizes[own] + 1))
+            return rows.at[group].add((delta - rows[group]) / (sizes[group] + 1))
 
         means = jax.tree.map(leaf, means, reducers.bounded(update.delta))
-        return (means, sizes.at[own].add(1)), memory
+        return (means, sizes.at[group].add(1)), memory
 
     def commit(table: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
         step = reducers.weighted_median(table[0], table[1] > 0)
         params = optax.tree.add_scale(params, server_learning_rate, step)
         return params, optax.tree.zeros_like(table)
 
-    return Algorithm(client, Aggregator(_table(lambda own: count), add, commit))
+    return Algorithm(client, Aggregator(functools.partial(_table, size=count), add, commit))
 
 
-def _table(size: Callable[[Population], int]) -> Callable[[Tree, Population], Tree]:
-    def init(params: Tree, population: Population) -> Tree:
-        rows = jax.tree.map(lambda x: jnp.zeros((size(population), *x.shape), x.dtype), params)
-        return rows, jnp.zeros(size(population), jnp.int32)
-
-    return init
+def _table(params: Tree, population: Population, size: int | None = None) -> Tree:
+    """Empty rows and their counts. By default, each client has one."""
+    size = size or population.num_clients
+    rows = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), params)
+    return rows, jnp.zeros(size, jnp.int32)
 
 
 class _Zeno(NamedTuple):

@@ -5,6 +5,7 @@ the model learns the mean label. So the function is traced with a batch size tha
 likely to have, and each operation is checked for operands whose batch axes cross.
 """
 
+import functools
 import logging
 import warnings
 from collections.abc import Callable
@@ -26,7 +27,7 @@ Shape = tuple[int, ...]
 
 
 class _Value(NamedTuple):
-    sources: frozenset[str]
+    sources: frozenset[str] = frozenset()
     varies: Shape | None = None  # its shape, with 1 for each axis along which it only repeats
     written: Shape | None = None  # its shape before it was broadcast
 
@@ -58,9 +59,7 @@ def check(name: str, function: Callable[[Tree, Batch], Any], model: Tree, batch:
     sources = [_MODEL] * len(jax.tree.leaves(model)) + sorted(marked)
     found: list[_Pairing] = []
     inputs = [_Value(frozenset([source])) for source in sources]
-    tracing.propagate(
-        jaxpr, inputs, lambda step, given: _follow(step, given, found), _Value(frozenset())
-    )
+    tracing.propagate(jaxpr, inputs, functools.partial(_follow, found=found), _Value())
     if not found:
         return
     pairing = max(found, key=lambda pairing: pairing.crossed)
@@ -88,9 +87,8 @@ def _follow(equation: Any, inputs: list[_Value], found: list[_Pairing]) -> _Valu
         known = value.varies is not None and len(value.varies) == len(dims)
         operands.append(value if known else _Value(value.sources, dims, dims))
     if name == "broadcast_in_dim":
-        sizes = dict(
-            zip(equation.params["broadcast_dimensions"], operands[0].varies or (), strict=True)
-        )
+        axes = equation.params["broadcast_dimensions"]
+        sizes = dict(zip(axes, operands[0].varies or (), strict=True))
         varies = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
         return _Value(sources, varies, operands[0].written)
     operands = [value for value in operands if value.varies]

@@ -33,9 +33,9 @@ def converts(function: Callable[..., Any], x: Any, constants: Tree, others: Tree
             found.append(name)
         if name == "iota":
             return _RANGE
-        kinds = set(
-            inputs[1:] if name == "select_n" else inputs[:1] if name == "gather" else inputs
-        )
+        if name == "select_n":
+            inputs = inputs[1:]
+        kinds = set(inputs[:1] if name == "gather" else inputs)
         if _ID in kinds and kinds <= {_ID, _RANGE, _CONSTANT}:
             return _ID if name in (*_KEEPING.split(), "gather") else _OTHER
         return _OTHER if _OTHER in kinds else _RANGE if _RANGE in kinds else _CONSTANT
@@ -55,11 +55,8 @@ def gives_probabilities(jaxpr: Any) -> bool:
             return next((kind for kind in inputs if kind != _CONSTANT), _CONSTANT)
         if name == "add" and {*inputs} == {_CONSTANT, "exp"}:
             return "1 + exp"
-        if (
-            name in _MIXING.split()
-            and inputs[0] == "logistic"
-            and {*inputs} <= {inputs[0], _CONSTANT}
-        ):
+        is_mixed = name in _MIXING.split() and {*inputs} <= {"logistic", _CONSTANT}
+        if is_mixed and inputs[0] == "logistic":
             return "logistic"
         is_ratio = name == "div" and (inputs[0] == "exp" or inputs == [_CONSTANT, "1 + exp"])
         return "logistic" if is_ratio else str(name)

@@ -88,7 +88,7 @@ def flax_task(
     if isinstance(model, modes.Foreign) and isinstance(metrics, Mapping):
         metrics = {k: model.in_jax(f"model.metrics[{k!r}]", v) for k, v in metrics.items()}
     init, apply = as_functions(model, {"x": (input_shape, input_dtype), **(further_inputs or {})})
-    if is_nnx := not (is_linen(model) or isinstance(model, modes.Foreign)):
+    if is_nnx := _is_nnx(model):
         nnx_models.warn_of_inner_modes(model)
     if trainable is None and isinstance(model, modes.Foreign):
         trainable = functools.partial(operator.contains, model.trained())
@@ -96,9 +96,8 @@ def flax_task(
         trainable = functools.partial(operator.contains, adapters)
     elif trainable is not None and not are_substrings(trainable):
         if not is_nnx:
-            raise errors.ArgumentError(
-                "trainable", "must be substrings for a Linen or PyTorch module."
-            )
+            problem = "must be substrings for a Linen or PyTorch module."
+            raise errors.ArgumentError("trainable", problem)
         trainable = functools.partial(operator.contains, nnx_models.matching(model, trainable))
 
     def module(params: Tree, stats: Tree) -> nnx.Module:
@@ -112,35 +111,30 @@ def flax_task(
         def outputs(train: bool, *model: Any) -> Any:
             return apply(*model, key, train).outputs
 
+        arrays, trace = (params, stats, batch), jax.make_jaxpr(outputs, 0)
         with traced("model.module"):
-            traces = [
-                jax.make_jaxpr(outputs, 0)(train, params, stats, batch) for train in (True, False)
-            ]
-        takes_logits = (
-            known.name in ("cross_entropy", "binary_cross_entropy") and known.takes_logits
-        )
-        if takes_logits and any(ends.gives_probabilities(trace.jaxpr) for trace in traces):
+            jaxprs = [trace(train, *arrays).jaxpr for train in (True, False)]
+        is_entropy = known.name in ("cross_entropy", "binary_cross_entropy")
+        if is_entropy and known.takes_logits and any(map(ends.gives_probabilities, jaxprs)):
             raise errors.InputError(
                 "model.module ends in a sigmoid or softmax, but the loss takes logits. Remove "
                 "that last step, or give a model.loss that takes probabilities."
             )
         if is_nnx:
-            nnx_models.refuse_writes(model, params, stats, batch)
+            nnx_models.refuse_writes(model, *arrays)
         if isinstance(model, modes.Foreign):
             model.check(data, has_short_batches)
         for score in (known.score, *(metrics.values() if isinstance(metrics, Mapping) else ())):
             if score and hasattr(score, "check"):  # as it may be PyTorch's
-                score.check(
-                    jax.eval_shape(functools.partial(outputs, True), params, stats, batch),
-                    samples.labels(data),
-                )
+                shapes = jax.eval_shape(functools.partial(outputs, True), *arrays)
+                score.check(shapes, samples.labels(data))
 
     task = supervised(init, apply, known, metrics, ignore_label, class_weight, label_scale)
     return task.replace(trainable=trainable, module=module, check=check)
 
 
 def _adapters(model: Any, init: modes.Init) -> frozenset[str]:
-    if not is_linen(model) and (typed := nnx_models.matching(model, nnx.LoRAParam)):
+    if _is_nnx(model) and (typed := nnx_models.matching(model, nnx.LoRAParam)):
         return typed
     names = names_of(jax.eval_shape(init, jax.random.key(0))[0])
     return frozenset(name for name in names if {"lora_a", "lora_b"} & {*name.lower().split("/")})
@@ -150,18 +144,19 @@ def are_substrings(value: Any) -> bool:
     return all(isinstance(s, str) for s in (value if type(value) in (list, tuple) else [value]))
 
 
-def is_linen(model: Any) -> bool:
-    return not isinstance(model, nnx.Module) and hasattr(model, "init_with_output")
+def _is_nnx(model: Any) -> bool:
+    """A module, or a function that makes one."""
+    is_linen = not isinstance(model, nnx.Module) and hasattr(model, "init_with_output")
+    return not (is_linen or isinstance(model, modes.Foreign))
 
 
 def input_names(model: Any) -> frozenset[str]:
-    is_built = is_linen(model) or isinstance(model, modes.Foreign)
-    return modes.input_names(model) if is_built else nnx_models.input_names(model)
+    return nnx_models.input_names(model) if _is_nnx(model) else modes.input_names(model)
 
 
 def as_functions(model: Any, example: modes.Example) -> tuple[modes.Init, modes.Apply]:
     with traced("model.module"):
-        if not (is_linen(model) or isinstance(model, modes.Foreign)):
+        if _is_nnx(model):
             return nnx_models.as_functions(model)
         if example["x"][0] is None:
             raise errors.ArgumentError("input_shape", "is needed for a Linen or PyTorch module.")

@@ -1,6 +1,6 @@
 """Tasks that train only some of their parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,12 +8,6 @@ import jax
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, names_of
 from afl_sim.models.task import Task
-
-
-def by_substrings(parts: str | Sequence[str]) -> list[str]:
-    """One text may hold several, separated by commas. A dot stands for a path's slash."""
-    listed = parts.split(",") if isinstance(parts, str) else parts
-    return [part.strip().replace(".", "/") for part in listed if part.strip()]
 
 
 def with_frozen(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tree, Tree]]:
@@ -28,9 +22,8 @@ def with_frozen(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tree,
 
     def whole(params: Tree, frozen: dict[str, Any]) -> Tree:
         unfrozen = iter(jax.tree.leaves(params))
-        return jax.tree.unflatten(
-            structure, [frozen[n] if n in frozen else next(unfrozen) for n in names]
-        )
+        merged = [frozen[name] if name in frozen else next(unfrozen) for name in names]
+        return jax.tree.unflatten(structure, merged)
 
     def taking_frozen(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda params, *rest: function(whole(params, rest[-1]), *rest[:-1])
@@ -43,12 +36,13 @@ def with_frozen(task: Task, model: tuple[Tree, Tree]) -> tuple[Task, tuple[Tree,
 
 
 def _choose(trainable: Any, names: list[str]) -> set[str]:
+    """One text may hold several substrings, separated by commas. A dot stands for a slash."""
     known = f"The parameters are {', '.join(names):.300}."
     if callable(trainable):
         chosen = set(filter(trainable, names))
     else:
-        chosen = set()
-        for part in by_substrings(trainable):
+        chosen, parts = set(), trainable.split(",") if isinstance(trainable, str) else trainable
+        for part in (part.strip().replace(".", "/") for part in parts if part.strip()):
             matches = {name for name in names if part == "*" or part in name.replace(".", "/")}
             if not matches:
                 raise errors.InputError(

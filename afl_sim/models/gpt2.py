@@ -90,9 +90,8 @@ class _Block(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         inputs = self.attention_norm(x)
-        mixed = self.attention_in(inputs) + (
-            self.lora_scale * self.lora(inputs) if self.lora else 0
-        )
+        mixed = self.attention_in(inputs)
+        mixed += self.lora_scale * self.lora(inputs) if self.lora else 0
         parts = (part.reshape(*x.shape[:2], self.heads, -1) for part in jnp.split(mixed, 3, -1))
         attended = jax.nn.dot_product_attention(*parts, is_causal=True)
         x = x + self.attention_out(attended.reshape(x.shape))

@@ -14,14 +14,12 @@ from afl_sim.data.dataset import Batch
 from afl_sim.models import filler, modes
 
 
-@dataclasses.dataclass
 class _Streams:
     """The named random streams that a model uses in training."""
 
-    by_module: dict[Any, set[str]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(set)
-    )
-    optional: set[str] = dataclasses.field(default_factory=set)  # asked for with `has_rng`
+    def __init__(self) -> None:
+        self.by_module = collections.defaultdict[Any, set[str]](set)
+        self.optional = set[str]()  # asked for with `has_rng`
 
     @property
     def names(self) -> set[str]:
@@ -63,8 +61,8 @@ def as_functions(model: Any, example: modes.Example) -> tuple[modes.Init, modes.
         args, kwargs = _arguments(model, modes.zeros(example, 1), train, key)
         return dict(in_mode[train].init(streams.keys(key, train), *args, **kwargs, **options))
 
-    def shapes(train: bool) -> Any:
-        return jax.eval_shape(lambda key: variables(key, train), jax.random.key(0))
+    def shapes(train: bool, **options: Any) -> Any:
+        return jax.eval_shape(lambda key: variables(key, train, **options), jax.random.key(0))
 
     training = _find_streams(lambda: shapes(True), streams)
     # Some layers, such as an auxiliary head, only exist in training.
@@ -72,7 +70,7 @@ def as_functions(model: Any, example: modes.Example) -> tuple[modes.Init, modes.
     init_in_training = counts[0] > counts[1]
     penalties = [name for name in training if "loss" in name.lower()]
     sown = {name for name, tree in training.items() if _is_sown(name, tree)}.union(penalties)
-    everything = jax.eval_shape(lambda key: variables(key, True, mutable=True), jax.random.key(0))
+    everything = shapes(True, mutable=True)
     dropped = (sown | {"intermediates"}).difference(penalties)
     modes.refuse_stray_losses(names_of({name: everything.get(name) for name in dropped}))
 

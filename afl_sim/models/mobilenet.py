@@ -1,6 +1,8 @@
 """MobileNetV2, in the layout of torchvision's."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 from flax import nnx
@@ -25,12 +27,13 @@ class MobileNetV2(nnx.Module):
     ) -> None:
         height, width, channels = image_shape(input_shape, smallest=1)
         stride, inputs, blocks = 1 + (max(height, width) > _SMALL_SIDE), 32, []
-        self.stem = _Unit(channels, inputs, 3, normalize, rngs, stride)
+        unit = functools.partial(_Unit, normalize, rngs)
+        self.stem = unit(channels, inputs, 3, stride)
         for expansion, outputs, count, first_stride in _STAGES:
             for stride in [first_stride, *[1] * (count - 1)]:
-                blocks.append(_Inverted(inputs, outputs, expansion, stride, normalize, rngs))
+                blocks.append(_Inverted(inputs, outputs, expansion, stride, unit))
                 inputs = outputs
-        self.blocks, self.last = nnx.List(blocks), _Unit(inputs, 1280, 1, normalize, rngs)
+        self.blocks, self.last = nnx.List(blocks), unit(inputs, 1280, 1)
         self.dropout = nnx.Dropout(0.2, rngs=rngs)
         self.head = nnx.Linear(1280, num_classes, rngs=rngs)
 
@@ -42,19 +45,11 @@ class MobileNetV2(nnx.Module):
 
 
 class _Inverted(nnx.Module):
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        expansion: int,
-        stride: int,
-        normalize: bool,
-        rngs: nnx.Rngs,
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, expansion: int, stride: int, unit: Any) -> None:
         wide, self.is_residual = inputs * expansion, stride == 1 and inputs == outputs
-        self.expand = _Unit(inputs, wide, 1, normalize, rngs) if expansion > 1 else None
-        self.depthwise = _Unit(wide, wide, 3, normalize, rngs, stride, groups=wide)
-        self.project = _Unit(wide, outputs, 1, normalize, rngs)
+        self.expand = unit(inputs, wide, 1) if expansion > 1 else None
+        self.depthwise = unit(wide, wide, 3, stride, groups=wide)
+        self.project = unit(wide, outputs, 1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = nnx.relu6(self.expand(x)) if self.expand else x
@@ -67,11 +62,11 @@ class _Unit(nnx.Module):
 
     def __init__(
         self,
+        normalize: bool,
+        rngs: nnx.Rngs,
         inputs: int,
         outputs: int,
         size: int,
-        normalize: bool,
-        rngs: nnx.Rngs,
         stride: int = 1,
         groups: int = 1,
     ) -> None:

@@ -74,7 +74,7 @@ class Applied(NamedTuple):
     sown_losses: Tree
 
 
-def zeros(example: Example, count: int) -> Batch:
+def zeros(example: Example, count: int) -> dict[str, jax.Array]:
     return {
         name: jnp.zeros((count, *shape), jax.dtypes.canonicalize_dtype(dtype))
         for name, (shape, dtype) in example.items()

@@ -1,7 +1,6 @@
 """An NNX module as two pure functions."""
 
 import functools
-import inspect
 import logging
 from typing import Any
 
@@ -82,13 +81,12 @@ def refuse_writes(model: Any, params: Tree, stats: Tree, batch: Batch) -> None:
 def _call(module: nnx.Module, batch: Batch, key: jax.Array, train: bool, masking: Any) -> Any:
     _set_mode(module, train)
     arguments, rngs = modes.arguments(module, train, key), modes.parameters(module).get("rngs")
-    has_streams = bool(_parts(module)[1]) if rngs else False
-    if rngs and (rngs.default is inspect.Parameter.empty or (train and not has_streams)):
+    # An optional `rngs` is given in training, unless the module has streams.
+    if rngs and (rngs.default is rngs.empty or (train and not _parts(module)[1])):
         arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 2**21))
     for _, part in nnx.iter_modules(module):
-        if isinstance(part, nnx.MultiHeadAttention) or not type(part).__module__.startswith(
-            "flax."
-        ):
+        is_of_flax = type(part).__module__.startswith("flax.")
+        if isinstance(part, nnx.MultiHeadAttention) or not is_of_flax:
             object.__setattr__(part, "__class__", _keeping_what_is_sown(type(part)))
     for place, norm in enumerate(_norms(module) if masking else ()):
         if isinstance(norm, nnx.BatchNorm):
@@ -137,10 +135,8 @@ def input_names(model: Any) -> frozenset[str]:
 
 def matching(model: Any, wanted: Any) -> frozenset[str]:
     """The paths of the parameters that an NNX filter takes."""
-    abstract = _abstract(model)
-    return frozenset(
-        names_of(nnx.to_pure_dict(nnx.state(abstract, nnx.All(nnx.Param, wanted)), _value))
-    )
+    taken = nnx.state(_abstract(model), nnx.All(nnx.Param, wanted))
+    return frozenset(names_of(nnx.to_pure_dict(taken, _value)))
 
 
 def for_evaluation(model: Any, params: Tree, stats: Tree) -> nnx.Module | None:

@@ -27,12 +27,12 @@ class Predictor(nnx.Module):
         self.model, self._preprocess, self._postprocess = model, data.preprocess, postprocess
         self.class_names = data.class_names and tuple(data.class_names)
         self._features = tuple(data.feature_names or ())
-        self._kinds = tuple((key, x.shape[1:], x.dtype) for key, x in data.test.items())
+        self._kinds = tuple((key, (x.shape[1:], x.dtype)) for key, x in data.test.items())
 
     def __call__(self, x: Any, **further: Any) -> Any:
         taken = getattr(self.model, "input_names", None)
         taken = modes.input_names(self.model) if taken is None else taken
-        if absent := [key for key, *_ in self._kinds if key in taken and key not in further]:
+        if absent := [key for key, _ in self._kinds if key in taken and key not in further]:
             raise errors.InputError(f"The model also takes {absent[0]}: give it as {absent[0]}=...")
         x = jnp.asarray(self._by_name(x) if hasattr(x, "columns") else x)
         if not isinstance(x, jax.core.Tracer) and (gaps := ~np.isfinite(x)).any():
@@ -40,10 +40,7 @@ class Predictor(nnx.Module):
                 f"Example {np.argwhere(gaps)[0][0]} has a missing or infinite value. For a table, "
                 "run.predict fills such gaps."
             )
-        batch = {
-            key: jnp.zeros((len(x), *shape), jax.dtypes.canonicalize_dtype(t))
-            for key, shape, t in self._kinds
-        }
+        batch = modes.zeros(dict(self._kinds), len(x))
         like, is_float = batch["x"], jnp.issubdtype(x.dtype, jnp.floating)
         if x.shape == like.shape[:-1] and like.shape[-1] == 1:
             x = x[..., None]
@@ -88,18 +85,12 @@ class Bound(nnx.Module):
     """A model that only its `apply` can call, with its weights."""
 
     def __init__(
-        self,
-        apply: Callable[..., Any],
-        params: Any,
-        stats: Any,
-        source: Any,
-        input_names: frozenset[str],
+        self, apply: modes.Apply, params: Any, stats: Any, source: Any, input_names: frozenset[str]
     ) -> None:
         self._apply, self.params, self.stats = apply, nnx.data(params), nnx.data(stats)
         self.source = source  # if it is another library's
         self.input_names = input_names
 
     def __call__(self, x: jax.Array, **further: Any) -> Any:
-        return self._apply(self.params, self.stats, {"x": x, **further}, jax.random.key(0), False)[
-            0
-        ]
+        batch = {"x": x, **further}
+        return self._apply(self.params, self.stats, batch, jax.random.key(0), False).outputs

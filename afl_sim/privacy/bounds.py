@@ -52,9 +52,8 @@ def _one_sampled_round(clients: int, drawn: int, noise: float) -> tuple[np.ndarr
 
     # Its analysis replaces one client by another, whose updates may lie two bounds apart.
     accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
-    accountant.compose(
-        dp.SampledWithoutReplacementDpEvent(clients, drawn, dp.GaussianDpEvent(noise / 2))
-    )
+    release = dp.GaussianDpEvent(noise / 2)
+    accountant.compose(dp.SampledWithoutReplacementDpEvent(clients, drawn, release))
     return accountant.orders, accountant.rdp
 
 

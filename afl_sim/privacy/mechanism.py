@@ -49,10 +49,8 @@ def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
 
     def init(params: Tree, population: Population) -> PrivateState:
         inner, zeros = rule.init(params, population), jnp.zeros(2, jnp.int32)
-        buffers = [
-            jnp.zeros((len(decays), *jnp.shape(x)), x.dtype)
-            for x in map(jnp.asarray, sums(found, inner))
-        ]
+        totals = map(jnp.asarray, sums(found, inner))
+        buffers = [jnp.zeros((len(decays), *x.shape), x.dtype) for x in totals]
         secret = jnp.zeros(4, jnp.uint32) if privacy.seed is None else None
         return PrivateState(inner, buffers, zeros, zeros, secret)
 
@@ -72,9 +70,8 @@ def private(rule: Aggregator, found: Sum, privacy: Privacy) -> Aggregator:
         key, keys = jax.random.split(key, count)[0], jax.random.split(hidden, count)[1:]
         noisy, buffers = [], []
         for total, past, leaf_key in zip(sums(found, state.inner), state.noise, keys, strict=True):
-            w, theta = (
-                jnp.asarray(x, total.dtype).reshape(-1, *[1] * total.ndim) for x in (scales, decays)
-            )
+            column = (-1, *[1] * total.ndim)
+            w, theta = (jnp.asarray(x, total.dtype).reshape(column) for x in (scales, decays))
             noise = jax.random.normal(leaf_key, total.shape, total.dtype) - (w * past).sum(axis=0)
             noisy.append(total + deviation * noise)
             buffers.append(theta * past + noise)

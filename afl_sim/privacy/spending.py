@@ -34,9 +34,8 @@ class Spent(NamedTuple):
         rows[:, _SQUARE] += (totals + (rows[:, _STATE] * scales).sum(axis=1)) ** 2
         rows[:, _STATE] = rows[:, _STATE] * decays + totals[:, None]
         rows[:, _ROUNDS] += 1
-        records = self.records.update(
-            zip(distinct.tolist(), map(tuple, rows.tolist()), strict=True)
-        )
+        renewed = zip(distinct.tolist(), map(tuple, rows.tolist()), strict=True)
+        records = self.records.update(renewed)
         others = self.candidates[~np.isin(self.candidates[:, _CLIENT], distinct)]
         later = Spent(self.noise, self.rounds + 1, records, np.concatenate([others, rows]))
         return later._replace(candidates=later.candidates[later._may_lead()])
@@ -61,9 +60,8 @@ class Spent(NamedTuple):
         """A copy that has been through the rounds without an arrival."""
         records, (decays, _) = records.astype(float), CORRELATIONS[self.noise]
         passed, ratios = self.rounds - records[:, _ROUNDS, None], np.outer(decays, decays).ravel()
-        series = np.where(
-            ratios < 1, (1 - ratios**passed) / np.where(ratios < 1, 1 - ratios, 1), passed
-        )
+        geometric = (1 - ratios**passed) / np.where(ratios < 1, 1 - ratios, 1)
+        series = np.where(ratios < 1, geometric, passed)
         records[:, _SQUARE] += (self._terms(records) * series).sum(axis=1)
         records[:, _STATE] *= decays**passed
         records[:, _ROUNDS] = self.rounds

@@ -4,6 +4,7 @@ Noise on that sum then hides every update, whatever the rule's `commit` goes on 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ _PURE = _LINEAR | set(
 _ADVICE = "Write total + weight * delta, with any jnp.where in the weight, or use mean(weight=)"
 _NOT_LINEAR = "its add is not plainly a sum, as it uses {}. " + _ADVICE
 _OF_DATA = "a weight or a divisor depends on the clients' updates or losses"
+_refusal = functools.partial(NotPrivateError, RULE)
 
 
 class Sum(NamedTuple):
@@ -81,14 +83,12 @@ def public_part(record: Any) -> Any:
 def find_sum(rule: Aggregator, state: Tree, update: Update, arrival: Arrival) -> Sum:
     """The arguments may be shapes. Any other kind of rule is refused."""
     if rule.init_memory:
-        raise NotPrivateError(
-            RULE, "it keeps a memory of each client at the server, which no noise hides"
-        )
+        raise _refusal("it keeps a memory of each client at the server, which no noise hides")
     with traced("algorithm.aggregator's add"):
-        added = jax.make_jaxpr(lambda *own: rule.add(own[0], None, *own[1:])[0])
-        jaxpr = added(state, update, arrival).jaxpr
+        add = jax.make_jaxpr(lambda state, *given: rule.add(state, None, *given)[0])
+        jaxpr = add(state, update, arrival).jaxpr
     if unproven := {equation.primitive.name for equation in all_equations(jaxpr)} - _PURE:
-        raise NotPrivateError(RULE, _NOT_LINEAR.format(f"`{min(unproven)}`"))
+        raise _refusal(_NOT_LINEAR.format(f"`{min(unproven)}`"))
     leaves = [_Fact(frozenset({str(place)})) for place in range(len(jax.tree.leaves(state)))]
     others = [*_fields("update", update), *_fields("arrival", arrival)]
     first = propagate(jaxpr, leaves + others, _apply, _Fact())
@@ -99,29 +99,22 @@ def find_sum(rule: Aggregator, state: Tree, update: Update, arrival: Arrival) ->
     for place, fact in enumerate(results):
         if place in places and (fact.fault or fact.earlier not in (None, place)):
             is_scalar = not jax.tree.leaves(state)[place].shape and fact.fault
-            raise NotPrivateError(
-                RULE, _OF_DATA if is_scalar else fact.fault or _NOT_LINEAR.format("a swap")
-            )
+            raise _refusal(_OF_DATA if is_scalar else fact.fault or _NOT_LINEAR.format("a swap"))
         if place not in places and fact.is_private:
-            raise NotPrivateError(RULE, _OF_DATA)
+            raise _refusal(_OF_DATA)
     summed = [leaf for place in places for leaf in results[place].deltas]
     if len(set(summed)) < len(summed) or not places:
-        raise NotPrivateError(
-            RULE, f"it keeps {'more than one' if places else 'no'} sum of the updates"
-        )
+        raise _refusal(f"it keeps {'more than one' if places else 'no'} sum of the updates")
     weight_reads = frozenset[str]().union(*(results[p].weight_reads or () for p in places))
     with traced("algorithm.aggregator's commit"):
-        committed = jax.make_jaxpr(lambda *own: rule.commit(*own)[1])(
-            state, update.start, arrival.key
-        )
-    rest = [_Fact()] * (len(committed.jaxpr.invars) - len(leaves))
-    kept = propagate(committed.jaxpr, leaves + rest, _apply, _Fact())
+        commit = jax.make_jaxpr(lambda *given: rule.commit(*given)[1])
+        committed = commit(state, update.start, arrival.key).jaxpr
+    rest = [_Fact()] * (len(committed.invars) - len(leaves))
+    kept = propagate(committed, leaves + rest, _apply, _Fact())
     constants = {str(i) for i, leaf in enumerate(leaves) if results[i] is leaf and kept[i] is leaf}
     if unknown := weight_reads - _KNOWN_AHEAD - constants:
         source = "a part of its state that changes" if min(unknown).isdecimal() else min(unknown)
-        raise NotPrivateError(
-            RULE, f"its weight depends on {source}, which the schedule does not fix"
-        )
+        raise _refusal(f"its weight depends on {source}, which the schedule does not fix")
     return Sum(places, weight_reads, frozenset[str]().union(*(fact.reads for fact in results)))
 
 
@@ -132,8 +125,8 @@ def weight_of(rule: Aggregator, found: Sum, state: Tree, update: Update, arrival
         blank = replace_leaves(state, found.places, [jnp.zeros_like(x) for x in sums(found, state)])
         start, shared = jax.tree.map(jnp.zeros_like, (update.start, update.shared))
         delta = jax.tree.map(lambda x: jnp.full_like(x, value), update.delta)
-        own = update.replace(start=start, shared=shared, delta=delta)
-        after = sums(found, rule.add(blank, None, own, arrival)[0])
+        filled = update.replace(start=start, shared=shared, delta=delta)
+        after = sums(found, rule.add(blank, None, filled, arrival)[0])
         return jnp.stack([x[(0,) * x.ndim] for x in after if x.size])
 
     return jnp.abs(added(1) - added(0)).max()
@@ -161,9 +154,8 @@ def _apply(equation: Any, facts: list[_Fact]) -> _Fact:
     sizes = [math.prod(getattr(atom.aval, "shape", ())) for atom in equation.invars]
     uniform = [fact.is_uniform or size == 1 for fact, size in zip(facts, sizes, strict=True)]
     if not _private(reads):
-        return _Fact(
-            reads, is_uniform=name in ("broadcast_in_dim", "convert_element_type") and all(uniform)
-        )
+        repeats = name in ("broadcast_in_dim", "convert_element_type")
+        return _Fact(reads, is_uniform=repeats and all(uniform))
     faulty = _Fact(reads, fault=_NOT_LINEAR.format(f"`{name}`"))
     private = [place for place, fact in enumerate(facts) if fact.is_private]
     if _private(reads) - _SUMMED or (name in ("mul", "div") and len(private) == 2 and any(uniform)):
@@ -172,11 +164,9 @@ def _apply(equation: Any, facts: list[_Fact]) -> _Fact:
         return faulty._replace(fault=fault)
     if name not in {*_LINEAR, "concatenate"}:
         return faulty
-    result, own = equation.outvars[0].aval, facts[private[0]]
+    result, term = equation.outvars[0].aval, facts[private[0]]
     if name == "concatenate" and result.ndim == 1:
-        is_plain = all(
-            fact.reads == {"update.delta"} and fact.weight_reads is None for fact in facts
-        )
+        is_plain = all(f.reads == {"update.delta"} and f.weight_reads is None for f in facts)
         return _Fact(reads, sum((fact.deltas for fact in facts), ())) if is_plain else faulty
     if name not in _LINEAR or any(sizes[place] != result.size for place in private):
         return faulty
@@ -185,13 +175,13 @@ def _apply(equation: Any, facts: list[_Fact]) -> _Fact:
     if name in ("mul", "div", "neg"):
         factors = [place for place in range(len(facts)) if place not in private]
         is_scaling = private == [0] or (private == [1] and name == "mul")
-        if not is_scaling or own.earlier is not None or not all(uniform[i] for i in factors):
+        if not is_scaling or term.earlier is not None or not all(uniform[i] for i in factors):
             return faulty
-        weight_reads = (own.weight_reads or frozenset()).union(*(facts[i].reads for i in factors))
-        return own._replace(reads=reads, weight_reads=weight_reads)
+        weight_reads = (term.weight_reads or frozenset()).union(*(facts[i].reads for i in factors))
+        return term._replace(reads=reads, weight_reads=weight_reads)
     transposes = name == "reshape" and equation.params["dimensions"]
     is_exact = result.dtype in (jnp.float32, jnp.float64) and not transposes
-    return own._replace(reads=reads) if is_exact else faulty
+    return term._replace(reads=reads) if is_exact else faulty
 
 
 def _combined(

@@ -110,9 +110,8 @@ def compare(module: torch.nn.Module, inputs: graphs.Inputs, ours: Callable[[Any]
         # Some gradients are 0 but for rounding, as that of a bias before a norm.
         floor = 1e-4 * max(map(np.linalg.norm, theirs.values()))
         for name in reversed(theirs):  # the fault lies just after the last one that differs
-            _require(
-                f"gradient for {name!r}", gradients[name], theirs[name], _GRADIENT_TOLERANCE, floor
-            )
+            what = f"gradient for {name!r}"
+            _require(what, gradients[name], theirs[name], _GRADIENT_TOLERANCE, floor)
 
 
 def _second_call(module: torch.nn.Module, inputs: graphs.Inputs) -> list[torch.Tensor]:

@@ -47,7 +47,7 @@ def export(module: torch.nn.Module, inputs: Inputs, setting: str = "model.module
             _mark_stopped_gradients(program.graph_module)
             table = torch.export.default_decompositions()
             for op in list(table):
-                if _name(op) in _NOT_DECOMPOSED:
+                if name_of(op) in _NOT_DECOMPOSED:
                     table.pop(op)
             program = program.run_decompositions(table)
             if more := torch._decomp.get_decompositions([n.target for n in _unknown(program)]):
@@ -61,7 +61,7 @@ def export(module: torch.nn.Module, inputs: Inputs, setting: str = "model.module
         quiet.setLevel(level)
         laws.set_default_validate_args(validates)
     for node in program.graph.nodes:
-        if name_of(node) in ("nonzero", "_local_scalar_dense", "_assert_scalar"):
+        if name_of(node.target) in ("nonzero", "_local_scalar_dense", "_assert_scalar"):
             raise refusal(node, "has a shape or a number that depends on values", setting)
     for node in _unknown(program):
         raise refusal(node, f"needs the operator {node.target}, which afl_sim lacks", setting)
@@ -116,7 +116,7 @@ def evaluate(
     for node in (node for node in nodes if node.op == "call_function"):
         args, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
         local = context
-        if context.real is not None and "batch_norm" in (name_of(node) or ""):
+        if context.real is not None and "batch_norm" in (name_of(node.target) or ""):
             axis = 0 if has_fixed_size else _batch_axis(node.args[0])
             local = dataclasses.replace(context, batch_axis=axis)
         try:
@@ -159,7 +159,7 @@ def _dtype(tensor: torch.Tensor) -> Any:
 
 
 def _call(node: Any, args: list[Any], options: dict[str, Any], context: Context) -> Any:
-    name, stated = _name(node.target), node.meta.get("val")
+    name, stated = name_of(node.target), node.meta.get("val")
     if node.target is operator.getitem:
         if args[1] >= len(args[0]) or args[0][args[1]] is None:
             raise NotImplementedError("it takes a layer's further result, such as its mean")
@@ -172,15 +172,11 @@ def _call(node: Any, args: list[Any], options: dict[str, Any], context: Context)
         if name.startswith("max_pool") and any(user.args[1] and user.users for user in node.users):
             result = result[0], _Last(layers.places_of_maxima(first, *args[1:]))
         return [_Last(result[0]), *result[1:]] if isinstance(result, tuple) else _Last(result)
-    ranks = {
-        arg.array.ndim if isinstance(arg, _Last) else -jnp.ndim(arg)
-        for arg in args
-        if hasattr(arg, "shape") or isinstance(arg, _Last)
-    }
-    is_last = name in operators.ELEMENTWISE and len(ranks - {0}) == 1 and max(ranks) > 0
-    args = (
-        [arg.array if isinstance(arg, _Last) else arg for arg in args] if is_last else _plain(args)
-    )
+    ranks = {arg.array.ndim for arg in args if isinstance(arg, _Last)}
+    has_plain = any(jnp.ndim(arg) for arg in args if hasattr(arg, "shape"))
+    is_last = name in operators.ELEMENTWISE and len(ranks) == 1 and not has_plain
+    arrays = [arg.array if isinstance(arg, _Last) else arg for arg in args]
+    args = arrays if is_last else _plain(args)
     if name in layers.OTHERS:
         result = layers.OTHERS[name](context, *args, **options)
     else:
@@ -197,33 +193,23 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list) else value
 
 
-def name_of(node: Any) -> str | None:
-    return _name(node.target)
-
-
-def _name(target: Any) -> str | None:
+def name_of(target: Any) -> str | None:
     return target.overloadpacket.__name__ if hasattr(target, "overloadpacket") else None
 
 
 def _unknown(program: Any) -> list[Any]:
-    calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    return [
-        n
-        for n in calls
-        if isinstance(n.target, torch._ops.OperatorBase) and _name(n.target) not in _KNOWN
-    ]
+    calls = [n for n in program.graph.nodes if isinstance(n.target, torch._ops.OperatorBase)]
+    return [node for node in calls if name_of(node.target) not in _KNOWN]
 
 
 def _mark_stopped_gradients(graph_module: Any) -> None:
     """At each `detach`, and after each `no_grad`. Both would vanish in the decomposition."""
     graph = graph_module.graph
     for node in list(graph.nodes):
+        sets_grad = getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled"
         if node.target is torch.ops.aten.detach.default:
             node.target = _STOP_GRADIENT
-        elif (
-            getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled"
-            and not node.args[0]
-        ):
+        elif sets_grad and not node.args[0]:
             for result in list(node.users):
                 with graph.inserting_after(result):
                     stopped = graph.call_function(_STOP_GRADIENT, (result,))

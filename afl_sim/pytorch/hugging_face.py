@@ -98,7 +98,7 @@ def load(source: str, facts: Mapping[str, Any], rank: int | None, seed: int) -> 
         new = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
         whole = {name.rpartition(".")[0] for name in new}
         if facts.get("own_head"):  # which a run of format 3 has not
-            whole = _with_own_head(model, whole, earlier, classes, task)
+            whole = _with_head_for_classes(model, whole, earlier, classes, task)
         model = _with_adapters(model.train(), task, rank, whole) if rank else model.train()
     if facts["purpose"] == "images":
         return Pretrained(_OnImages(model, *processors.Images(source).colour_map))
@@ -107,7 +107,7 @@ def load(source: str, facts: Mapping[str, Any], rank: int | None, seed: int) -> 
     texts = processors.Texts(source)
     if model.config.pad_token_id is None:
         model.config.pad_token_id = texts.end
-    return Pretrained(_OnTexts(model, texts.own))
+    return Pretrained(_OnTexts(model, texts.tokenizer))
 
 
 def save_adapters(model: Any, source: str, purpose: str, folder: pathlib.Path) -> None:
@@ -115,15 +115,14 @@ def save_adapters(model: Any, source: str, purpose: str, folder: pathlib.Path) -
     with processors.quiet():
         model.save_pretrained(folder)
         model.config.save_pretrained(folder)
-        processor = processors.load(
-            "AutoImageProcessor" if purpose == "images" else "AutoTokenizer", source
-        )
+        kind = "AutoImageProcessor" if purpose == "images" else "AutoTokenizer"
+        processor = processors.load(kind, source)
         if purpose == "text":
             processor.pad_token_id = model.config.pad_token_id
         processor.save_pretrained(folder)
 
 
-def _with_own_head(
+def _with_head_for_classes(
     model: Any, new: set[str], earlier: list[str], classes: list[str], task: str | None
 ) -> set[str]:
     """A trained head's rows go by their classes' names, or it is new. Gives what trains whole."""

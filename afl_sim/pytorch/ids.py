@@ -21,7 +21,7 @@ def check(program: Any, batches: Iterable[graphs.Inputs]) -> None:
     trained = {node for node, spec in pairs if spec.kind == InputKind.PARAMETER}
     varying, wanted = set(given), set()
     for node in (node for node in nodes if node.op == "call_function"):
-        sources, name = set(node.all_input_nodes), graphs.name_of(node)
+        sources, name = set(node.all_input_nodes), graphs.name_of(node.target)
         if name in _LOOKUPS and node.args[0] in fixed:
             sources.discard(node.args[0])
         is_varying = bool(sources & varying) and name != "sym_size"
@@ -51,7 +51,7 @@ def _pieces(program: Any, batch: graphs.Inputs) -> Iterable[list[torch.Tensor]]:
 @torch.no_grad()
 def _call(node: Any, values: dict[Any, Any], is_last: bool, is_checked: bool) -> Any:
     args, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    if graphs.name_of(node) in _TABLES:
+    if graphs.name_of(node.target) in _TABLES:
         table, ids = args[:2]
         if len(odd := ids[(ids < 0) | (ids >= len(table))]):
             problem = f"has {len(table):,} rows, but the data makes it look up row {odd.max():,}"

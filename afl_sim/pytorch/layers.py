@@ -72,7 +72,9 @@ def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> jax.Array:
     return y if bias is None else y + bias
 
 
-def _windows(x: Any, size: Any, stride: Any, padding: Any, dilation: Any, rounds_up: bool) -> Any:
+def _windows(
+    x: Any, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+) -> Any:
     """The arguments of `reduce_window`."""
     size, stride, padding, dilation = (
         _each(setting, x.ndim - 2) for setting in (size, stride or size, padding, dilation)
@@ -81,32 +83,26 @@ def _windows(x: Any, size: Any, stride: Any, padding: Any, dilation: Any, rounds
     for n, k, s, p, d in zip(x.shape[1:-1], size, stride, padding, dilation, strict=True):
         spare = n + 2 * p - d * (k - 1) - 1
         # A further window has to begin inside the input.
-        has_more = rounds_up and -(-spare // s) * s < n + p
+        has_more = ceil and -(-spare // s) * s < n + p
         widths.append((p, p + (-spare % s) * has_more))
     return (1, *size, 1), (1, *stride, 1), ((0, 0), *widths, (0, 0)), None, (1, *dilation, 1)
 
 
-def _max_pool(
-    x: Any, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
-) -> Any:
-    windows = _windows(x, size, stride, padding, dilation, ceil)
-    return (jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, *windows),)
+def _max_pool(x: Any, *settings: Any) -> Any:
+    return (jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, *_windows(x, *settings)),)
 
 
-def places_of_maxima(
-    x: Any, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
-) -> jax.Array:
+def places_of_maxima(x: Any, *settings: Any) -> jax.Array:
     """Of each window's first maximum, in the flattened map."""
 
     def better(a: Any, b: Any) -> Any:
         wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
         return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
 
-    count, windows = math.prod(x.shape[1:-1]), _windows(x, size, stride, padding, dilation, ceil)
+    count, windows = math.prod(x.shape[1:-1]), _windows(x, *settings)
     places = jnp.broadcast_to(jnp.arange(count).reshape(*x.shape[1:-1], 1), x.shape)
-    return jax.lax.reduce_window(
-        (jax.lax.stop_gradient(x), places), (-jnp.inf, count), better, *windows
-    )[1]
+    pairs = jax.lax.stop_gradient(x), places
+    return jax.lax.reduce_window(pairs, (-jnp.inf, count), better, *windows)[1]
 
 
 def _avg_pool(x: Any, size: Any, stride: Any = (), padding: Any = 0, *options: Any) -> jax.Array:
@@ -254,13 +250,10 @@ _OF_MAPS: dict[str, Any] = {
     "upsample_nearest2d": functools.partial(_upsample, "nearest"),
     "upsample_bilinear2d": functools.partial(_upsample, "linear"),
 }
-# These two take the context first.
-CHANNELS_LAST: dict[str, Operator] = {
-    **{name: _plain(function) for name, function in _OF_MAPS.items()},
-    **{
-        f"_native_batch_norm_legit{end}": _batch_norm for end in ("", "_functional", "_no_training")
-    },
-}
+_BATCH_NORMS = [f"_native_batch_norm_legit{end}" for end in ("", "_functional", "_no_training")]
+# The operators of all further tables take the context first.
+CHANNELS_LAST: dict[str, Operator] = {name: _plain(function) for name, function in _OF_MAPS.items()}
+CHANNELS_LAST |= dict.fromkeys(_BATCH_NORMS, _batch_norm)
 RECURRENT: dict[str, Operator] = {
     "lstm": functools.partial(_recurrent, _lstm_cell),
     "gru": functools.partial(_recurrent, _gru_cell),
@@ -290,18 +283,16 @@ DRAWS: dict[str, Operator] = {
     "rrelu_with_noise_functional": _rrelu,
     "uniform": _uniform,
 }
-OTHERS: dict[str, Operator] = (
-    RECURRENT
-    | DRAWS
-    | {
-        "native_dropout": _dropout,
-        "native_layer_norm": _layer_norm,
-        "bernoulli": lambda ctx, x, p=None: ctx.draw("bernoulli", x.shape, p=x if p is None else p),
-        "rand": lambda context, shape, **_: context.draw("uniform", shape),
-        "rand_like": lambda context, x, **_: context.draw("uniform", x.shape),
-        "randint": lambda context, *bounds, **_: context.integers(*(0, *bounds)[-3:]),
-        "randn": lambda context, shape, **_: context.draw("normal", shape),
-        "randn_like": lambda context, x, **_: context.draw("normal", x.shape),
-        "randperm": lambda context, count, **_: context.permutation(count),
-    }
-)
+OTHERS: dict[str, Operator] = {
+    **RECURRENT,
+    **DRAWS,
+    "native_dropout": _dropout,
+    "native_layer_norm": _layer_norm,
+    "bernoulli": lambda ctx, x, p=None: ctx.draw("bernoulli", x.shape, p=x if p is None else p),
+    "rand": lambda context, shape, **_: context.draw("uniform", shape),
+    "rand_like": lambda context, x, **_: context.draw("uniform", x.shape),
+    "randint": lambda context, *bounds, **_: context.integers(*(0, *bounds)[-3:]),
+    "randn": lambda context, shape, **_: context.draw("normal", shape),
+    "randn_like": lambda context, x, **_: context.draw("normal", x.shape),
+    "randperm": lambda context, count, **_: context.permutation(count),
+}

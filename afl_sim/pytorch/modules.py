@@ -80,9 +80,8 @@ class Converted(modes.Foreign):
         filled = self._inputs(samples.with_extremes(data, _EXAMPLES + _FILLER))
         batch = {name: array[:_EXAMPLES] for name, array in filled.items()}
         ids.check(self._program(batch, False), map(self._tensors, samples.all_batches(data)))
-        if (
-            key := (has_short_batches, *(array.tobytes() for array in filled.values()))
-        ) in self._checked:
+        key = has_short_batches, *(array.tobytes() for array in filled.values())
+        if key in self._checked:
             return
         self._compare(batch, batch, False)
         try:

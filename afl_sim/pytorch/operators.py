@@ -17,16 +17,15 @@ _AS_IN_NUMPY = (
     "logical_not logical_or logical_xor maximum minimum pow reciprocal remainder round sign sin "
     "sinh sqrt tan tanh trunc where"
 )
+_AS_IN_PYTHON = ("eq", "ne", "ge", "gt", "le", "lt", "neg", "mul")
+# A Fourier transform's `scaling` divides by 1, by the root of the size, or by the size.
+_NORMS = ("backward", "ortho", "forward")
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     """Unlike `jnp.clip`, it passes the whole gradient at a bound."""
     x = x if low is None else jnp.where(x < low, low, x)
     return x if high is None else jnp.where(x > high, high, x)
-
-
-def _hardtanh(x: Any, low: float = -1, high: float = 1) -> Any:
-    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
 def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
@@ -51,9 +50,7 @@ def _same(x: Any, *_: Any, **__: Any) -> Any:
 # Each of these treats every position alike, and so works in any layout.
 ELEMENTWISE: dict[str, Operator] = {
     **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
-    **{
-        name: getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt", "neg", "mul")
-    },
+    **{name: getattr(operator, name) for name in _AS_IN_PYTHON},
     **dict.fromkeys(["alias", "clone", "_to_copy", "lift_fresh_copy"], _same),
     "abs": _abs,
     "_conj": jnp.conj,
@@ -64,7 +61,7 @@ ELEMENTWISE: dict[str, Operator] = {
     "elu": _elu,
     "erf": jax.scipy.special.erf,
     "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
-    "hardtanh": _hardtanh,
+    "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
     "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
     "relu": jax.nn.relu,
     "rsqrt": lambda x: jax.lax.rsqrt(x * 1.0),
@@ -178,17 +175,15 @@ def _median(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
         return jnp.sort(x, None)[(x.size - 1) // 2]
     middle = (x.shape[dim] - 1) // 2
-    return tuple(
-        jnp.take(part, jnp.array([middle] if keepdim else middle), dim) for part in _sort(x, dim)
-    )
+    place = jnp.array([middle] if keepdim else middle)
+    return tuple(jnp.take(part, place, dim) for part in _sort(x, dim))
 
 
 def _scatter_reduce(
     x: Any, dim: int, index: Any, values: Any, how: str, include_self: bool = True
 ) -> Any:
-    method, neutral = {"amax": ("max", -jnp.inf), "amin": ("min", jnp.inf), "prod": ("mul", 1)}.get(
-        how, ("add", 0)
-    )
+    methods = {"amax": ("max", -jnp.inf), "amin": ("min", jnp.inf), "prod": ("mul", 1)}
+    method, neutral = methods.get(how, ("add", 0))
     places = _grid(dim, index)
     counts = jnp.zeros(x.shape, int).at[places].add(1)
     start = x if include_self else jnp.where(counts > 0, neutral, x)
@@ -207,18 +202,18 @@ def _solve(a: Any, b: Any, left: bool = True) -> Any:
     return jnp.linalg.solve(a, b[..., None])[..., 0] if is_vector else jnp.linalg.solve(a, b)
 
 
-def _fourier(
-    function: Operator, x: Any, dims: Any, scaling: int, is_inverse: bool, **options: Any
-) -> Any:
-    """`scaling` divides by 1, by the root of the size, or by the size."""
-    norms = ["backward", "ortho", "forward"][:: -1 if is_inverse else 1]
-    return function(x, axes=dims, norm=norms[scaling], **options)
+def _fourier(x: Any, dims: Any, scaling: int, is_forward: bool) -> Any:
+    if is_forward:
+        return jnp.fft.fftn(x, axes=dims, norm=_NORMS[scaling])
+    return jnp.fft.ifftn(x, axes=dims, norm=_NORMS[2 - scaling])
+
+
+def _real_fourier(x: Any, dims: Any, scaling: int, is_half: bool) -> Any:
+    return (jnp.fft.rfftn if is_half else jnp.fft.fftn)(x, axes=dims, norm=_NORMS[scaling])
 
 
 def _inverse_real_fourier(x: Any, dims: Any, scaling: int, last: int) -> Any:
-    return _fourier(
-        jnp.fft.irfftn, x, dims, scaling, True, s=[*(x.shape[d] for d in dims[:-1]), last]
-    )
+    return jnp.fft.irfftn(x, [*(x.shape[d] for d in dims[:-1]), last], dims, _NORMS[2 - scaling])
 
 
 def _cat(parts: list[Any], dim: int = 0) -> Any:
@@ -230,10 +225,6 @@ def _as_strided(x: Any, shape: list[int], strides: list[int], offset: int | None
     return x.ravel()[sum(place * stride for place, stride in steps) + (offset or 0)]
 
 
-def _split(x: Any, sizes: list[int], dim: int = 0) -> Any:
-    return jax.lax.split(x, sizes, dim % x.ndim)
-
-
 OTHERS: dict[str, Operator] = {
     **{name: _reduction(getattr(jnp, name)) for name in "all amax amin any mean prod sum".split()},  # noqa: SIM905
     **{f"reflection_pad{n}d": functools.partial(_pad, mode="reflect") for n in (1, 2, 3)},
@@ -243,13 +234,9 @@ OTHERS: dict[str, Operator] = {
     **dict.fromkeys(["_assert_async", "_assert_tensor_metadata"], lambda *_, **__: None),
     **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], _embedding_bag),
     "_cdist_forward": lambda a, b, p, _=None: _norm(a[..., None, :] - b[..., None, :, :], p, -1),
-    "_fft_c2c": lambda x, dims, scaling, ahead: _fourier(
-        jnp.fft.fftn if ahead else jnp.fft.ifftn, x, dims, scaling, not ahead
-    ),
+    "_fft_c2c": _fourier,
     "_fft_c2r": _inverse_real_fourier,
-    "_fft_r2c": lambda x, dims, scaling, half: _fourier(
-        jnp.fft.rfftn if half else jnp.fft.fftn, x, dims, scaling, False
-    ),
+    "_fft_r2c": _real_fourier,
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
     "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
     "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
@@ -294,7 +281,7 @@ OTHERS: dict[str, Operator] = {
     "slice": lambda x, *bounds: x[_slice(x, *bounds)],
     "slice_scatter": lambda x, values, *bounds: x.at[_slice(x, *bounds)].set(values),
     "sort": _sort,
-    "split_with_sizes": _split,
+    "split_with_sizes": lambda x, sizes, dim=0: jax.lax.split(x, sizes, dim % x.ndim),
     "squeeze": lambda x, dim: x.squeeze(tuple(d for d in _axes(dim) or () if x.shape[d] == 1)),
     "sym_numel": jnp.size,
     "sym_size": lambda x, dim: x.shape[dim],

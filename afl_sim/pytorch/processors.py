@@ -23,11 +23,10 @@ import transformers  # noqa: E402
 def load(kind: str, source: str, **options: Any) -> Any:
     """With the class of `transformers` that has that name."""
     hub.read_config(source)  # which says in one line if it is not to be had
+    path = os.path.expanduser(source)
     try:
         with quiet():
-            return getattr(transformers, kind).from_pretrained(
-                os.path.expanduser(source), **options
-            )
+            return getattr(transformers, kind).from_pretrained(path, **options)
     except (OSError, ValueError, ImportError) as error:
         problem = f"model.pretrained={source} gives no {kind}: {cause(error):.200}"
         raise errors.InputError(problem) from error
@@ -35,14 +34,15 @@ def load(kind: str, source: str, **options: Any) -> Any:
 
 class Texts(hub.Tokenizer):
     @functools.cached_property
-    def own(self) -> Any:
-        tokenizer = load("AutoTokenizer", str(self._source))
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # it is made even without its files
+    def tokenizer(self) -> Any:
+        loaded = load("AutoTokenizer", str(self._source))
+        if len(loaded) <= len(loaded.all_special_ids):  # it is made even without its files
             raise errors.InputError(f"model.pretrained={self._source} has no tokenizer's files.")
-        return tokenizer
+        return loaded
 
     def _encode(self, texts: Sequence[str], is_framed: bool) -> list[list[int]]:
-        return list(self.own(list(texts), add_special_tokens=is_framed, verbose=False).input_ids)
+        found = self.tokenizer(list(texts), add_special_tokens=is_framed, verbose=False)
+        return list(found.input_ids)
 
 
 class Images:
@@ -68,9 +68,8 @@ class Images:
             return found[len(found) // 2, found.shape[1] // 2].astype(float)
 
         shift, other = of_colour(0, 0, 0), np.array([40, 100, 200])
-        matrix = np.stack(
-            [of_colour(*rgb) - shift for rgb in (255 * np.eye(3, dtype=int)).tolist()]
-        )
+        primaries = (255, 0, 0), (0, 255, 0), (0, 0, 255)
+        matrix = np.stack([of_colour(*rgb) - shift for rgb in primaries])
         expected = other / 255 @ matrix + shift
         if len(shift) != 3 or not np.allclose(of_colour(*other.tolist()), expected, 1e-3, 1e-3):
             raise errors.InputError(

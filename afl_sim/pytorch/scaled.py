@@ -49,9 +49,9 @@ class Scaled(torch.nn.Module):
         if not torch.is_tensor(outputs):
             return outputs
         flat = outputs.reshape(x.shape[0], -1) * self.label_deviation + self.label_mean
-        return (
-            flat.reshape(outputs.shape)[:, : recipe["classes"]] if outputs.ndim > 1 else flat[:, 0]
-        )
+        if outputs.ndim > 1:
+            return flat.reshape(outputs.shape)[:, : recipe["classes"]]
+        return flat[:, 0]
 
     def _as_the_data(self, x: Any) -> torch.Tensor:
         x, shape = torch.as_tensor(x), tuple(self._recipe["shape"])

@@ -21,9 +21,8 @@ def convolve(
     tiles, stride = -(-width // tile), strides[-1]
     span = (tile - 1) * stride + (taps - 1) * dilation[-1] + 1
     spare = (tiles - 1) * tile * stride + span - x.shape[-2]
-    x = jax.lax.pad(
-        x, np.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 2) + [(0, spare, 0), (0, 0, 0)]
-    )
+    margins = [(0, 0, 0)] * (x.ndim - 2) + [(0, spare, 0), (0, 0, 0)]
+    x = jax.lax.pad(x, np.zeros((), x.dtype), margins)
     starts = range(0, tiles * tile * stride, tile * stride)
     x = jnp.stack([x[..., first : first + span, :] for first in starts], axis=-3)
     x = x.reshape(*x.shape[:-2], -1)
@@ -52,12 +51,9 @@ def shifted(
     """For each tap, what it reads for all outputs. The arguments describe the axes from 1 on."""
     parts = []
     for tap in itertools.product(*map(range, taps)):
-        part = x
-        for axis, (at, count, stride, gap) in enumerate(
-            zip(tap, counts, strides, dilation, strict=True), 1
-        ):
-            part = jax.lax.slice_in_dim(
-                part, at * gap, at * gap + (count - 1) * stride + 1, stride, axis
-            )
+        part, axes = x, zip(tap, counts, strides, dilation, strict=True)
+        for axis, (at, count, stride, gap) in enumerate(axes, 1):
+            first = at * gap
+            part = jax.lax.slice_in_dim(part, first, first + (count - 1) * stride + 1, stride, axis)
         parts.append(part)
     return parts

@@ -1,5 +1,6 @@
 """Chooses a form for each convolution. The bounds between them are in `limits`."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -9,17 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from afl_sim.rewrites import (
-    banded,
-    depthwise,
-    fourier,
-    grouped,
-    limits,
-    patches,
-    products,
-    rowwise,
-    winograd,
-)
+from afl_sim.rewrites import banded, depthwise, fourier, grouped, limits, patches, rowwise, winograd
 from afl_sim.rewrites.interpreter import Scope
 
 Form = Callable[[jax.Array, jax.Array], jax.Array]  # (x, kernel), with the channels last
@@ -39,7 +30,7 @@ def rule(equation: Any, scope: Scope, *, always: bool = False) -> list[jax.Array
     if not (form := _choose(*shapes, params=params, always=always)):
         return None
     x, kernel = scope.operands(equation)
-    with products.precision_of(equation):
+    with _precision_of(equation):
         y = form(x.transpose(x_order), kernel.transpose(kernel_order))
     return [y.transpose(np.argsort(_channels_last(of_y)).tolist())]
 
@@ -49,6 +40,13 @@ def accelerator_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
     kernel, of_kernel = equation.invars[1].aval, equation.params["dimension_numbers"][1]
     is_depthwise = equation.params["feature_group_count"] > 1 and kernel.shape[of_kernel[1]] == 1
     return None if is_depthwise else rule(equation, scope, always=True)
+
+
+def _precision_of(equation: Any) -> contextlib.AbstractContextManager[Any]:
+    """Gives the products of a form the precision of the operation that it replaces."""
+    if (given := equation.params["precision"]) is None:
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision(max(given, key=lambda level: level.value).name.lower())
 
 
 def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:

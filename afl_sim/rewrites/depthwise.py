@@ -41,9 +41,8 @@ def _backward(strides: Any, dilation: Any, saved: Any, gradient: jax.Array) -> t
         parts = shifted(example[0][None], taps, counts, strides, dilation)
         return [acc + part[0] * example[1] for acc, part in zip(sums, parts, strict=True)], None
 
-    sums, _ = jax.lax.scan(
-        add_example, [jnp.zeros_like(gradient[0])] * math.prod(taps), (x, gradient)
-    )
+    zeros = [jnp.zeros_like(gradient[0])] * math.prod(taps)
+    sums, _ = jax.lax.scan(add_example, zeros, (x, gradient))
     of_kernel = jnp.stack(sums).sum(tuple(range(1, len(taps) + 1)))
     return of_x, of_kernel.reshape(kernel.shape)
 

@@ -22,7 +22,7 @@ def convolve(
     *taps, channels, outputs = kernel.shape
     count = x.shape[-1] // (merged * channels)
     blocks = kernel.reshape(*taps, 1, channels, count, merged, -1)
-    is_own = np.eye(merged, dtype=bool)[:, None, None, :, None]
-    kernels = jnp.where(is_own, blocks, 0).reshape(*taps, merged * channels, count, -1)
+    is_diagonal = np.eye(merged, dtype=bool)[:, None, None, :, None]
+    kernels = jnp.where(is_diagonal, blocks, 0).reshape(*taps, merged * channels, count, -1)
     y = jax.vmap(form, -2, -2)(x.reshape(*x.shape[:-1], count, -1), kernels)
     return y.reshape(*y.shape[:-2], outputs)

@@ -31,9 +31,9 @@ class Scope:
     def run(self, equation: Any) -> None:
         rule = self.rules.get(name := equation.primitive.name) or _CALLS.get(name)
         results = rule(equation, self) if rule else None
-        self.write(
-            equation, bind(equation, self.operands(equation)) if results is None else results
-        )
+        if results is None:
+            results = bind(equation, self.operands(equation))
+        self.write(equation, results)
 
     def run_all(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         self.values |= zip(jaxpr.invars, args, strict=True)

@@ -93,9 +93,8 @@ def _windows(equation: Any) -> _Windows | None:
     sizes, strides = params["window_dimensions"], params["window_strides"]
     plain = {*params["base_dilation"], *params["window_dilation"]} == {1}
     padding = tuple(map(tuple, params["padding"]))
-    margins_fit = all(
-        0 <= n < size for pads, size in zip(padding, sizes, strict=True) for n in pads
-    )
+    margins = zip(padding, sizes, strict=True)
+    margins_fit = all(0 <= n < size for pads, size in margins for n in pads)
     floating = jnp.issubdtype(given.dtype, jnp.floating)
     small = 1 < math.prod(sizes) <= limits.MAX_POOLED_WINDOW
     if plain and margins_fit and floating and small and equation.outvars[0].aval.size:

@@ -1,6 +1,5 @@
 """Matrix products, with their operands in the order that a CPU is fastest at."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -39,10 +38,8 @@ def gradient_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
         return None
     stack, length = operands[0].shape[:count], math.prod(operands[0].shape[i] for i in summed[0])
     left, right = (x.reshape(*stack, length, -1) for x in operands)
-    if (
-        length < limits.MIN_SUMMED_TRANSPOSED
-        and max(left.shape[-1], right.shape[-1]) < limits.MIN_WIDTH_TRANSPOSED
-    ):
+    width = max(left.shape[-1], right.shape[-1])
+    if length < limits.MIN_SUMMED_TRANSPOSED and width < limits.MIN_WIDTH_TRANSPOSED:
         return None
     # Without a fence, XLA would fold a transposition of the result back into the product.
     if left.size <= right.size:
@@ -50,13 +47,6 @@ def gradient_rule(equation: Any, scope: Scope) -> list[jax.Array] | None:
     else:
         product = stored(_kept(right.mT) @ left).mT
     return [product.reshape(equation.outvars[0].aval.shape)]
-
-
-def precision_of(equation: Any) -> contextlib.AbstractContextManager[Any]:
-    """Gives the products of a form the precision of the operation that it replaces."""
-    if (given := equation.params["precision"]) is None:
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision(max(given, key=lambda level: level.value).name.lower())
 
 
 def is_transposed(equation: Any) -> bool:

@@ -21,8 +21,8 @@ from afl_sim.rewrites.interpreter import Rules, Scope
 
 class _Body(NamedTuple):
     jaxpr: Any
-    carried: list[Any]  # variables
-    sliced: list[Any]
+    rules: Rules
+    options: dict[str, Any]  # of the scan
     equations: list[Any]  # those that differ from step to step
     products: dict[Any, list[Any]]  # those that multiply fixed weights, by their left operand
 
@@ -35,33 +35,33 @@ def rule(equation: Any, scope: Scope) -> list[Any] | None:
     first, last = interpreter.carried_range(equation)
     fixed = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
     fixed |= zip(jaxpr.invars[:first], operands[:first], strict=True)
-    body = _Body(jaxpr, jaxpr.invars[first:last], jaxpr.invars[last:], [], {})
-    _sort_equations(body, fixed, scope.rules, params["length"])
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    body = _Body(jaxpr, scope.rules, options, [], {})
+    _sort_equations(body, fixed)
     if not body.products:
         return interpreter.scan(
             equation, operands, lambda inner, *args: interpreter.evaluate(inner, scope.rules, *args)
         )
-    sliced = dict(zip(body.sliced, operands[last:], strict=True))
+    sliced = dict(zip(jaxpr.invars[last:], operands[last:], strict=True))
     weights = {
         left: jnp.concatenate([fixed[dot.invars[1]] for dot in together], axis=1)
         for left, together in body.products.items()
     }
     early = [sliced[left] @ weights.pop(left) if left in sliced else None for left in body.products]
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    loop = functools.partial(_loop, body, list(fixed), scope.rules, options)
+    loop = functools.partial(_loop, body, [*fixed, *jaxpr.invars[first:]])
     late = [weights.get(left) for left in body.products]
     inputs = list(fixed.values()), operands[first:last], operands[last:], early
     carry, outputs = _with_late_gradient(loop, late, inputs)
     return [*carry, *outputs]
 
 
-def _sort_equations(body: _Body, fixed: dict[Any, Any], rules: Rules, length: int) -> None:
+def _sort_equations(body: _Body, fixed: dict[Any, Any]) -> None:
     """Computes what is the same in every step, into `fixed`, and puts the rest into `body`."""
 
     def is_fixed(atom: Any) -> bool:
         return isinstance(atom, core.Literal) or atom in fixed
 
-    before = Scope(rules, fixed.items())
+    before, length = Scope(body.rules, fixed.items()), body.options["length"]
     for equation in body.jaxpr.eqns:
         # A custom gradient need not be linear, and then has to be taken step by step.
         custom = interpreter.has(equation, ["custom_vjp_call", "custom_lin"])
@@ -79,22 +79,13 @@ def _is_dense_layer(equation: Any, length: int) -> bool:
     return plain and length * equation.outvars[0].aval.size <= limits.MAX_VALUES_OUTSIDE_A_LOOP
 
 
-def _loop(
-    body: _Body,
-    fixed_names: list[Any],
-    rules: Rules,
-    options: dict[str, Any],
-    weights: Tree,
-    inputs: Tree,
-    offsets: Tree,
-) -> tuple[Tree, Tree]:
+def _loop(body: _Body, variables: list[Any], weights: Tree, inputs: Tree, offsets: Tree) -> Tree:
     """`offsets` are added to the products of `weights`. It also gives their left operands."""
     fixed, start, sliced, early = inputs
     both = [None if w is None else (w, jax.lax.optimization_barrier(w.T)) for w in weights]
 
     def step(carry: list[Any], rows: Tree) -> Tree:
-        names = [*fixed_names, *body.carried, *body.sliced]
-        scope = Scope(rules, zip(names, [*fixed, *carry, *rows[0]], strict=True))
+        scope = Scope(body.rules, zip(variables, [*fixed, *carry, *rows[0]], strict=True))
         pieces = dict(zip(body.products, zip(both, *rows[1:], strict=True), strict=True))
         for equation in body.equations:
             left = equation.invars[0] if products.is_dense(equation) else None
@@ -105,15 +96,14 @@ def _loop(
                 product = _times(scope.read(left), *matrix) if product is None else product
                 product = product if offset is None else product + offset
                 ends = itertools.accumulate(dot.outvars[0].aval.shape[-1] for dot in together)
-                for dot, part in zip(
-                    together, jnp.split(product, list(ends)[:-1], -1), strict=True
-                ):
+                parts = jnp.split(product, list(ends)[:-1], -1)
+                for dot, part in zip(together, parts, strict=True):
                     scope.write(dot, [part])
         results = [scope.read(atom) for atom in body.jaxpr.outvars]
         lefts = [None if w is None else scope.read(left) for left, (w, _, _) in pieces.items()]
         return results[: len(carry)], (results[len(carry) :], lefts)
 
-    carry, (outputs, lefts) = jax.lax.scan(step, start, (sliced, early, offsets), **options)
+    carry, (outputs, lefts) = jax.lax.scan(step, start, (sliced, early, offsets), **body.options)
     return (carry, outputs), lefts
 
 

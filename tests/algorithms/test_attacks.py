@@ -60,11 +60,11 @@ def last_minus_count(honest, key):
 
 # Each takes the honest rows in the order of their clients, and the attacker's own update.
 ATTACKS = {
-    "sign_flip": lambda honest, own: -own,
-    "ipm": lambda honest, own: -2 * honest.mean(0),
-    "alie": lambda honest, own: honest.mean(0) - 1.5 * honest.std(0, ddof=len(honest) > 1),
-    "mimic": lambda honest, own: honest[0],
-    last_minus_count: lambda honest, own: honest[-1] - len(honest),
+    "sign_flip": lambda honest, delta: -delta,
+    "ipm": lambda honest, delta: -2 * honest.mean(0),
+    "alie": lambda honest, delta: honest.mean(0) - 1.5 * honest.std(0, ddof=len(honest) > 1),
+    "mimic": lambda honest, delta: honest[0],
+    last_minus_count: lambda honest, delta: honest[-1] - len(honest),
 }
 
 
@@ -72,11 +72,11 @@ def reference(problem, schedule, rounds, attackers, attack, reduce, is_sync):
     versions, seen, step = [np.zeros(3)], {}, np.zeros(3)
     events = iter(schedule)
     for _ in range(rounds):
-        own = list(itertools.islice(events, schedule.buffer_size))
+        buffer = list(itertools.islice(events, schedule.buffer_size))
         if is_sync:
-            seen, own = {}, sorted(own, key=lambda event: event.client in attackers)
+            seen, buffer = {}, sorted(buffer, key=lambda event: event.client in attackers)
         rows = []
-        for event in own:
+        for event in buffer:
             i = event.client
             delta = -0.1 * problem.a[i] * (versions[event.start_version] - problem.c[i])
             if i not in attackers:
@@ -97,7 +97,7 @@ def test_an_attack_sends_what_its_formula_says_of_what_it_sees(attack, mode):
     sim = problem.simulation(schedule, algorithm, attack=afl.Attack(attack, attackers))
     state, rows = sim.run(sim.init(), 8)
     expected = reference(
-        problem, schedule, 8, attackers, attack, lambda own, _: own.mean(0), mode == "sync"
+        problem, schedule, 8, attackers, attack, lambda sent, _: sent.mean(0), mode == "sync"
     )
     assert_close(state.params, expected)
     clients = schedule.statistics(8).client
@@ -156,10 +156,10 @@ def test_the_geometric_median_converges_at_any_scale(scale):
 
 def test_bucketing_averages_random_pairs_and_a_weighted_median_repeats_rows():
     found = [reducers.bucketing(jnp.eye(5), jax.random.key(seed)) for seed in range(6)]
-    for own in found:
-        assert sorted(own.ravel()[own.ravel() > 0].tolist()) == [0.5] * 4 + [1]
-        assert ((own > 0).sum(axis=0) == 1).all()
-    assert len({int(own[-1].argmax()) for own in found}) > 1
+    for shares in found:
+        assert sorted(shares.ravel()[shares.ravel() > 0].tolist()) == [0.5] * 4 + [1]
+        assert ((shares > 0).sum(axis=0) == 1).all()
+    assert len({int(shares[-1].argmax()) for shares in found}) > 1
     for count in (6, 40):
         rng = np.random.default_rng(count)
         rows, weights = rng.normal(size=(count, 30)), rng.integers(0, 3, count)
@@ -178,7 +178,7 @@ def basgd(w, sent, server):
     for i, delta in sent:
         groups[i % 3].append(delta)
         if all(groups):
-            yield w.step(np.median([np.mean(own, 0) for own in groups], 0))
+            yield w.step(np.median([np.mean(group, 0) for group in groups], 0))
             groups = [[], [], []]
 
 
@@ -210,7 +210,7 @@ def test_an_async_defence_agrees_with_numpy(name):
     clocks = afl.timing.Clocks(6, mean_latencies=means, latency=afl.timing.latency.constant())
     schedule, settings = afl.timing.asynchronous(clocks, 1, reply="after"), {}
     if name == "basgd":
-        schedule = afl.timing.custom(clocks, lambda own: afl.timing.policies.basgd(own, 3), 99)
+        schedule = afl.timing.custom(clocks, lambda world: afl.timing.policies.basgd(world, 3), 99)
         settings = {"groups": 3}
     algorithm = getattr(afl.algorithms, name)(CLIENT, **settings)
     plain = problem.simulation(schedule, afl.algorithms.asgd(CLIENT))
@@ -255,7 +255,7 @@ def test_label_flip_and_speed_reach_only_the_attackers_and_metrics_leave_them_ou
     y = clean.data.train["y"]
     flipped = np.where(is_bad[clean.data.clients], 2 - y, y)
     assert sim.spec.links["clients"].worker.sampler.examples["y"].tolist() == flipped.tolist()
-    means = [mean_latencies(own.schedule) for own in (clean, sim)]
+    means = [mean_latencies(s.schedule) for s in (clean, sim)]
     assert_close(means[0] / means[1], np.where(is_bad, 4, 1))
     state, rows = sim.run(sim.init(), 3)
     honest = clean.evaluate_clients(clean.init(state.params))["loss"][~is_bad]
@@ -274,7 +274,7 @@ def test_label_flip_and_speed_reach_only_the_attackers_and_metrics_leave_them_ou
 )
 def test_a_defences_default_follows_the_attack_and_the_plan_says_so(flags, expected):
     plan = succeeds(
-        "--dry_run", *(f"--config.{own}" for own in ["attack.name=ipm", *flags.split()])
+        "--dry_run", *(f"--config.{flag}" for flag in ["attack.name=ipm", *flags.split()])
     )
     assert f"algorithm.{expected} which follows from the attack" in plan
     assert "ipm by 4 clients" in plan
@@ -307,7 +307,7 @@ def test_a_buffered_function_keeps_its_state():
         afl.aggregators.mean(optax.sgd(1.0, 0.8), divisor="buffer"),
     )
     sims = [
-        Quadratics.random(5).simulation(generated("async", 5, 3), afl.Algorithm(CLIENT, own))
-        for own in rules
+        Quadratics.random(5).simulation(generated("async", 5, 3), afl.Algorithm(CLIENT, rule))
+        for rule in rules
     ]
     assert_close(*(sim.run(sim.init(), 6)[0].params for sim in sims))

@@ -41,33 +41,33 @@ def reference(name, events):
     """A job is an epoch of batch 1. The model's last coordinate is its last layer."""
     a, c, n = PROBLEM
     x = hidden = np.zeros(3)
-    own, starts, buffer = np.zeros((CLIENTS, 3)), [x], []
+    kept, starts, buffer = np.zeros((CLIENTS, 3)), [x], []
     for event in events:
         i, start = event.client, starts[event.start_version]
-        z = np.append(start[:2], own[i, 2]) if name == "fedper" else start
+        z = np.append(start[:2], kept[i, 2]) if name == "fedper" else start
         velocity = 0
         for _ in range(n[i]):
             gradient = a[i] * (z - c[i])
             if name == "feddyn":
-                gradient = gradient + 0.3 * n.sum() / (CLIENTS * n[i]) * (z - start + own[i])
+                gradient = gradient + 0.3 * n.sum() / (CLIENTS * n[i]) * (z - start + kept[i])
             if name in ("ditto", "equal_ditto"):
-                own[i] -= RATE * (a[i] * (own[i] - c[i]) + 0.5 * (own[i] - start))
+                kept[i] -= RATE * (a[i] * (kept[i] - c[i]) + 0.5 * (kept[i] - start))
             velocity = gradient + velocity * (0.5 if name == "fednova" else 0)
             z = z - RATE * velocity
         delta = z - start
         if name == "feddyn":
-            own[i] += delta
+            kept[i] += delta
         elif name == "fedper":
-            own[i], delta = z, delta * [1, 1, 0]
+            kept[i], delta = z, delta * [1, 1, 0]
         elif name == "feedback":
-            own[i], delta = own[i] + delta - largest(own[i] + delta), largest(own[i] + delta)
+            kept[i], delta = kept[i] + delta - largest(kept[i] + delta), largest(kept[i] + delta)
         buffer.append((largest(delta) if name == "qafel" else delta, z, n[i]))
         if len(buffer) < SIZE:
             continue
         (deltas, models, k), buffer = map(np.array, zip(*buffer, strict=True)), []
         p = k / k.sum()
         if name == "feddyn":
-            x = models.mean(axis=0) + own.mean(axis=0)
+            x = models.mean(axis=0) + kept.mean(axis=0)
         elif name == "fednova":
             work = (k - 0.5 * (1 - 0.5**k) / 0.5) / 0.5
             x = x + 0.7 * (p @ work) * ((p / work) @ deltas)
@@ -79,7 +79,7 @@ def reference(name, events):
         else:
             x = x + p @ deltas
         starts.append(hidden if name == "qafel" else x)
-    return x, own
+    return x, kept
 
 
 def algorithm_for(name):
@@ -121,13 +121,13 @@ def test_follows_its_equation(name, mode):
     schedule = generated(mode, CLIENTS, SIZE, dropout=0.3)  # lost jobs must leave states alone
     sim = simulation(algorithm_for(name), schedule)
     state, _ = sim.run(sim.init(), 10)
-    x, own = reference(name, itertools.islice(schedule, 30))
+    x, kept = reference(name, itertools.islice(schedule, 30))
     assert_close(vector(state.params), x, 1e-4)
     states = [state.client_state(i) for i in range(CLIENTS)]
     if name == "fedper":
-        assert_close(np.concatenate([s["a_head/w"] for s in states]), own[:, 2], 1e-4)
+        assert_close(np.concatenate([s["a_head/w"] for s in states]), kept[:, 2], 1e-4)
     elif name in ("feddyn", "ditto", "equal_ditto", "feedback"):
-        assert_close(np.array([vector(s.get("error", s)) for s in states]), own, 1e-4)
+        assert_close(np.array([vector(s.get("error", s)) for s in states]), kept, 1e-4)
 
 
 def test_qafel_follows_its_exact_run_and_sends_few_levels():
@@ -251,7 +251,7 @@ def test_the_last_layer_is_the_one_that_is_used_last(tmp_path):
     assert set(afl.build(config).init().client_state(0)) == {"Dense_1/bias", "Dense_1/kernel"}
 
 
-def own_method(config):
+def custom_method(config):
     """It starts half way to its last model, and counts its jobs."""
     config.client.init_state = lambda params: {"model": params, "jobs": 0}
     config.client.begin = lambda params, state, local: optax.incremental_update(
@@ -275,7 +275,7 @@ def own_method(config):
     ],
 )
 def test_every_way_of_running_gives_the_same_states(settings, tmp_path):
-    config = own_method(small_config(tmp_path, eval_per_client=True, **settings))
+    config = custom_method(small_config(tmp_path, eval_per_client=True, **settings))
     config.execution.parallel_clients, config.execution.compiled = 3, False
     sim = afl.build(config)
 
@@ -320,7 +320,7 @@ def test_a_state_that_is_not_finite_is_never_kept():
 
 
 def test_an_edit_of_a_clients_function_is_refused(tmp_path):
-    config = own_method(small_config(tmp_path, stop__rounds=1))
+    config = custom_method(small_config(tmp_path, stop__rounds=1))
     afl.run_experiment(config, tmp_path / "run")
     config.client.init_state = lambda params: {"model": params, "jobs": 5}
     with pytest.raises(afl.InputError, match=r"source of .*client\.init_state.* has changed"):
@@ -385,10 +385,10 @@ def test_methods_compose_and_each_sees_its_own_state():
     def scaling(factor):
         return {
             "init_state": lambda params: factor,
-            "begin": lambda params, own, local: params * own + 1,
+            "begin": lambda params, kept, local: params * kept + 1,
             "rule": lambda gradient, params, local: gradient + local.state,
-            "update_state": lambda params, own, local: own + 1,
-            "finish": lambda params, own, local: (local.delta * own - 1, own + 10),
+            "update_state": lambda params, kept, local: kept + 1,
+            "finish": lambda params, kept, local: (local.delta * kept - 1, kept + 10),
         }
 
     client = afl.Client(steps=1, batch_size=1, learning_rate=1.0, **scaling(2.0))

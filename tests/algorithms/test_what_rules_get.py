@@ -29,7 +29,7 @@ def by_every_route(pushes, rule):
         pushed(pushes, rule, execution=afl.Execution(compiled=k)) for k in (None, True)
     )
     ends = [steps(sim, sim.init(), len(pushes)), sim.scan(sim.plan(1))[0]]
-    ends += [own.run(own.init(), 1)[0] for own in (sim, compiled)]
+    ends += [each.run(each.init(), 1)[0] for each in (sim, compiled)]
     return [end.params.item() for end in ends]
 
 
@@ -124,7 +124,7 @@ def test_a_run_goes_on_at_the_new_rate_also_where_the_state_holds_it(make, tmp_p
 
         (folder := tmp_path / make.__name__).mkdir()
         restored = through_checkpoint(second, state, folder)
-        ends = [second.run(own, 3)[0] for own in (state, restored)]
+        ends = [second.run(start, 3)[0] for start in (state, restored)]
         ends += [steps(second, state, 12), second.scan(plan, state)[0], first.run(ends[0], 1)[0]]
         return [end.params for end in ends], jax.vmap(jax.value_and_grad(loss))(jnp.array([0.1, 1]))
 

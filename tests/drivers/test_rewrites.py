@@ -273,7 +273,7 @@ def test_a_loop_whose_weights_are_used_twice_and_one_over_layers():
         def tied(h, row):
             return jnp.tanh(jnp.tanh(h @ w + row) @ w) + w.sum(axis=0), (h @ w.T, row @ w)
 
-        stacked = jax.lax.scan(lambda h, own: (jnp.tanh(h @ own), None), x[0], layers)[0]
+        stacked = jax.lax.scan(lambda h, layer: (jnp.tanh(h @ layer), None), x[0], layers)[0]
         return jax.lax.scan(tied, stacked, x)
 
     assert_equivalent(function, normal(3, 3) / 2, normal(2, 3, 3), normal(4, 2, 3))
@@ -338,7 +338,7 @@ def test_the_products_and_sums_of_a_gradient(function, shapes):
     plain = jax.value_and_grad(lambda *values: jnp.sin(function(*values)).mean())
     faster, values = (
         interpreter.with_rules(plain, rewrites.choose_late_rules("cpu")),
-        [normal(*own) for own in shapes],
+        [normal(*shape) for shape in shapes],
     )
     assert re.search(
         "optimization_barrier|dot_general", traced := str(jax.make_jaxpr(faster)(*values))
@@ -351,7 +351,7 @@ def test_a_convolution_keeps_its_precision_in_a_batch():
     with jax.default_matmul_precision("highest"):
         traced = jax.make_jaxpr(conv_and_pool)(*IMAGES)
     rules = rewrites.choose_rules("gpu", batched=True)
-    text = str(jax.make_jaxpr(lambda *own: interpreter.evaluate(traced, rules, *own))(*IMAGES))
+    text = str(jax.make_jaxpr(lambda *args: interpreter.evaluate(traced, rules, *args))(*IMAGES))
     assert "conv_general" not in text and text.count("HIGHEST") == 2 * text.count("dot_general")
 
 

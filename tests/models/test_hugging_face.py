@@ -74,10 +74,10 @@ def source(kind, folder, make=None, **more):
         template, special_tokens=[("[CLS]", 1), ("[SEP]", 2)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    own = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[SEP]"}
-    own |= {"padding_side": "left"} if kind == "xlnet" else {}
-    own |= {} if is_decoder else {"pad_token": "[PAD]"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(own))
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[SEP]"}
+    options |= {"padding_side": "left"} if kind == "xlnet" else {}
+    options |= {} if is_decoder else {"pad_token": "[PAD]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options))
     return str(folder)
 
 
@@ -165,8 +165,8 @@ def test_a_model_gets_the_pixels_that_its_processor_gives(kind, settings, tmp_pa
     sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).eval()
     model.save_pretrained(folder := tmp_path / "model")
-    own = settings | {"image_processor_type": f"{kind}ImageProcessor"}
-    (folder / "preprocessor_config.json").write_text(json.dumps(own))
+    options = settings | {"image_processor_type": f"{kind}ImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(options))
     images = np.random.default_rng(0).integers(256, size=(6, 20, 30, 3), dtype="uint8")
     for i, place in enumerate(["test/0", "test/1", *["train/0", "train/1"] * 2]):
         (tmp_path / "photos" / place).mkdir(parents=True, exist_ok=True)
@@ -190,7 +190,7 @@ def test_an_encoder_classifies_texts_and_peft_loads_its_adapters(tmp_path):
     config.model.pretrained = source("bert", tmp_path / "bert")
     sim, run = trained(config, tmp_path)
     for row in sim.data.test["x"].tolist():
-        real = [own for own in row if own >= 0]
+        real = [token for token in row if token >= 0]
         assert (real[0], real[-1]) == (1, 2) and min(real[1:-1]) >= 4
     assert set(run.predict(pd.DataFrame({"text": ["good", "bad day"]})).prediction) <= {
         "yes",
@@ -241,7 +241,7 @@ def test_a_long_prompt_loses_its_start_and_only_responses_count(tmp_path):
     found = afl.data.read(tmp_path / "t.csv", prompt_column="q", text_column="a", sequence_length=5)
 
     def spelt(array):
-        return ["".join(found.vocabulary[own] if own >= 0 else "-" for own in row) for row in array]
+        return ["".join(found.vocabulary[i] if i >= 0 else "-" for i in row) for row in array]
 
     assert spelt(found.train["x"]) == ["efghX", "abUVW"]
     assert spelt(found.train["y"]) == ["---XY", "-UVWX"]

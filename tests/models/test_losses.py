@@ -52,9 +52,9 @@ def test_so_is_a_metric_and_a_task(tmp_path):
     task = afl.Task(
         lambda key: jnp.zeros((3, 1)), lambda w, batch, key: (batch["x"] @ w - batch["y"]) ** 2
     )
-    for own in (config, config_for(tmp_path, X, LINE, model__task=task)):
+    for variant in (config, config_for(tmp_path, X, LINE, model__task=task)):
         with pytest.raises(afl.InputError, match="broadcasts the shape"):
-            afl.build(own)
+            afl.build(variant)
 
 
 def test_pairs_that_are_written_out_are_allowed(tmp_path):

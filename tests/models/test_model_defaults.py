@@ -29,8 +29,8 @@ def one_client(model, rate=0.1, optimizer=optax.sgd, **options):
 def on_arrays(tmp_path, x, y, module=None, **settings):
     cut = len(x) // 5
     np.savez(tmp_path / "own.npz", x_train=x[cut:], y_train=y[cut:], x_test=x[:cut], y_test=y[:cut])
-    own = {"data__path": str(tmp_path / "own.npz"), "model__module": module}
-    return small_config(tmp_path, **own | {"algorithm__name": "fedavg"} | settings)
+    given = {"data__path": str(tmp_path / "own.npz"), "model__module": module}
+    return small_config(tmp_path, **given | {"algorithm__name": "fedavg"} | settings)
 
 
 def seen(sim):
@@ -159,9 +159,9 @@ class Within(nnx.Module):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda own, x: own.norm(x.swapaxes(0, 1)).swapaxes(0, 1),
-        lambda own, x: own.norm(x.reshape(-1, 2)),
-        lambda own, x: x * own.norm(own.table[...])[:2],
+        lambda net, x: net.norm(x.swapaxes(0, 1)).swapaxes(0, 1),
+        lambda net, x: net.norm(x.reshape(-1, 2)),
+        lambda net, x: x * net.norm(net.table[...])[:2],
     ],
     ids=["time first", "flattened", "a table"],
 )
@@ -324,14 +324,14 @@ def test_an_initial_model_of_other_data_is_refused(change, kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "own",
+    "settings",
     [
         {"algorithm__transform": lambda delta, arrival: jax.tree.map(jnp.sign, delta)},
         {"client__finish": lambda params, state, local: (jax.tree.map(jnp.sign, params), state)},
     ],
 )
-def test_bytes_of_ones_own_compressor_must_be_stated(own, tmp_path):
-    config = small_config(tmp_path, count_bytes=True, **own)
+def test_bytes_of_ones_own_compressor_must_be_stated(settings, tmp_path):
+    config = small_config(tmp_path, count_bytes=True, **settings)
     with pytest.raises(afl.InputError, match=r"algorithm\.upload_bytes"):
         afl.build(config)
     for config.algorithm.upload_bytes, size in ((2, 2), ("dense", 4 * 15)):

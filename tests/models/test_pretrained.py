@@ -233,10 +233,10 @@ def plain_gpt2(arrays, ids, adapters=None):
     for index in range(2):
         mixed = dense(inputs := norm(x, f"h.{index}.ln_1"), f"h.{index}.attn.c_attn")
         if adapters:
-            a, b = (adapters[f"blocks/{index}/lora/lora_{own}"] for own in "ab")
+            a, b = (adapters[f"blocks/{index}/lora/lora_{side}"] for side in "ab")
             mixed = mixed + 8 / 2 * inputs @ a @ b
         heads = []
-        for q, k, v in zip(*(np.split(own, 2, 1) for own in np.split(mixed, 3, 1)), strict=True):
+        for q, k, v in zip(*(np.split(part, 2, 1) for part in np.split(mixed, 3, 1)), strict=True):
             scores = np.where(np.tri(len(ids)), q @ k.T / 2, -np.inf)
             heads.append(scipy.special.softmax(scores, axis=1) @ v)
         x = x + dense(np.hstack(heads), f"h.{index}.attn.c_proj")

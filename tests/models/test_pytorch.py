@@ -45,7 +45,7 @@ def assert_trained_alike(sim, module, batches):
     state, rows = sim.run(sim.init(), 1)
     loss = train(module, sim.data.train["x"], sim.data.train["y"], batches)
     found, expected = state.params | state.stats, module.state_dict()
-    assert set(state.params) == {k for k, own in module.named_parameters() if own.requires_grad}
+    assert set(state.params) == {k for k, p in module.named_parameters() if p.requires_grad}
     assert_close(found, {name: expected[name].numpy() for name in found}, 1e-4)
     assert rows[0]["test_loss"] == pytest.approx(loss, 1e-4)
 
@@ -117,9 +117,9 @@ SHORT = afl.Client(epochs=1, batch_size=8, learning_rate=0.1)
 @pytest.mark.parametrize(
     "function",
     [
-        lambda own, x: own.norm(x.permute(1, 2, 0)).permute(2, 0, 1),
-        lambda own, x: own.norm(x.flatten(0, 1)).view(x.shape),
-        lambda own, x: x * own.norm(own.table)[:2],
+        lambda net, x: net.norm(x.permute(1, 2, 0)).permute(2, 0, 1),
+        lambda net, x: net.norm(x.flatten(0, 1)).view(x.shape),
+        lambda net, x: x * net.norm(net.table)[:2],
     ],
     ids=["time first", "flattened", "a table"],
 )
@@ -131,8 +131,8 @@ def test_batch_norm_finds_the_examples_of_a_short_batch(function):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda own, x: own.norm(x.transpose(0, 1).flatten(0, 1)).view(2, -1, 4).transpose(0, 1),
-        lambda own, x: x - x.mean(0),
+        lambda net, x: net.norm(x.transpose(0, 1).flatten(0, 1)).view(2, -1, 4).transpose(0, 1),
+        lambda net, x: x - x.mean(0),
     ],
 )
 def test_a_module_that_would_see_the_filler_is_refused_only_where_there_is_any(function):
@@ -155,19 +155,19 @@ class OnIds(nn.Module):
     ("function", "odd", "words"),
     [
         (
-            lambda own, ids: own.embed(ids),
+            lambda net, ids: net.embed(ids),
             499,
             "has 10 rows, but the data makes it look up row 499",
         ),
-        (lambda own, ids: own.embed(ids), -1, "look up row -1"),
-        (lambda own, ids: own.embed(ids.cumsum(1)), 9, "look up row 10"),
-        (lambda own, ids: own.embed.weight[ids], 10, "out of bounds"),
+        (lambda net, ids: net.embed(ids), -1, "look up row -1"),
+        (lambda net, ids: net.embed(ids.cumsum(1)), 9, "look up row 10"),
+        (lambda net, ids: net.embed.weight[ids], 10, "out of bounds"),
         (
-            lambda own, ids: nn.functional.one_hot(ids, 10).float() @ own.embed.weight,
+            lambda net, ids: nn.functional.one_hot(ids, 10).float() @ net.embed.weight,
             10,
             "fails on",
         ),
-        (lambda own, ids: own.embed(ids * 1000003 % 7), 3000, "more than 32 bits"),
+        (lambda net, ids: net.embed(ids * 1000003 % 7), 3000, "more than 32 bits"),
     ],
 )
 def test_one_id_that_pytorch_would_treat_otherwise_is_refused(function, odd, words):

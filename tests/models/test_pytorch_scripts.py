@@ -154,14 +154,14 @@ def test_a_module_of_a_config_file_follows_the_seed(tmp_path):
         found.append(afl.build(config, cache).init().params)
     torch.manual_seed(1)
     expected = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))[1].weight.detach().numpy()
-    assert [np.array_equal(own["1.weight"], expected) for own in found] == [
+    assert [np.array_equal(arrays["1.weight"], expected) for arrays in found] == [
         False,
         True,
         True,
         False,
     ]
     assert not np.array_equal(found[0]["1.weight"], found[3]["1.weight"])
-    assert all((own["1.bias"] == 0.25).all() for own in found)
+    assert all((arrays["1.bias"] == 0.25).all() for arrays in found)
     assert afl.run_experiment(config, tmp_path / "run").torch_module(scaled=False)[0].bias.any()
     nn.init.ones_(config.model.module[1].weight)
     assert (afl.build(config).init().params["1.weight"] == 1).all()
@@ -250,7 +250,7 @@ def test_a_class_that_does_not_exist_is_never_predicted(tmp_path, caplog):
 
 def test_a_small_table_needs_no_more_than_a_module_and_a_loss(tmp_path):
     table = pd.DataFrame({"b": X[:, 0], "a": X[:, 1], "label": np.array(list("xyz"))[CLASSES]})
-    pd.concat([table.assign(client=own) for own in "pq"]).to_csv(tmp_path / "t.csv", index=False)
+    pd.concat([table.assign(client=name) for name in "pq"]).to_csv(tmp_path / "t.csv", index=False)
     config = small_config(tmp_path, data__path=tmp_path / "t.csv", data__group_column=False)
     config.schedule.mode, config.model.loss = "sync", Focal()
     config.model.module = lambda shape, outputs: nn.Linear(3, outputs)

@@ -204,7 +204,7 @@ class Experts(nn.Module):
     def forward(self, x):
         scores, chosen = self.gate(x).topk(2)
         gates = torch.zeros(len(x), 4).scatter(1, chosen, scores.softmax(-1))
-        return (torch.stack([own(x) for own in self.experts], 1) * gates.unsqueeze(-1)).sum(1)
+        return (torch.stack([expert(x) for expert in self.experts], 1) * gates.unsqueeze(-1)).sum(1)
 
 
 def fine_tuned():
@@ -300,13 +300,15 @@ REFUSED = {
 class Bags(nn.Module):
     def __init__(self):
         super().__init__()
-        self.bags = nn.ModuleList(nn.EmbeddingBag(7, 3, mode=own) for own in ("sum", "mean", "max"))
+        self.bags = nn.ModuleList(
+            nn.EmbeddingBag(7, 3, mode=mode) for mode in ("sum", "mean", "max")
+        )
         self.padded = nn.EmbeddingBag(7, 3, padding_idx=0)
 
     def forward(self, ids):
         weighted = self.bags[0](ids, per_sample_weights=ids / 7)
         return (
-            sum(own(ids) for own in [*self.bags, self.padded])
+            sum(bag(ids) for bag in [*self.bags, self.padded])
             + weighted
             + F.one_hot(ids.long(), 7).sum(1)[:, :3]
         )
@@ -320,7 +322,7 @@ def unpooled(x):
 def scattered(x):
     places = torch.tensor([0, 0, 2, 2]).expand(x.shape)
     hows = itertools.product(["sum", "mean", "amax", "amin"], [False, True])
-    return sum(x.cos().scatter_reduce(1, places, x, how, include_self=own) for how, own in hows)
+    return sum(x.cos().scatter_reduce(1, places, x, how, include_self=on) for how, on in hows)
 
 
 def sampled(x):
@@ -344,7 +346,7 @@ OPERATORS = {
     "histc": lambda x: x * torch.histc(torch.tensor([0.0, 1, 1, 3]), 4, 0, 3),
     "elu at 0": lambda x: F.elu(x - x.detach()) + x,
 }
-EQUAL |= {name: (functools.partial(Around, own), (4,)) for name, own in OPERATORS.items()}
+EQUAL |= {name: (functools.partial(Around, fn), (4,)) for name, fn in OPERATORS.items()}
 EQUAL["bags"] = Bags, TOKENS
 
 # Each one's mean and variance, on inputs of -1.

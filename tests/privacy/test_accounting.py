@@ -60,7 +60,7 @@ def asynchronous(clients=12, size=3, **options):
 
 def steps_of(sim, rounds):
     """Each round's change of the model, and the last row."""
-    found = [own for own in sim.stream(sim.init(), rounds, every_arrival=False) if own[1]]
+    found = [pair for pair in sim.stream(sim.init(), rounds, every_arrival=False) if pair[1]]
     models = [np.array(state.params, float) for state, _ in found]
     return np.diff(models, axis=0, prepend=0), found[-1][1]
 
@@ -125,9 +125,9 @@ def test_epsilon_is_right_from_tiny_to_huge():
 def test_the_worst_client_is_found_in_every_round(noise, seed):
     rng, count, rounds = np.random.default_rng(seed), 60, 400
     weights, spent, worst = np.zeros((rounds, count)), Spent.nothing(noise), []
-    for own in weights:
+    for of_round in weights:
         clients, values = rng.integers(count, size=2), rng.pareto(2, 2) if seed % 2 else np.ones(2)
-        np.add.at(own, clients, values)
+        np.add.at(of_round, clients, values)
         worst.append((spent := spent.plus_round(clients, values)).worst())
     norms = np.sqrt(((matrix(noise, rounds) @ weights) ** 2).cumsum(axis=0))
     np.testing.assert_allclose(worst, norms.max(axis=1), rtol=1e-10)
@@ -357,7 +357,7 @@ def test_a_run_ends_when_nobody_may_train_and_a_budget_needs_no_other_stop(tmp_p
 def test_a_state_cannot_go_on_where_its_account_would_be_false(other):
     schedule = afl.timing.synchronous(afl.timing.Clocks(12), 3)
     terms = {"noise_multiplier": 1, "amplify": True}
-    first, second = (simulation(schedule, **terms | own) for own in ({}, other))
+    first, second = (simulation(schedule, **terms | change) for change in ({}, other))
     with pytest.raises(afl.InputError, match="other noise, clipping or sampling"):
         second.step(first.init())
 

@@ -64,8 +64,8 @@ def test_effects_elsewhere_are_refused():
 
 def table(tmp_path, **columns):
     rng = np.random.default_rng(0)
-    own = {"dose": rng.normal(size=40), "label": np.arange(40) % 2, "client": np.arange(40) % 8}
-    pd.DataFrame(own | columns).to_csv(tmp_path / "own.csv", index=False)
+    table = {"dose": rng.normal(size=40), "label": np.arange(40) % 2, "client": np.arange(40) % 8}
+    pd.DataFrame(table | columns).to_csv(tmp_path / "own.csv", index=False)
     return small_config(tmp_path, **PRIVATE, data__path=str(tmp_path / "own.csv"))
 
 

@@ -128,7 +128,7 @@ def test_branches_share_their_noise_only_if_their_sums_are_the_same(noise, chang
         sim = simulation(asynchronous(), size=10_000, noise_multiplier=1, **options)
         update, _ = sim.client_step(state := sim.init())
         ends = [
-            sim.server_step(state, update.replace(delta=own(update.delta))) for own in (edit, same)
+            sim.server_step(state, update.replace(delta=fn(update.delta))) for fn in (edit, same)
         ]
         return np.subtract(*(steps(sim, end, 2).params for end in ends))
 
@@ -148,7 +148,7 @@ def test_a_field_that_nobody_has_declared_public_is_private(record):
     )
     x, one, key = jnp.zeros(3), jnp.ones(()), jax.random.key(0)
     fields = {Update: (x, x, None, None, one, one, one, 0), Arrival: (one, one, one, one, key, one)}
-    given = [extended(*own, news=one) if k is record else k(*own) for k, own in fields.items()]
+    given = [extended(*args, news=one) if k is record else k(*args) for k, args in fields.items()]
 
     def add(state, memory, *told):
         return (state[0] + told[0].delta, told[record is Arrival].news), memory
