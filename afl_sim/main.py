@@ -82,13 +82,13 @@ def _dry_run(config: Config, folder: Folder, export: str | None) -> int:
 
 
 def _join_hosts(values: flags.FlagValues) -> None:
-    count, index = values.num_processes, values.process_id
-    explicit = values.coordinator not in (None, "slurm")
+    address, count, index = values.coordinator, values.num_processes, values.process_id
+    explicit = address not in (None, "slurm")
     if explicit != (count is not None) or explicit != (index is not None):
         raise errors.InputError(
             "--coordinator=HOST:PORT, --num_processes and --process_id go together."
         )
-    if values.coordinator is None:
+    if address is None:
         return
     if values.workdir is None:
         raise errors.InputError("Several hosts need a --workdir that all of them can read.")
@@ -97,13 +97,8 @@ def _join_hosts(values: flags.FlagValues) -> None:
     if explicit:
         errors.COUNT.check(num_processes=count)
         errors.whole(0, count - 1).check(process_id=index)
-        jax.distributed.initialize(
-            values.coordinator,
-            count,
-            index,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=values.coordinator,
-        )
+        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+        jax.distributed.initialize(address, count, index, **options)
     elif "SLURM_STEP_NODELIST" not in os.environ:
         raise errors.InputError("--coordinator=slurm needs to be started by srun.")
     else:

@@ -21,16 +21,12 @@ from afl_sim.experiment.sweeping import grids, slurm, sweeps
 from afl_sim.experiment.sweeping.view import View
 
 _MAX_LINES = 25
+_GRID = "[RULE:]FIELD=A,B,..."
 _FLAGS: cli.Definitions = (
     (flags.DEFINE_string, "config", None, "a Python file with get_config()"),
     (flags.DEFINE_string, "workdir", None, "the folder of the runs and their comparison"),
-    (
-        flags.DEFINE_multi_string,
-        "vary",
-        [],
-        "[RULE:]FIELD=A,B,...: compare these; seeds are averaged",
-    ),
-    (flags.DEFINE_multi_string, "tune", [], "[RULE:]FIELD=A,B,...: try these; show the best"),
+    (flags.DEFINE_multi_string, "vary", [], f"{_GRID}: compare these; seeds are averaged"),
+    (flags.DEFINE_multi_string, "tune", [], f"{_GRID}: try these; show the best"),
     (flags.DEFINE_string, "against", "time", "the picture's axis: time, arrivals, round or bytes"),
     (flags.DEFINE_float, "target", None, "the value whose first reaching is tabled"),
     (flags.DEFINE_multi_string, "slurm", [], "NAME=VALUE: run a job array, as with time=60"),
@@ -39,13 +35,8 @@ _FLAGS: cli.Definitions = (
     (flags.DEFINE_string, "band", "range", "the band over seeds: range, deviation or quartiles"),
     (flags.DEFINE_string, "center", "mean", "what stands for the seeds: their mean or median"),
     (flags.DEFINE_string, "yscale", None, "the picture's vertical axis: linear or log"),
-    (flags.DEFINE_boolean, "minimize", None, "less of --metric is better; --nominimize for more"),
-    (
-        flags.DEFINE_boolean,
-        "retrain",
-        False,
-        "train cells anew whose code or settings have changed",
-    ),
+    (flags.DEFINE_bool, "minimize", None, "less of --metric is better; --nominimize for more"),
+    (flags.DEFINE_bool, "retrain", False, "train cells anew whose code or settings have changed"),
     (flags.DEFINE_string, "share", None, "set by a sweep for the processes that help it"),
 )
 

@@ -139,9 +139,8 @@ def set_up_cache() -> None:
 
     def repair(message: Any, *rest: Any) -> None:
         # JAX compiles anew if an entry is cut short, but would warn for ever and never replace it.
-        match = re.match(
-            r"Error \w+ persistent compilation cache entry for '([\w.]+)'", str(message)
-        )
+        pattern = r"Error \w+ persistent compilation cache entry for '([\w.]+)'"
+        match = re.match(pattern, str(message))
         if not match or "://" in cache:
             return show(message, *rest)
         with contextlib.suppress(OSError):

@@ -78,14 +78,10 @@ def learning_curves(
     AXIS.check(against=against)
     frame = with_axis(pd.DataFrame(metrics), against)
     (errors.one_of(frame.columns) | errors.NONE).check(metric=metric)
-    kinds = [
-        ["test_accuracy", "validation_accuracy"],
-        ["test_loss", "validation_loss", "train_loss"],
-    ]
-    panels = [
-        [name for name in names if name in frame] for names in ([[metric]] if metric else kinds)
-    ]
-    panels = [names for names in panels if names]
+    accuracies = ["test_accuracy", "validation_accuracy"]
+    losses = ["test_loss", "validation_loss", "train_loss"]
+    kinds = [[metric]] if metric else [accuracies, losses]
+    panels = [names for kind in kinds if (names := [name for name in kind if name in frame])]
     figure, axes = new_figure(len(panels), ax)
     for axis, names in zip(axes, panels, strict=False):
         for name in names:
@@ -262,9 +258,8 @@ def comparison(
     for index, (name, runs) in enumerate(groups.items()):
         frames = [pd.DataFrame(run) for run in runs]
         lacking = sum(metric not in frame for frame in frames)
-        names.append(
-            f"{name}\n{lacking} of {len(frames)} had no {words(metric)}" if lacking else name
-        )
+        gap = f"{lacking} of {len(frames)} had no {words(metric)}"
+        names.append(f"{name}\n{gap}" if lacking else name)
         if lacking or not frames:
             lines += axis.plot([], [], linestyle="none")
             continue
@@ -289,11 +284,8 @@ def comparison(
     if any(xs and max(xs) > 10 * min(xs) > 0 for xs in (ends, halfway)):
         axis.set_xscale("log")  # or a sync run would push all async ones against the axis
         axis.set_xlim(left=max(axis.get_xlim()[0], min(halfway, default=0) / 10))
-    if (
-        peaks
-        and max(peaks) > 1000 * min(peaks)
-        and all((line.get_ydata() > 0).all() for line in lines)
-    ):
+    has_blown_up = peaks and max(peaks) > 1000 * min(peaks)
+    if has_blown_up and all((line.get_ydata() > 0).all() for line in lines):
         yscale = yscale or "log"  # or a loss that blew up would flatten the others
     axis.set_yscale(yscale or "linear")
     axis.set_xlabel(words(against))

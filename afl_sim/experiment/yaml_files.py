@@ -70,9 +70,8 @@ def load(path: tables.Path, learning_rate: float | None = None) -> Config:
     schedule, is_sync = config.schedule, config.schedule.mode == "sync"
     if (idle := f"comm_strategy.{'buffer' if is_sync else 'sample'}_size") in given:
         raise errors.InputError(f"{path}: {idle} does not go with the type {schedule.mode}.")
-    schedule.buffer_size = schedule.sample_size = (
-        schedule.sample_size if is_sync else schedule.buffer_size
-    )
+    size = schedule.sample_size if is_sync else schedule.buffer_size
+    schedule.buffer_size = schedule.sample_size = size
     config.data.name, config.data.partition = values["data.dataset"], "dirichlet"
     config.data.min_examples = config.client.batch_size
     config.model.name = values["model.model_name"]
@@ -104,9 +103,8 @@ def _read(path: tables.Path) -> dict[str, Any]:
             raise errors.InputError(f"{path}: {section} is not a section with keys.{hint}")
         for name, value in (group or {}).items():
             if (key := f"{section}.{name}") not in _KEYS:
-                raise errors.InputError(
-                    f"{path}: there is no key {key}.{errors.suggestion(key, _KEYS)}"
-                )
+                hint = errors.suggestion(key, _KEYS)
+                raise errors.InputError(f"{path}: there is no key {key}.{hint}")
             if value is not None:
                 given[key] = _like(value, _KEYS[key][0])
     return given

@@ -27,9 +27,8 @@ _NAMES_SHOWN = 40
 def statistics(built: Built, rounds: int | None, answers: Log = EMPTY) -> Statistics:
     schedule = built.simulation.schedule.given(answers)
     most = _most_rounds(schedule)
-    return schedule.statistics(
-        most if rounds is None else min(most, rounds), time=built.config.stop.time
-    )
+    rounds = most if rounds is None else min(most, rounds)
+    return schedule.statistics(rounds, time=built.config.stop.time)
 
 
 def _most_rounds(schedule: Schedule) -> int:
@@ -70,7 +69,7 @@ def outline(built: Built) -> list[str]:
     """The experiment in a few lines."""
     config, sim = built.config, built.simulation
     data, client, facts = sim.data, sim.algorithm.client, inspection.facts(sim)
-    own_model = config.model.task or config.model.module
+    is_custom = config.model.task or config.model.module
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
     work += f" of batch {client.batch_size}" if client.batch_size else " on all examples"
     rule = naming.method(config)
@@ -90,7 +89,7 @@ def outline(built: Built) -> list[str]:
         *([f"features   {_some(names)}"] if names else []),
         *_classes(built),
         *(f"note       {note}" for note in built.dataset.notes),
-        f"model      {'custom' if own_model else config.model.name}, {parameters:,} parameters"
+        f"model      {'custom' if is_custom else config.model.name}, {parameters:,} parameters"
         + f", and {frozen:,} more that are frozen" * bool(frozen),
         f"algorithm  {rule}, {work} in a job",
         f"schedule   {naming.schedule(config)}, {rounds}",
@@ -129,16 +128,15 @@ def _privacy(built: Built) -> list[str]:
         return []
     budget = f", for an epsilon of {privacy.epsilon:g}" if privacy.epsilon else ""
     noise = f"{privacy.noise} noise with the multiplier {privacy.noise_multiplier:g}"
-    lines = [f"privacy    clip {privacy.clip:g}, {noise}{budget}, at delta {privacy.delta:g}"]
+    notes = []
     if privacy.seed is not None:
-        lines.append("note       privacy.seed lets whoever has config.json subtract the noise")
+        notes.append("privacy.seed lets whoever has config.json subtract the noise")
     if inspection.facts(built.simulation).may_amplify:
-        lines.append(
-            "note       an amplified epsilon needs secret draws, and config.json gives them"
-        )
+        notes.append("an amplified epsilon needs secret draws, and config.json gives them")
     elif privacy.amplify:
-        lines.append("note       privacy.amplify has no effect on this schedule and rule")
-    return lines
+        notes.append("privacy.amplify has no effect on this schedule and rule")
+    line = f"privacy    clip {privacy.clip:g}, {noise}{budget}, at delta {privacy.delta:g}"
+    return [line, *(f"note       {note}" for note in notes)]
 
 
 def _some(names: Sequence[str], where: str = " that config.json lists") -> str:
@@ -163,20 +161,14 @@ def forecast(built: Built) -> list[str]:
     shares = " ".join(f"{value:.1%}" for value in share)
     if len(share) > 20:
         shares = f"least {share.min():.3%}, median {np.median(share):.3%}, most {share.max():.3%}"
-    return [
+    lines = [
         f"arrivals   {first}{arrivals:,} in {rounds:,} rounds, until time "
         f"{stats.commit_time.max(initial=stats.time[-1]):.6g}; {stats.discarded:,} jobs discarded",
         f"staleness  mean {stats.staleness.mean():.2f}, largest {stats.staleness.max():,}",
         f"shares     {shares}; {len(share) - seen:,} clients never arrive",
         f"versions   at most {stats.peak_versions:,} live at once",
-        *_epsilon(built, rounds),
-        memory,
     ]
-
-
-def _epsilon(built: Built, rounds: int) -> list[str]:
-    if (each := inspection.planned_epsilons(built.simulation, rounds)) is None:
-        return []
-    return [
-        f"epsilon    {each.max():.6g} for the worst client, {np.median(each):.6g} for the median"
-    ]
+    if (epsilons := inspection.planned_epsilons(built.simulation, rounds)) is not None:
+        worst, median = epsilons.max(), np.median(epsilons)
+        lines.append(f"epsilon    {worst:.6g} for the worst client, {median:.6g} for the median")
+    return [*lines, memory]

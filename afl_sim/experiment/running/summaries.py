@@ -10,7 +10,7 @@ from afl_sim.simulation import State
 
 _log = logging.getLogger(__name__)
 _METRICS = ("accuracy", *NAMED, "loss")
-_OF_THE_BEST = ("round", *(f"{own}_{k}" for own in ("test", "validation") for k in _METRICS))
+_OF_THE_BEST = ("round", *(f"{split}_{k}" for split in ("test", "validation") for k in _METRICS))
 _FAR_BELOW = 0.1  # in accuracy
 
 
@@ -63,12 +63,7 @@ def log(summary: dict[str, Any], state: State) -> None:
         if summary.get(name) is not None:
             facts.append(f"{name} {figure(summary[name])}")
     status, reason = summary["status"].capitalize(), summary["reason"].rstrip(".")
-    _log.info(
-        "%s at %s, after %.1f seconds: %s.",
-        status,
-        ", ".join(facts),
-        summary["wall_seconds"],
-        reason,
-    )
+    seconds = summary["wall_seconds"]
+    _log.info("%s at %s, after %.1f seconds: %s.", status, ", ".join(facts), seconds, reason)
     for warning in summary["warnings"]:
         _log.warning("%s", warning)

@@ -9,39 +9,22 @@ from collections.abc import Iterator
 import optax
 
 from afl_sim import aggregators, algorithms
-from afl_sim.aggregators.attacks import Attack
 from afl_sim.algorithms import Algorithm
 from afl_sim.algorithms.compression import error_feedback
 from afl_sim.base import errors
-from afl_sim.base.declarations import OF_CLIENT, ROUND_SIZE, declared
+from afl_sim.base.declarations import OF_CLIENT, declared
 from afl_sim.clients import Client
 from afl_sim.data import Dataset
 from afl_sim.data.dataset import Notes
 from afl_sim.drivers.options import Execution
 from afl_sim.drivers.sharing import KernelCache
-from afl_sim.experiment.settings import (
-    attackers,
-    datasets,
-    idle,
-    initial,
-    methods,
-    provenance,
-    schedules,
-    targets,
-    tasks,
-)
-from afl_sim.experiment.settings.config import (
-    Config,
-    clone,
-    resolved,
-    settings,
-    tagged,
-    validate,
-    values,
-    with_defaults,
-)
+from afl_sim.experiment.settings import datasets, idle, methods, provenance, schedules, tasks
+from afl_sim.experiment.settings.attackers import make_attack
+from afl_sim.experiment.settings.config import clone, resolved, settings, validate, with_defaults
+from afl_sim.experiment.settings.initial import starting_from
 from afl_sim.experiment.settings.reuse import Reuse
-from afl_sim.experiment.settings.sections import OPTIMIZERS, ClientConfig
+from afl_sim.experiment.settings.sections import OPTIMIZERS, ClientConfig, Config
+from afl_sim.experiment.settings.targets import require_public_classes
 from afl_sim.features.options import Options
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.simulation import Simulation, inspection
@@ -87,37 +70,26 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
         dataset = datasets.load(config, notes, reuse)
         dataset, task, ids, signature = tasks.make(config, dataset, notes, reuse)
         if config.model.initial is not None:
-            task = initial.starting_from(task, config.model, dataset, notes)
+            task = starting_from(task, config.model, dataset, notes)
         federated, scaling = datasets.deal_out(config, dataset, ids, notes, reuse)
-        targets.require_public_classes(config, dataset, federated)
+        require_public_classes(config, dataset, federated)
     is_open = given.mode == "sync" and not (given.buffer_size or given.sample_size or given.policy)
     if (size := config.schedule.buffer_size) == "all" or (is_open and size > federated.num_clients):
         config.schedule.buffer_size = config.schedule.sample_size = federated.num_clients
-    attack = _attack(config, notes)
+    with _fields("attack"):
+        attack = make_attack(config, notes)
     algorithm = make_algorithm(config)
     dataset = dataclasses.replace(dataset, notes=[*dataset.notes, *notes.lines])
+    fast = list(attack.clients) if attack and config.attack.speed != 1 else []
     with _fields("schedule"):
-        client = algorithm.client
-        inputs = [*values(config.schedule), config.seed, federated]
-        inputs += client.steps, client.epochs, client.batch_size
-        fast = list(attack.clients) if attack and config.attack.speed != 1 else []
-        inputs += fast, config.attack.speed, config.algorithm.name
-        inputs += map(settings(config).get, tagged(ROUND_SIZE))
-        make = functools.partial(schedules.make, config, dataset, federated, client, fast)
-        schedule = reuse.stage("schedule", inputs, lambda _: make(), notes)
-    with (
-        _fields("execution"),
-        _fields("schedule"),
-        _naming_the_rule(config),
-        tasks.listing_features(dataset),
-    ):
-        options = {name: getattr(config, name) for name in declared(Options)}
-        options["execution"] = Execution(
-            **dataclasses.asdict(config.execution), cache=reuse.kernels
-        )
-        simulation = Simulation(
-            task, federated, schedule, algorithm, privacy=privacy, attack=attack, **options
-        )
+        schedule = schedules.make(config, dataset, federated, algorithm.client, fast, reuse)
+    options = {name: getattr(config, name) for name in declared(Options)}
+    options |= {"privacy": privacy, "attack": attack}
+    with _fields("execution"), _fields("schedule"), _naming_the_rule(config):
+        execution = dataclasses.asdict(config.execution)
+        options["execution"] = Execution(**execution, cache=reuse.kernels)
+        with tasks.listing_features(dataset):
+            simulation = Simulation(task, federated, schedule, algorithm, **options)
     if config.stop.accuracy is not None:
         inspection.require_accuracy(simulation, "stop.accuracy")
     return Built(simulation, dataset, config, scaling, signature)
@@ -127,17 +99,6 @@ def make_algorithm(config: Config) -> Algorithm:
     """Also fills in its settings in `config`, which is a resolved one."""
     with _fields("algorithm"):
         return _algorithm(config, _client(config.client))
-
-
-def _attack(config: Config, notes: Notes) -> Attack | None:
-    """Also fills in the defence's settings that follow from it."""
-    with _fields("attack"):
-        attack = attackers.make(config)
-    for name, value in attackers.defaults(config, attack).items():
-        if getattr(config.algorithm, name) is None:
-            setattr(config.algorithm, name, value)
-            notes.add(f"algorithm.{name} is {value:g}, which follows from the attack.")
-    return attack
 
 
 @contextlib.contextmanager
@@ -159,26 +120,27 @@ def _naming_the_rule(config: Config) -> Iterator[None]:
     except NotPrivateError as error:
         if error.subject != RULE:
             raise
-        if (own := config.algorithm).aggregator:
+        if (rule := config.algorithm).aggregator:
             raise NotPrivateError("algorithm.aggregator", error.reason) from None
         reason = error.reason
-        if own.name in algorithms.__all__:  # whose code is not the user's to mend
+        if rule.name in algorithms.__all__:  # whose code is not the user's to mend
             reason = reason.partition(", as it uses")[0].replace("its add", "its rule")
             reason += ". Choose a rule that sums, such as fedbuff"
-        raise NotPrivateError(f"algorithm.name={own.name}", reason) from None
+        raise NotPrivateError(f"algorithm.name={rule.name}", reason) from None
 
 
 def _privacy(config: Config, noise: float | None) -> Privacy | None:
-    own, stop = config.privacy, config.stop
-    if own.clip is None:
+    given, stop = config.privacy, config.stop
+    if given.clip is None:
         return None
     if config.schedule.latency_by_label:
         reason = "who arrives when counts as public, and would depend on the clients' labels"
         raise NotPrivateError("schedule.latency_by_label", reason)
-    if own.epsilon is not None and stop.rounds is stop.time is None and not ends_by_itself(config):
+    has_end = stop.rounds is not None or stop.time is not None or ends_by_itself(config)
+    if given.epsilon is not None and not has_end:
         raise errors.ArgumentError("privacy.epsilon", "needs stop.rounds or stop.time.")
-    privacy = Privacy(**dataclasses.asdict(own), rounds=stop.rounds, time=stop.time)
-    return privacy if own.epsilon is None else privacy.replace(noise_multiplier=noise)
+    privacy = Privacy(**dataclasses.asdict(given), rounds=stop.rounds, time=stop.time)
+    return privacy if given.epsilon is None else privacy.replace(noise_multiplier=noise)
 
 
 def ends_by_itself(config: Config) -> bool:

@@ -22,6 +22,7 @@ from afl_sim.experiment.settings.sections import Config as Config
 from afl_sim.models.losses import as_named
 
 _BUFFER_SIZE = 5
+_WITH_SHAPE = "uniform", "lognormal", "pareto"
 _WITH_MOMENTUM = "sgd", "rmsprop", optax.sgd, optax.rmsprop
 VALIDATION_FRACTION = 0.2  # where something needs validation examples
 
@@ -178,13 +179,11 @@ def validate(config: Config) -> None:
     if config.client.steps is None and config.client.epochs is None:
         raise errors.InputError("client.steps and client.epochs cannot both be None.")
     config = with_defaults(config)
-    given, defaults = settings(config), settings(Config())
     for path, reason in _unused(config, changed(config)):
-        if reason == "with schedule.policy" and given["schedule.policy"] == method_defaults(
-            config
-        ).get("schedule.policy"):
+        its_policy = method_defaults(config).get("schedule.policy")
+        if reason == "with schedule.policy" and config.schedule.policy == its_policy:
             reason = f"by algorithm.name={config.algorithm.name}, which has a policy of its own"
-        problem = f"is not used {reason}. Leave it at {defaults[path]}."
+        problem = f"is not used {reason}. Leave it at {settings(Config())[path]}."
         if reason.startswith("without "):
             problem = f"needs {reason.removeprefix('without ')}. Set that too."
         raise errors.ArgumentError(path, problem)
@@ -211,9 +210,7 @@ def _unused(config: Config, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
             not (schedule.latency_per_step or schedule.devices)
         ),
         "without a named schedule.availability": lambda: not isinstance(schedule.availability, str),
-        "by this schedule.latency": lambda: (
-            schedule.latency not in ("uniform", "lognormal", "pareto")
-        ),
+        "by this schedule.latency": lambda: schedule.latency not in _WITH_SHAPE,
         "by this client.optimizer": lambda: config.client.optimizer not in _WITH_MOMENTUM,
         "when client.learning_rate is a schedule": lambda: callable(config.client.learning_rate),
         "unless model.loss is mse or mae": lambda: (
@@ -226,11 +223,9 @@ def _unused(config: Config, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
         if reason in conditions:
             return conditions[reason]()
         word, path, *values = reason.split()  # as in `unless a.b is c or d`
-        return (
-            given[path] not in values[1::2]
-            if values
-            else (given[path] is None) == (word == "without")
-        )
+        if values:
+            return given[path] not in values[1::2]
+        return (given[path] is None) == (word == "without")
 
     for path in paths:
         yield from ((path, k) for k in tags().get(path, ()) if isinstance(k, Unused) and holds(k))

@@ -73,8 +73,8 @@ def _seeded_torch(make: Callable[[], Any]) -> Any:
 
 def load_with_flags(path: tables.Path | None, overrides: Sequence[tuple[str, str]]) -> Config:
     """The file's config or the default one, with each (setting, text) applied."""
-    own = {p.removeprefix(extras.PREFIX): extras.Text(t) for p, t in overrides if _is_extra(p)}
-    config = Config() if path is None else load_with_extras(path, own)
+    extra = {p.removeprefix(extras.PREFIX): extras.Text(t) for p, t in overrides if _is_extra(p)}
+    config = Config() if path is None else load_with_extras(path, extra)
     for setting, text in overrides:
         if path is None or not _is_extra(setting):
             override(config, setting, text)

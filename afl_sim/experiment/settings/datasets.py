@@ -12,7 +12,7 @@ from afl_sim.base.declarations import AFTER_READING
 from afl_sim.data import Data, Dataset, files, holdouts, layouts, text
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.options import Options
-from afl_sim.experiment.settings.config import Config, tagged, values
+from afl_sim.experiment.settings.config import Config, values
 from afl_sim.experiment.settings.inputs import choose_scaling, laid_out
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.settings.sections import ModelConfig
@@ -25,10 +25,8 @@ DRAWN = ("quadratic", "synthetic")  # for the number of clients and the seed
 
 def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
     source, model = config.data, config.model
-    names = (field.name for field in dataclasses.fields(source))
-    inputs = [
-        getattr(source, name) for name in names if f"data.{name}" not in tagged(AFTER_READING)
-    ]
+    fields = [f for f in dataclasses.fields(source) if AFTER_READING not in f.metadata["tags"]]
+    inputs = [getattr(source, field.name) for field in fields]
     drawn = files.may_draw_split(source.path) if source.path else source.name in DRAWN
     inputs += [_seed(config), config.num_clients] if drawn else [None, None]
     inputs += model.loss, bool(model.task), model.ignore_label, pretrained_source(model)
@@ -69,15 +67,15 @@ def options(config: Config) -> Options:
 
 def _arguments(config: Config) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(Options))
-    own = {name: getattr(config.data, name) for name in names if hasattr(config.data, name)}
+    given = {name: getattr(config.data, name) for name in names if hasattr(config.data, name)}
     source = pretrained_source(config.model)
     if source and config.model.name == "transformers":
         from afl_sim.pytorch import processors
 
-        own |= {"prepare_image": processors.Images(source), "tokenize": processors.Texts(source)}
+        given |= {"prepare_image": processors.Images(source), "tokenize": processors.Texts(source)}
     elif source:
-        own["tokenize"] = hub.Tokenizer(source)
-    return own | {"seed": _seed(config)}
+        given["tokenize"] = hub.Tokenizer(source)
+    return given | {"seed": _seed(config)}
 
 
 def _read(config: Config) -> Dataset:
@@ -87,11 +85,8 @@ def _read(config: Config) -> Dataset:
         classifies = loss in (None, "cross_entropy") and not model.task
         # Two classes may be called anything, but several labels for an example are numbers.
         classifies |= loss == "binary_cross_entropy" and files.is_table(source.path)
-        return data.read(
-            source.path,
-            numeric_labels=not classifies or model.ignore_label is not None,
-            **_arguments(config),
-        )
+        is_numeric = not classifies or model.ignore_label is not None
+        return data.read(source.path, numeric_labels=is_numeric, **_arguments(config))
     if source.name in DRAWN:
         return getattr(data, source.name)(
             config.num_clients,
@@ -152,21 +147,18 @@ def _partition(config: Config, dataset: Dataset) -> np.ndarray:
     source, count, seed, y = config.data, config.num_clients, _seed(config), dataset.train["y"]
     if source.partition in ("dirichlet", "dirichlet_equal", "shards"):
         require_classes(dataset, f"data.partition={source.partition}", "Use iid or skewed.")
+    alpha, least = source.alpha, source.min_examples
     match source.partition:
         case "dirichlet":
-            return data.dirichlet(
-                y, count, source.alpha, seed=seed, min_examples=source.min_examples
-            )
+            return data.dirichlet(y, count, alpha, seed=seed, min_examples=least)
         case "dirichlet_equal":
-            return data.dirichlet_equal(y, count, source.alpha, seed=seed)
+            return data.dirichlet_equal(y, count, alpha, seed=seed)
         case "iid":
             return data.iid(len(y), count, seed=seed)
         case "shards":
             return data.shards(y, count, source.shards_per_client, seed=seed)
         case "skewed":
-            return data.skewed(
-                len(y), count, source.alpha, seed=seed, min_examples=source.min_examples
-            )
+            return data.skewed(len(y), count, alpha, seed=seed, min_examples=least)
     if dataset.clients is None:
         raise errors.ArgumentError("partition", "is natural, but the data has no client.")
     return dataset.clients

@@ -48,11 +48,8 @@ def is_setting(argument: inspect.Parameter) -> bool:
 
 def arguments(get_config: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The value of each setting. One that is given as `Text` is read as its default's type."""
-    defaults = {
-        name: own.default
-        for name, own in inspect.signature(get_config).parameters.items()
-        if is_setting(own)
-    }
+    parameters = inspect.signature(get_config).parameters.values()
+    defaults = {argument.name: argument.default for argument in filter(is_setting, parameters)}
     values = defaults | {name: read(name, value, defaults) for name, value in given.items()}
     for name, value in values.items():
         if value is inspect.Parameter.empty:

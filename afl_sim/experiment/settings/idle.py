@@ -62,9 +62,8 @@ def check(given: Config, used: Config, is_new: bool) -> None:
     values, defaults, size = settings(given), settings(Config()), used.schedule.buffer_size
     others = changed(given)
     for path, (where, switch) in find(used).items():
-        if path not in others or (
-            path == "num_clients" and values[path] in (None, used.num_clients)
-        ):
+        agrees = path == "num_clients" and values[path] in (None, used.num_clients)
+        if path not in others or agrees:
             continue
         if is_new and not is_given(given, switch, none_counts=True):
             other = f", or set {switch}" * (switch != "schedule.policy")
@@ -75,7 +74,6 @@ def check(given: Config, used: Config, is_new: bool) -> None:
     for path in ("schedule.buffer_size", "schedule.sample_size"):
         if values[path] not in (size, "all", None):
             _log.warning("%s has no effect %s, where B is %s.", path, place, size)
+    name = used.algorithm.name
     for path, (value, usual) in naming.departures(used).items():
-        _log.warning(
-            "%s is %s here, where %s alone has %s.", path, value, used.algorithm.name, usual
-        )
+        _log.warning("%s is %s here, where %s alone has %s.", path, value, name, usual)

@@ -82,7 +82,8 @@ def make_neighbours_importable(file: str) -> None:
     importlib.invalidate_caches()
     for name, module in list(sys.modules.items()) if others else ():
         top = name.partition(".")[0]
-        if _found_in(top, module) & set(others) and _has_module(folder, top):
+        namesakes = (pathlib.Path(folder, entry) for entry in (top, f"{top}.py"))
+        if _found_in(top, module) & set(others) and any(path.exists() for path in namesakes):
             del sys.modules[name]
 
 
@@ -90,7 +91,3 @@ def _found_in(top: str, module: object) -> set[str]:
     """The folders that may be the entry of the path from which a module was imported."""
     file = pathlib.Path(getattr(module, "__dict__", {}).get("__file__") or "")
     return {str(part.parent) for part in (file, *file.parents) if part.stem == top}
-
-
-def _has_module(folder: str, name: str) -> bool:
-    return any(pathlib.Path(folder, entry).exists() for entry in (name, f"{name}.py"))

@@ -32,9 +32,8 @@ def starting_from(task: Task, model: ModelConfig, dataset: Dataset, notes: Notes
                 f"{subject} has learnt other {kind}, {facts[theirs]!r:.100}, than these, "
                 f"{list(ours)!r:.100}. To learn the new ones from it, set model.transfer."
             )
-    named = weights.by_name(
-        *jax.eval_shape(lambda key: initial_model(task, key), jax.random.key(0))
-    )
+    shapes = jax.eval_shape(lambda key: initial_model(task, key), jax.random.key(0))
+    named = weights.by_name(*shapes)
     missing = [name for name in named if name not in arrays and name not in frozen]
     if missing and arrays.keys() <= named.keys():
         notes.warn(
@@ -63,6 +62,5 @@ def _read_run(folder: str) -> weights.Named:
     if not (step := checkpoints.latest(pathlib.Path(folder, "checkpoints"))):
         raise errors.InputError(f"model.initial ({folder}) is a folder without a run's checkpoint.")
     arrays, record, _ = checkpoints.load(step)
-    return weights.by_name(
-        *(packing.plain_tree(arrays, record, own) for own in ("params", "stats"))
-    )
+    params, stats = (packing.plain_tree(arrays, record, name) for name in ("params", "stats"))
+    return weights.by_name(params, stats)

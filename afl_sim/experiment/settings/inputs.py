@@ -111,9 +111,9 @@ def _discrete_columns(loss: Callable[..., Any], arguments: tuple[Any, ...]) -> n
         def note(equation: Any, scope: Any) -> None:
             is_float = jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating)
             if equation.primitive.name != "convert_element_type" or not is_float:
-                terms.extend(jnp.square(own).sum() for own in scope.operands(equation))
+                terms.extend(jnp.square(operand).sum() for operand in scope.operands(equation))
 
-        rest = jax.tree.map(lambda own: jnp.zeros(own.shape, own.dtype), arguments[1:])
+        rest = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), arguments[1:])
         with_rules(loss, dict.fromkeys(_DISCRETE, note))(x, *rest)
         return sum(terms)  # type: ignore[return-value]
 
@@ -158,20 +158,17 @@ def choose_scaling(
         names = np.array(dataset.feature_names or [f"column {i}" for i in range(len(ids))])
         notes.add(f"The model takes {', '.join(names[ids]):.200} as ids, which are not scaled.")
         return Scaling("all but ids", preprocessing.standardize(x, channels=True, skip=ids))
-    kinds = ["standardized"]
+    kind = "standardized"
     channels = config.data.channel_axis is not None or bool(config.data.window)
     if not channels and layouts.has_uneven_channels(x):
-        kinds.append("by channel")
+        kind, channels = "standardized by channel", True
         notes.add("Each channel on the last axis is standardised on its own.")
-    is_own = config.model.module or config.model.task
-    padding = layouts.find_padding(x) if is_own and not dataset.feature_names else None
+    is_custom = config.model.module or config.model.task
+    padding = layouts.find_padding(x) if is_custom and not dataset.feature_names else None
     if padding:
-        kinds.append("with padding")
+        kind += " with padding"
         notes.add(f"The zeros at the {padding} of a sequence are padding, and stay zeros.")
-    channels |= "by channel" in kinds
-    return Scaling(
-        " ".join(kinds), preprocessing.standardize(x, channels=channels, padding=padding)
-    )
+    return Scaling(kind, preprocessing.standardize(x, channels=channels, padding=padding))
 
 
 def _is_the_data(x: np.ndarray, dataset: Dataset) -> bool:

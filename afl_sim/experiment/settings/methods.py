@@ -17,9 +17,9 @@ from afl_sim.experiment.settings import extras
 from afl_sim.timing import policies
 
 # An algorithm's own file may hold its policy, which `with_defaults` then gives as a function.
-_OWN = (getattr(getattr(algorithms, name), "defaults", {}) for name in algorithms.__all__)
+_DEFAULTS = (getattr(getattr(algorithms, name), "defaults", {}) for name in algorithms.__all__)
 _POLICIES = [getattr(policies, name) for name in policies.__all__]
-_POLICIES += filter(callable, (defaults.get("schedule.policy") for defaults in _OWN))
+_POLICIES += filter(callable, (defaults.get("schedule.policy") for defaults in _DEFAULTS))
 POLICIES = {policy.__name__: policy for policy in _POLICIES}
 
 

@@ -71,7 +71,7 @@ class _Maker:
     def _converted(self, shape: tuple[int, ...], outputs: int) -> Any:
         from afl_sim.pytorch.seeds import seeded
 
-        kinds = [own.kind for own in inspect.signature(self.function).parameters.values()]
+        kinds = [p.kind for p in inspect.signature(self.function).parameters.values()]
         made, count = [], 2 if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2 else 3
         with seeded(self._seed):
             jax.eval_shape(
@@ -82,10 +82,8 @@ class _Maker:
 
 def _needs_no_arguments(function: Any) -> bool:
     """One that passes any arguments on may still need them."""
-    return all(
-        own.default is not own.empty or own.kind is own.VAR_KEYWORD
-        for own in inspect.signature(function).parameters.values()
-    )
+    parameters = inspect.signature(function).parameters.values()
+    return all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _maybe_torch(module: Any, config: Config, has_channels: bool, seed: int) -> Any:

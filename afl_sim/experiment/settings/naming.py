@@ -11,9 +11,8 @@ def method(config: Config) -> str:
     """A bundled name stands alone only for the bundled method."""
     name, values = str(config.algorithm.name), settings(config)
     if config.algorithm.aggregator:
-        name = "custom aggregator" + f" on {name}'s clients" * (
-            name != algorithms.DEFAULT_FOR_A_RULE.__name__
-        )
+        is_default = name == algorithms.DEFAULT_FOR_A_RULE.__name__
+        name = "custom aggregator" if is_default else f"custom aggregator on {name}'s clients"
     if changed := departures(config):
         shown = (f"{path.partition('.')[2]}={value}" for path, (value, _) in changed.items())
         name += f" ({'; '.join(shown)})"
@@ -40,7 +39,7 @@ def departures(config: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def schedule(config: Config) -> str:
-    own = config.schedule
-    if own.delays is not None:
+    if config.schedule.delays is not None:
         return "drawn delays"
-    return "custom policy" if callable(own.policy) else own.policy or own.mode
+    policy = config.schedule.policy
+    return "custom policy" if callable(policy) else policy or config.schedule.mode

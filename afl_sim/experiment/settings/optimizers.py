@@ -10,8 +10,8 @@ _AKIN = ("adagrad", "nadam", "rmsprop")  # whose constants differ
 
 
 def _kind(optimizer: Any) -> type | None:
-    own = getattr(optimizer, "func", optimizer)
-    kind = own if isinstance(own, type) else type(own)
+    unwrapped = getattr(optimizer, "func", optimizer)
+    kind = unwrapped if isinstance(unwrapped, type) else type(unwrapped)
     return kind if any(k.__module__.startswith("torch.optim") for k in kind.__mro__) else None
 
 

@@ -29,7 +29,7 @@ def check(config: Config, dataset: Dataset, is_vouched_for: bool) -> None:
     ours, subject = fingerprints(dataset.train["x"]), "model.initial"
     for source, facts in _sources(str(config.model.initial)):
         theirs, is_whole = _examples(config, facts, dataset.train["x"].shape[1:])
-        shared = sum(own in theirs for own in ours)
+        shared = sum(fingerprint in theirs for fingerprint in ours)
         found = f"{source} has learnt {shared:,} of these {len(ours):,} examples"
         if are_mostly_among(ours, theirs):
             advice = "Start from a model of other data"
@@ -45,10 +45,8 @@ def check(config: Config, dataset: Dataset, is_vouched_for: bool) -> None:
 def stamp(path: Any) -> str:
     """Of the names, sizes and times of a file or of a folder's files. It changes when they do."""
     root = pathlib.Path(path).expanduser()
-    files = sorted(root.rglob("*")) if root.is_dir() else [root]
-    facts = [
-        (own.name, own.stat().st_size, own.stat().st_mtime_ns) for own in files if own.is_file()
-    ]
+    files = filter(pathlib.Path.is_file, sorted(root.rglob("*")) if root.is_dir() else [root])
+    facts = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

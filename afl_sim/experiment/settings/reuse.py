@@ -20,11 +20,11 @@ class Reuse:
         self, name: str, inputs: list[Any], make: Callable[[Notes], Result], notes: Notes
     ) -> Result:
         """`make(notes)`, unless the stage last had the same inputs. Objects go by identity."""
-        inputs = [tuple(own) if isinstance(own, list) else own for own in inputs]  # as they are now
+        inputs = [tuple(x) if isinstance(x, list) else x for x in inputs]  # as they are now
         if name not in self._last or not all(map(_is_same, inputs, self._last[name][0])):
             self._last.pop(name, None)  # so that two datasets are not held at once
-            own = Notes()
-            self._last[name] = inputs, make(own), own.lines
+            new_notes = Notes()
+            self._last[name] = inputs, make(new_notes), new_notes.lines
         _, result, lines = self._last[name]
         notes.lines += lines
         return result

@@ -15,39 +15,51 @@ from afl_sim.base.declarations import ROUND_SIZE, declared, trait
 from afl_sim.clients import Client
 from afl_sim.clients.client import count_steps
 from afl_sim.data import Data, Dataset
+from afl_sim.data.dataset import Notes
 from afl_sim.experiment.settings import datasets, methods
-from afl_sim.experiment.settings.config import Config, method_defaults, tagged
+from afl_sim.experiment.settings.config import Config, method_defaults, settings, tagged, values
+from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.timing import devices, traces
 
 UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
 
 
 def make(
-    config: Config, dataset: Dataset, federated: Data, client: Client, fast: list[int]
+    config: Config, dataset: Dataset, data: Data, client: Client, fast: list[int], reuse: Reuse
 ) -> timing.Schedule:
     """`fast` are the clients that have the attack's speed."""
-    own, count = config.schedule, config.num_clients
-    size = own.buffer_size
+    inputs = [*values(config.schedule), config.seed, data, config.algorithm.name]
+    inputs += client.steps, client.epochs, client.batch_size, fast, config.attack.speed
+    inputs += map(settings(config).get, tagged(ROUND_SIZE))
+    make_anew = functools.partial(_make, config, dataset, data, client, fast)
+    return reuse.stage("schedule", inputs, lambda _: make_anew(), Notes())
+
+
+def _make(
+    config: Config, dataset: Dataset, data: Data, client: Client, fast: list[int]
+) -> timing.Schedule:
+    schedule, count = config.schedule, config.num_clients
+    size, mode = schedule.buffer_size, schedule.mode
     names = dataset.client_names if config.data.partition == "natural" else None
-    if own.arrivals is not None:
-        path = os.path.expanduser(own.arrivals)
-        return timing.replay(path, count, size, mode=own.mode, reply=own.reply, names=names)
-    if own.delays is not None:
-        return timing.delayed(count, size, own.delays, seed=_seed(config))
-    clocks = _clocks(config, dataset, federated, client, names)
+    if schedule.arrivals is not None:
+        path = os.path.expanduser(schedule.arrivals)
+        return timing.replay(path, count, size, mode=mode, reply=schedule.reply, names=names)
+    if schedule.delays is not None:
+        return timing.delayed(count, size, schedule.delays, seed=_seed(config))
+    clocks = _clocks(config, dataset, data, client, names)
     if fast:
         work = np.ones(count) if clocks.work is None else np.array(clocks.work, float)
         work[fast] /= config.attack.speed
         clocks = dataclasses.replace(clocks, work=work)
-    if callable(own.policy):
-        return timing.custom(clocks, own.policy, size)
-    if own.policy is not None:
+    if callable(schedule.policy):
+        return timing.custom(clocks, schedule.policy, size)
+    if schedule.policy is not None:
         return _of_bundled_policy(config, clocks)
-    make: Any = timing.asynchronous if own.mode == "async" else timing.synchronous
-    given = {name: getattr(own, name) for name in declared(make)}
-    if own.mode == "sync":
-        weights = _per_client(own.weights, "weight", traces.client_names(count, names))
-        given["weights"] = federated.sizes if own.sampling == "size" else weights
+    make: Any = timing.asynchronous if mode == "async" else timing.synchronous
+    given = {name: getattr(schedule, name) for name in declared(make)}
+    if mode == "sync":
+        weights = _per_client(schedule.weights, "weight", traces.client_names(count, names))
+        given["weights"] = data.sizes if schedule.sampling == "size" else weights
     return make(clocks, size, **given)
 
 
@@ -72,41 +84,43 @@ def _of_bundled_policy(config: Config, clocks: timing.Clocks) -> timing.Schedule
 
 
 def _clocks(
-    config: Config, dataset: Dataset, federated: Data, client: Client, names: Sequence[str] | None
+    config: Config, dataset: Dataset, data: Data, client: Client, names: Sequence[str] | None
 ) -> timing.Clocks:
-    own, known = config.schedule, traces.client_names(config.num_clients, names)
+    schedule, known = config.schedule, traces.client_names(config.num_clients, names)
     seed = _seed(config)
-    latency, availability, slowness = own.latency, own.availability, None
+    latency, availability, slowness = schedule.latency, schedule.availability, None
     if isinstance(latency, str):
-        shape = () if own.latency_shape is None else (own.latency_shape,)
+        shape = () if schedule.latency_shape is None else (schedule.latency_shape,)
         latency = getattr(timing.latency, latency)(*shape)
     if isinstance(availability, str):
-        availability = getattr(timing.availability, availability)(own.period, own.online_fraction)
-    if own.windows is not None:
-        availability = devices.read_windows(os.path.expanduser(own.windows), known, seed)
-    if own.latency_by_label:
+        spells = getattr(timing.availability, availability)
+        availability = spells(schedule.period, schedule.online_fraction)
+    if schedule.windows is not None:
+        availability = devices.read_windows(os.path.expanduser(schedule.windows), known, seed)
+    if schedule.latency_by_label:
         datasets.require_classes(dataset, "schedule.latency_by_label")
-        slowness = np.bincount(federated.clients, federated.train["y"]) / federated.sizes
-    means, per_step = _per_client(own.mean_latencies, "latency", known), own.latency_per_step
-    rates = {name: _per_client(getattr(own, name), name, known) for name in ("upload", "download")}
-    if own.devices is not None:
-        table = devices.read_devices(os.path.expanduser(own.devices), known, seed)
-        means, per_step = table.example_time * (client.batch_size or federated.sizes), True
+        slowness = np.bincount(data.clients, data.train["y"]) / data.sizes
+    means = _per_client(schedule.mean_latencies, "latency", known)
+    rates = {way: _per_client(getattr(schedule, way), way, known) for way in ("upload", "download")}
+    if schedule.devices is not None:
+        table = devices.read_devices(os.path.expanduser(schedule.devices), known, seed)
+        means = table.example_time * (client.batch_size or data.sizes)
         for name in (name for name in rates if getattr(table, name) is not None):
             if rates[name] is not None:
                 raise errors.ArgumentError(name, "is given by schedule.devices too.")
             rates[name] = getattr(table, name)
-    steps = count_steps(client, federated.sizes) if per_step else None
+    is_per_step = schedule.latency_per_step or schedule.devices is not None
+    steps = count_steps(client, data.sizes) if is_per_step else None
     return timing.Clocks(
         config.num_clients,
-        rate_sigma=own.rate_sigma,
+        rate_sigma=schedule.rate_sigma,
         mean_latencies=means,
         slowness=slowness,
-        work=steps if own.one_draw_per_job else None,
-        steps=None if own.one_draw_per_job else steps,
+        work=steps if schedule.one_draw_per_job else None,
+        steps=None if schedule.one_draw_per_job else steps,
         latency=latency,
         availability=availability,
-        dropout=own.dropout,
+        dropout=schedule.dropout,
         names=names,
         seed=seed,
         **rates,

@@ -27,7 +27,7 @@ from afl_sim.base.declarations import (
     WORK,
     Idle,
     Unused,
-)  # fmt: skip
+)
 from afl_sim.base.errors import BOOLEAN, COUNT, FUNCTION, PATH, POSITIVE, Accepts, one_of
 from afl_sim.clients.client import OPTIMIZER, Client
 from afl_sim.data import holdouts, options, partitions
@@ -71,14 +71,10 @@ _SHAPE = Accepts(
     "a shape such as (28, 28, 1)",
     lambda v: type(v) in (list, tuple) and v and all(map(COUNT.test, v)),
 )
-_CLASS_WEIGHT = one_of(["balanced"]) | Accepts(
-    "a dict with a weight for each class name",
-    lambda v: (
-        isinstance(v, Mapping | list)
-        and all(map(_is_weight, v.items() if isinstance(v, Mapping) else v))
-    ),
-)
 _LATENCY = one_of(timing.latency.__all__) | FUNCTION
+_AVAILABILITY = one_of(["on_off", "day_night"]) | FUNCTION
+_SAMPLING = one_of(["uniform", "size"])
+_MODEL_NAME = one_of([*MODELS, "transformers"])
 _MODULE = Accepts("a Flax or PyTorch module, or a function that makes one", callable)
 _TASK = Accepts("an afl.Task", lambda v: isinstance(v, Task))
 _NO_TASK, _NO_DELAYS = Unused("with model.task"), Unused("with schedule.delays")
@@ -93,8 +89,16 @@ Seed = Annotated[int | None, errors.SEED, declarations.SEED]
 Bandwidth = Annotated[Any, POSITIVE | _PER_CLIENT, FILE, PROBLEM, _UNLESS_FIXED]
 
 
-def _is_weight(pair: Any) -> bool:
-    return isinstance(pair, list | tuple) and len(pair) == 2 and errors.NON_NEGATIVE.test(pair[1])
+def _are_weights(value: Any) -> bool:
+    """A dict, or the list of pairs that a stored run has for one."""
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    return isinstance(pairs, list) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 and errors.NON_NEGATIVE.test(pair[1])
+        for pair in pairs
+    )
+
+
+_WEIGHTS = one_of(["balanced"]) | Accepts("a dict with a weight for each class name", _are_weights)
 
 
 def _only_on(*used: str) -> tuple[str, ...]:
@@ -135,11 +139,9 @@ def _section(*sources: Any, tags: tuple[str, ...] = ()) -> Callable[[type[Group]
         hints = section.__annotations__
         ours = {k: hint for k, hint in hints.items() if get_origin(hint) is Annotated}
         found = {k: declarations.as_setting(hint, getattr(section, k)) for k, hint in ours.items()}
-        each = (
-            source if isinstance(source, dict) else declarations.declared(source)
-            for source in sources
-        )
-        theirs = {name: setting for some in each for name, setting in some.items()}
+        theirs: dict[str, declarations.Setting] = {}
+        for source in sources:
+            theirs |= source if isinstance(source, dict) else declarations.declared(source)
         # A section that redeclares some of its source's settings keeps their order.
         found = theirs | found if ours.keys() & theirs.keys() else found | theirs
         for name, setting in found.items():
@@ -257,14 +259,12 @@ class ModelConfig(Section):
         torch_seed: Draws the weights of a PyTorch module or of a new head, in place of `seed`.
     """
 
-    name: Annotated[
-        str, one_of([*MODELS, "transformers"]), Idle("with model.module"), Idle("with model.task")
-    ] = "logreg"
+    name: Annotated[str, _MODEL_NAME, Idle("with model.module"), Idle("with model.task")] = "logreg"
     module: Annotated[Any, _MODULE, _NO_TASK] = None
     outputs: Annotated[int | None, COUNT, _NO_TASK] = None
     loss: Annotated[Any, LOSS, _NO_TASK] = None
     metrics: Annotated[Any, METRICS, _NO_TASK] = None
-    class_weight: Annotated[Any, _CLASS_WEIGHT, _NO_TASK] = None
+    class_weight: Annotated[Any, _WEIGHTS, _NO_TASK] = None
     ignore_label: Annotated[int | None, IGNORED_LABEL, EXAMPLES, _NO_TASK] = None
     task: Annotated[Any, _TASK] = None
     normalize: Annotated[bool, BOOLEAN, _BUNDLED] = True
@@ -356,15 +356,11 @@ class ScheduleConfig(Section):
     ] = False
     latency_by_label: Annotated[bool, BOOLEAN, _OF_SPEEDS] = False
     dropout: Annotated[float, clocks.DROPOUT, _OF_CLOCKS] = 0.0
-    availability: Annotated[
-        Any, one_of(["on_off", "day_night"]) | FUNCTION, _OF_CLOCKS, Unused("with schedule.windows")
-    ] = None
+    availability: Annotated[Any, _AVAILABILITY, _OF_CLOCKS, Unused("with schedule.windows")] = None
     period: Annotated[float, POSITIVE, _OF_SPELLS] = 24.0
     online_fraction: Annotated[float, errors.FRACTION, _OF_SPELLS] = 0.5
     windows: Annotated[str | None, PATH, FILE, _OF_CLOCKS] = None
-    sampling: Annotated[
-        str, one_of(["uniform", "size"]), OF_SYNC, Unused("with schedule.weights")
-    ] = "uniform"
+    sampling: Annotated[str, _SAMPLING, OF_SYNC, Unused("with schedule.weights")] = "uniform"
     weights: Annotated[Any, _PER_CLIENT, FILE, OF_SYNC] = None
     upload: Bandwidth = None
     download: Bandwidth = None

@@ -57,9 +57,8 @@ def require_public_classes(config: Config, dataset: Dataset, data: Data) -> None
         telling = telling[-1:] if not (config.model.outputs or config.model.task) else telling[:0]
     for label in np.setdiff1d(telling, dataset.reference["y"] if dataset.reference else []):
         if len(np.unique(data.clients[(y == label).reshape(len(y), -1).any(axis=1)])) < 2:
-            reason = (
-                f"the model shows that a client has the label {names[label] if names else label}"
-            )
+            name = names[label] if names else label
+            reason = f"the model shows that a client has the label {name}"
             raise NotPrivateError("data.path", f"{reason}. Give rows with it as data.reference")
 
 

@@ -61,11 +61,11 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
     facts: Signature = {"kind": kind, "has_channels": config.data.channel_axis is not None}
     if config.model.name == "transformers" and pretrained_source(config.model):
         facts |= _for_transformers(dataset, kind)
-    model, own_loss = _for_tokens(modules.chosen(config, facts), dataset), config.model.loss
-    model = dataclasses.replace(model, loss=losses.as_named(own_loss, model.ignore_label))
-    described = losses.describe(own_loss, model.ignore_label)
+    model, given_loss = _for_tokens(modules.chosen(config, facts), dataset), config.model.loss
+    model = dataclasses.replace(model, loss=losses.as_named(given_loss, model.ignore_label))
+    described = losses.describe(given_loss, model.ignore_label)
     dataset = dataset if model.task else _without_unused(model, dataset, notes)
-    in_file = [k for own in (dataset.encoding or {}).get("columns", ()) for k in own["features"]]
+    in_file = [k for col in (dataset.encoding or {}).get("columns", ()) for k in col["features"]]
     if config.model.module and in_file != (dataset.feature_names or []):
         notes.add("The model gets the features in the order of their names, and not the file's.")
     if model.loss in _REGRESSION:
@@ -74,9 +74,8 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
         require_classes(dataset, "eval_per_class")
     ids = np.full(dataset.train["x"].shape[-1], dataset.is_text or kind == "text")
     if (model.task or model.module) and not ids.all():
-        ids = find_ids(
-            functools.partial(_stand_in, model, dataset), dataset.train, config.data.standardize
-        )
+        stand_in = functools.partial(_stand_in, model, dataset)
+        ids = find_ids(stand_in, dataset.train, config.data.standardize)
     if (takes_ids := bool(ids.all())) and _is_whole(dataset, "x"):
         dataset = _cast(dataset, "x", np.int32)
     if model.task:
@@ -115,7 +114,7 @@ def _make(config: Config, dataset: Dataset, notes: Notes) -> Made:
         "label_scale": targets.label_scale(config, dataset, notes) if scales else None,
         "class_weight": targets.class_weight(config, dataset, notes),
     }
-    task = _flax_task(dataclasses.replace(model, loss=own_loss), signature)
+    task = _flax_task(dataclasses.replace(model, loss=given_loss), signature)
     if dataset.is_text and (config.model.module or config.model.name == "transformers"):
         causality.require(modules.sized(model, x.shape[1:], outputs), dataset.train)
     if "f1" in (task.summaries or {}) and any(k[:1].isalpha() for k in names - TRUTH.keys()):
@@ -161,8 +160,8 @@ def _for_transformers(dataset: Dataset, kind: str | None) -> Signature:
 
 
 def _further(dataset: Dataset) -> dict[str, Any]:
-    arrays = {name: own for name, own in dataset.train.items() if name not in ("x", "y")}
-    return {name: (own.shape[1:], own.dtype.name) for name, own in arrays.items()}
+    arrays = {name: array for name, array in dataset.train.items() if name not in ("x", "y")}
+    return {name: (array.shape[1:], array.dtype.name) for name, array in arrays.items()}
 
 
 def _without_unused(model: ModelConfig, dataset: Dataset, notes: Notes) -> Dataset:
@@ -177,9 +176,8 @@ def _without_unused(model: ModelConfig, dataset: Dataset, notes: Notes) -> Datas
             f"The arrays {', '.join(unused)} are not used: only a model.task can see them, or a "
             "model.module with arguments of their names."
         )
-    train, test = (
-        {k: v for k, v in s.items() if k not in unused} for s in (dataset.train, dataset.test)
-    )
+    splits = dataset.train, dataset.test
+    train, test = ({k: v for k, v in split.items() if k not in unused} for split in splits)
     return dataclasses.replace(dataset, train=train, test=test)
 
 

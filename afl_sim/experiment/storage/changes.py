@@ -13,7 +13,7 @@ from afl_sim.base.declarations import FILE, MAY_CHANGE
 from afl_sim.experiment.checkpointing import checkpoints
 from afl_sim.experiment.settings.config import tagged
 from afl_sim.experiment.storage import computations
-from afl_sim.experiment.storage.description import Description
+from afl_sim.experiment.storage.description import Description, objects_among
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.storage.migrations import stored_settings
 from afl_sim.simulation import Simulation, inspection
@@ -82,7 +82,7 @@ def _changed_versions(stored: Description, wanted: Description) -> list[str]:
 
 
 def python_objects(description: Description) -> list[str]:
-    return [path for path, value in stored_settings(description).items() if isinstance(value, dict)]
+    return objects_among(stored_settings(description))
 
 
 def _changed_settings(stored: Description, wanted: Description) -> list[str]:
@@ -125,40 +125,33 @@ def numpy_hint(stored: Description, wanted: Description) -> str:
     return f", or NumPy {now} draws other random numbers than {was}, the run's" * (was != now)
 
 
-def _changed_computations(stored: Description, wanted: Description) -> list[str]:
-    was, now = stored.get("computations", {}), wanted["computations"]
-    return [
-        name
-        for name in computations.SOURCES
-        if name in now and not (name in was and computations.same(was[name], now[name]))
-    ]
-
-
 def _changed_code(
     stored: Description, wanted: Description, sim: Simulation, folder: Folder
 ) -> tuple[list[str], str] | None:
     """The settings whose code may be to blame, and what shows that something has changed."""
-    changed, objects = _changed_computations(stored, wanted), python_objects(wanted)
+    was, now = stored.get("computations", {}), wanted["computations"]
+    same = {name for name in was.keys() & now.keys() if computations.same(was[name], now[name])}
+    changed = [name for name in computations.SOURCES if name in now and name not in same]
+    objects = python_objects(wanted)
     suspects = sorted({path for name in changed for path in computations.sources(name, objects)})
     if not suspects:
         return None
     same_tools = stored.get("toolchain") == wanted["toolchain"]
     if same_tools and not _changed_versions(stored, wanted):
         return suspects, f"the {changed[0]} computes something else"
-    if "schedule" in changed and "schedule" in stored.get("computations", {}):
+    if "schedule" in changed and "schedule" in was:
         evidence = f"the schedule has other arrivals{numpy_hint(stored, wanted)}"
         return computations.sources("schedule", objects), evidence
     # Another toolchain traces the same code differently, so weaker evidence has to do.
     rounds, agrees = (0, True) if stored.get("code_changes") else _replay(sim, folder)
     if not agrees:
         return suspects, f"round {rounds} now gives other losses than are stored"
+    check = f"was checked by a replay to round {rounds} only" if rounds else "cannot be checked"
     _log.warning(
         "This run was stored under other versions or on another machine, so a change to %s may "
-        "go unseen. %s",
+        "go unseen. It %s.",
         " or ".join(suspects),
-        f"It was checked by a replay to round {rounds} only."
-        if rounds
-        else "It cannot be checked.",
+        check,
     )
     return None
 

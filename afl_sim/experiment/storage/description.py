@@ -34,7 +34,7 @@ from afl_sim.experiment.settings.config import (
 )
 from afl_sim.experiment.settings.config_files import load_with_extras
 from afl_sim.experiment.storage import computations, jaxprs
-from afl_sim.experiment.storage.migrations import stored_settings
+from afl_sim.experiment.storage.migrations import stored_settings, write_settings
 from afl_sim.models import weights
 from afl_sim.simulation import inspection
 
@@ -63,45 +63,45 @@ def as_json(config: Config) -> dict[str, Any]:
     return {path: convert(path, value) for path, value in settings(config).items()}
 
 
+def objects_among(values: dict[str, Any]) -> list[str]:
+    """The settings that hold Python objects, in the form that `as_json` gives."""
+    return [path for path, value in values.items() if isinstance(value, dict)]
+
+
 def describe(built: Built, given: Config, stored: Description | None) -> Description:
     """`given` is the config from before the build, which fills in what was left open."""
-    values, before_use = as_json(built.config), as_json(with_defaults(given))
+    config, sim, stored = built.config, built.simulation, stored or {}
+    values, before_use = as_json(config), as_json(with_defaults(given))
     description: Description = {"format_version": FORMAT_VERSION}
-    for path, value in values.items():
-        section, _, name = path.rpartition(".")
-        (description.setdefault(section, {}) if section else description)[name] = value
-    contents = {} if hides_data(built.config) else {"data": digest_data(built.simulation.data)}
-    for path in (
-        *(path for path in tagged(FILE) if path.startswith("schedule.")),
-        "data.reference",
-    ):
+    write_settings(description, values)
+    contents = {} if hides_data(config) else {"data": digest_data(sim.data)}
+    of_schedule = [path for path in tagged(FILE) if path.startswith("schedule.")]
+    for path in (*of_schedule, "data.reference"):
         if isinstance(table := values[path], str) and os.path.isfile(table):
             with open(table, "rb") as file:
                 contents[path] = hashlib.file_digest(file, "sha256").hexdigest()
     if built.dataset.reference and "data.reference" not in contents:  # a folder
         contents["data.reference"] = _digest(*map(contiguous, built.dataset.reference.values()))
-    source = built.config.data.path
+    source = config.data.path
     versions = {"afl_sim": afl_sim.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _PACKAGES}
-    objects = [path for path, value in values.items() if isinstance(value, dict)]
-    earlier = (stored or {}).get("computations", {})
+    earlier = stored.get("computations", {})
     return description | {
-        "config_file": built.config._file,
+        "config_file": config._file,
         "before_resolving": {k: v for k, v in before_use.items() if v != values[k]},
-        "has_default_rounds": built.config.stop.rounds is not None
-        and not is_given(given, "stop.rounds"),
-        "class_names": built.simulation.data.class_names,
+        "has_default_rounds": config.stop.rounds is not None and not is_given(given, "stop.rounds"),
+        "class_names": sim.data.class_names,
         "feature_names": built.dataset.feature_names,
-        "data_notes": [] if hides_data(built.config) else list(built.dataset.notes),
+        "data_notes": [] if hides_data(config) else list(built.dataset.notes),
         "scaling": built.scaling,
         "label_scale": built.signature.get("label_scale"),
-        "earlier_defaults": (stored or {}).get("earlier_defaults", {}),
-        "noise_multiplier": built.simulation.privacy and built.simulation.privacy.noise_multiplier,
+        "earlier_defaults": stored.get("earlier_defaults", {}),
+        "noise_multiplier": sim.privacy and sim.privacy.noise_multiplier,
         "contents": contents,
         "data_stamp": provenance.stamp(source) if source and "data" in contents else None,
-        "frozen": weights.digests(inspection.facts(built.simulation).frozen),
-        "computations": computations.digest_all(built.simulation, objects, earlier),
-        "report_source": _source_of(built.config.report),
+        "frozen": weights.digests(inspection.facts(sim).frozen),
+        "computations": computations.digest_all(sim, objects_among(values), earlier),
+        "report_source": _source_of(config.report),
         "code_changes": [],
         "versions": versions,
         "toolchain": _toolchain(built),
@@ -167,8 +167,7 @@ def _source_digest() -> str:
 def stored_config(description: Description, *, to_resume: bool) -> Config:
     """The config of a stored run. `to_resume` runs its config file, if it has Python objects."""
     values, config = stored_settings(description), Config()
-    objects = [path for path, value in values.items() if isinstance(value, dict)]
-    if to_resume and objects:
+    if to_resume and (objects := objects_among(values)):
         file = description["config_file"]
         if file is None or not os.path.isfile(file):
             raise errors.InputError(

@@ -34,9 +34,8 @@ def _as_format_4(description: dict[str, Any], folder: pathlib.Path) -> dict[str,
     kept, notes = dict[str, Any](), " ".join(description.get("data_notes", ()))
     if old["schedule.latency_per_step"]:
         kept["schedule.latency_per_step"] = True  # which a sweep set unasked
-    if (old["schedule.latency_per_step"] or old["schedule.devices"]) and not old[
-        "schedule.arrivals"
-    ]:
+    is_per_step = old["schedule.latency_per_step"] or old["schedule.devices"]
+    if is_per_step and not old["schedule.arrivals"]:
         kept["schedule.one_draw_per_job"] = True
     stops = (old[f"stop.{name}"] for name in ("time", "accuracy", "patience"))
     if old["stop.rounds"] == _OLD_ROUNDS and any(stop is not None for stop in stops):
@@ -54,7 +53,7 @@ def _as_format_4(description: dict[str, Any], folder: pathlib.Path) -> dict[str,
         kept["model.torch_seed"] = 0
     if old["skip_nonfinite"] and any(_gave_zeros_to_its_rule(file, old) for file in records):
         new["cannot_resume"] = "its rule took each skipped update for one of zeros"
-    _write(new, kept)
+    write_settings(new, kept)
     new["earlier_defaults"] |= kept
     return new
 
@@ -63,7 +62,7 @@ def inputs(stored: dict[str, Any]) -> dict[str, Any]:
     """The content of `inputs.json`. Format 3 has a `shift`, and 1 / deviation as `scale`."""
     if not isinstance(old := stored["scaling"], dict) or "mean" in old:
         return stored
-    figures = {"mean": old["shift"], "deviation": [1 / own for own in old["scale"]]}
+    figures = {"mean": old["shift"], "deviation": [1 / scale for scale in old["scale"]]}
     return stored | {"scaling": old | figures}
 
 
@@ -80,7 +79,7 @@ def _earlier_splitting(old: dict[str, Any], notes: str, folder: pathlib.Path) ->
     if old["data.ignore_columns"] and old["data.time_column"] is None and "the latest" not in notes:
         kept["data.time_column"] = False
     path = pathlib.Path(old["data.path"] or folder)
-    if any(own.suffix.lower() == ".xlsx" for own in [path, *path.glob("*")]):
+    if any(file.suffix.lower() == ".xlsx" for file in [path, *path.glob("*")]):
         kept["data.sheet"] = 1
     # Formats 1 and 2 lack that file, and the data may be gone.
     with contextlib.suppress(OSError, ValueError, KeyError, errors.InputError):
@@ -110,7 +109,7 @@ def _gave_zeros_to_its_rule(file: pathlib.Path, old: dict[str, Any]) -> bool:
     return False
 
 
-def _write(description: dict[str, Any], values: dict[str, Any]) -> None:
+def write_settings(description: dict[str, Any], values: dict[str, Any]) -> None:
     for path, value in values.items():
         section, _, name = path.rpartition(".")
         (description.setdefault(section, {}) if section else description)[name] = value
@@ -121,11 +120,11 @@ def _as_format_3(description: dict[str, Any], folder: pathlib.Path) -> dict[str,
     notes = " ".join(description.get("data_notes", ()))
     kept = dict(_earlier_defaults(old, notes, folder))
     kept |= _earlier_reading(old, description)
-    size = old[f"schedule.{_name_of_b(old)}"]
+    size = old[_name_of_b(old)]
     resolved = {"schedule.buffer_size": size, "schedule.sample_size": size}
     if old["algorithm.name"] in ("ditto", "fedbn") and not old["algorithm.aggregator"]:
         resolved["algorithm.weighting"] = "size"
-    _write(new, kept | resolved)
+    write_settings(new, kept | resolved)
     new["earlier_defaults"] = kept
     new["before_resolving"].pop("data.reader_version", None)
     if old["data.sequence_length"] in (None, PIECE_LENGTH):
@@ -155,13 +154,13 @@ def stored_settings(description: dict[str, Any]) -> dict[str, Any]:
 
 def _name_of_b(old: dict[str, Any]) -> str:
     is_sync = old["schedule.mode"] == "sync" and old["schedule.policy"] is None
-    return "sample_size" if is_sync else "buffer_size"
+    return "schedule.sample_size" if is_sync else "schedule.buffer_size"
 
 
 def _earlier_defaults(
     old: dict[str, Any], notes: str, folder: pathlib.Path
 ) -> Iterator[tuple[str, Any]]:
-    name = f"schedule.{_name_of_b(old)}"
+    name = _name_of_b(old)
     if old[name] == _OLD_BUFFER_SIZE and old["schedule.buffer_size"] != old["schedule.sample_size"]:
         yield name, _OLD_BUFFER_SIZE
     if old["algorithm.aggregator"] and old["algorithm.name"] == "plain":
@@ -174,8 +173,8 @@ def _earlier_defaults(
     if is_personal or old["algorithm.name"] in ("ditto", "fedper", "fedbn"):
         yield "test_shared_model", True
     records = (file.read_bytes().lower() for file in folder.glob("checkpoints/*/state.json"))
-    is_own = old["model.module"] or old["model.task"]
-    if is_own and old["model.trainable"] is None and any(b"lora" in own for own in records):
+    is_custom = old["model.module"] or old["model.task"]
+    if is_custom and old["model.trainable"] is None and any(b"lora" in text for text in records):
         yield "model.trainable", "*"
     if "has learnt other classes" in notes:
         yield "model.transfer", True
@@ -190,12 +189,10 @@ def _earlier_defaults(
 
 def _earlier_reading(old: dict[str, Any], description: dict[str, Any]) -> dict[str, Any]:
     kept: dict[str, Any] = {}
-    is_table = description.get("feature_names")
+    is_table, path = description.get("feature_names"), old["data.path"]
     with contextlib.suppress(errors.InputError):  # a folder of other things by now
-        is_table = is_table or (
-            os.path.exists(old["data.path"] or "") and files.is_table(old["data.path"])
-        )
-    if is_table or str(old["data.path"]).lower().endswith((".csv", ".tsv", ".parquet")):
+        is_table = is_table or (os.path.exists(path or "") and files.is_table(path))
+    if is_table or str(path).lower().endswith((".csv", ".tsv", ".parquet")):
         kept |= {"data.keep_columns": "*", "data.group_column": False, "data.time_column": False}
     if old["data.text_column"]:
         kept["data.label_column"] = None

@@ -35,7 +35,7 @@ def describe(built: Built) -> Inputs:
     dataset, data, config = built.dataset, built.simulation.data, built.config
     encoding = dataset.encoding
     if encoding and config.privacy.clip is not None and config.data.reference is None:
-        columns = [{k: v for k, v in own.items() if k != "means"} for own in encoding["columns"]]
+        columns = [{k: v for k, v in col.items() if k != "means"} for col in encoding["columns"]]
         encoding = encoding | {"columns": columns}  # they would tell of the clients' rows
     return {
         "example": {key: [array.shape[1:], array.dtype.name] for key, array in data.test.items()},
@@ -65,14 +65,9 @@ class Trained:
             config._neighbours.install()
         self._run, self._config, self._inputs = run, resolved(config), inputs
         example = {key: np.zeros((1, *shape), t) for key, (shape, t) in inputs["example"].items()}
-        data = Data(
-            example,
-            example,
-            [0],
-            preprocess=preprocessing.from_json(inputs["scaling"]),
-            class_names=run.class_names,
-            feature_names=run.feature_names,
-        )
+        preprocess = preprocessing.from_json(inputs["scaling"])
+        names = {"class_names": run.class_names, "feature_names": run.feature_names}
+        data = Data(example, example, [0], preprocess=preprocess, **names)
         # Its check has passed in training.
         task = tasks.from_signature(config, inputs["model"]).replace(check=None)
         if run.frozen and config.model.initial is not None:
@@ -94,10 +89,8 @@ class Trained:
             )
         module = source.restored(weights.by_name(model.params, model.stats))
         recipe = recipes.of(self._inputs)
-        is_plain = (
-            recipe["deviation"] == recipe["label_deviation"] == 1 and not recipe["label_mean"]
-        )
-        is_plain &= not (self._inputs["encoding"] or recipe["classes"])
+        is_plain = recipe["deviation"] == recipe["label_deviation"] == 1
+        is_plain &= not (recipe["label_mean"] or self._inputs["encoding"] or recipe["classes"])
         if not scaled or is_plain or source.takes_raw_inputs:
             return module
         from afl_sim.pytorch.scaled import Scaled
@@ -135,9 +128,9 @@ class Trained:
         if client is None and is_personal and column in table and self._inputs["client_names"]:
             owners = cells.names(table[column], required=True)[rows].tolist()
         parts = []
-        for _, own in pd.Series(owners, dtype=object).groupby(np.array(list(map(repr, owners)))):
-            predictor = self.predictor(own.iloc[0])
-            parts.append(self._answers(_outputs(predictor, x[own.index])).set_axis(rows[own.index]))
+        for _, group in pd.Series(owners, dtype=object).groupby(np.array(list(map(repr, owners)))):
+            outputs = _outputs(self.predictor(group.iloc[0]), x[group.index])
+            parts.append(self._answers(outputs).set_axis(rows[group.index]))
         index = source.index if isinstance(source, pd.DataFrame) else range(len(table))
         return pd.concat(parts).reindex(range(len(table))).set_axis(index)
 
@@ -174,7 +167,7 @@ def _encode(
         raise errors.InputError(
             "Rows are for runs that learnt labels from a table. Give arrays to run.predictor()."
         )
-    required = [own["name"] for own in stored["columns"]]
+    required = [column["name"] for column in stored["columns"]]
     required += filter(None, [stored["window"] and stored["time"]])
     if not (errors.PATH.test(source) or hasattr(source, "columns")):
         raise errors.ArgumentError("table", "must be a path or a pandas DataFrame.")
@@ -197,7 +190,7 @@ def _outputs(predictor: Predictor, x: np.ndarray) -> np.ndarray:
     size = min(_BATCH, len(x))
     batches = np.resize(np.arange(len(x)), (-(-len(x) // size), size))  # one shape serves all
     call = nnx.jit(Predictor.__call__)
-    outputs = np.concatenate([np.asarray(call(predictor, x[own])) for own in batches])[: len(x)]
+    outputs = np.concatenate([np.asarray(call(predictor, x[batch])) for batch in batches])[: len(x)]
     if np.isnan(outputs).any():
         raise errors.InputError("The model gives NaN for some rows, and so predicts nothing.")
     return outputs

@@ -33,16 +33,12 @@ def of(inputs: dict[str, Any]) -> dict[str, Any]:
 def _features(columns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     from afl_sim.data.tabular import encoding
 
-    found = {
-        name: {"name": name, "column": own["name"], "place": place, "fill": fill} | how
-        for place, own in enumerate(columns)
-        for name, fill, how in zip(
-            own["features"],
-            own.get("means") or [None] * len(own["features"]),
-            _ways(own),
-            strict=False,
-        )
-    }
+    found = {}
+    for place, column in enumerate(columns):
+        fills = column.get("means") or [None] * len(column["features"])
+        source = {"column": column["name"], "place": place}
+        for name, fill, how in zip(column["features"], fills, _ways(column), strict=False):
+            found[name] = {"name": name, **source, "fill": fill, **how}
     return [found[name] for name in encoding.feature_names(columns)]
 
 
@@ -51,13 +47,11 @@ def _ways(column: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
     if column["kind"] == "category":
         for value in column["values"]:
-            yield {"values": {own: int(own == value) for own in column["values"]}}
+            yield {"values": {other: int(other == value) for other in column["values"]}}
     elif column["kind"] == "date":
         ways = [{"origin": column["origin"]}]
         ways += [{"period": CYCLES[k], "wave": w} for k in column["cycles"] for w in ("sin", "cos")]
-        yield from (
-            own | {"day_first": bool(column["day_first"])}
-            for own in ways[-len(column["features"]) :]
-        )
+        for way in ways[-len(column["features"]) :]:
+            yield way | {"day_first": bool(column["day_first"])}
     else:
         yield {"origin": column.get("origin", 0)}

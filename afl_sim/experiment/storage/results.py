@@ -121,7 +121,10 @@ class Run:
                 "run.torch_module() to torch.export."
             )
         if client is None:
-            predicting.require_shared_model(self._client())
+            # The run's client, as far as it is known without the user's code.
+            method = methods.find(self.config.algorithm.name, None)
+            known = method(Client(keeps_stats=self.config.client.keeps_stats)).client
+            predicting.require_shared_model(known)
             model = self._tree("params", best), self._tree("stats", best)
         else:
             model = self._trained(config, best).arrays(client)
@@ -139,16 +142,11 @@ class Run:
         metadata = {"afl_sim": json.dumps(facts)}
         weights.save(weights.by_name(*model), path, metadata)
 
-    def _client(self) -> Client:
-        """As far as it is known without the user's code."""
-        client = Client(keeps_stats=self.config.client.keeps_stats)
-        return methods.find(self.config.algorithm.name, None)(client).client
-
     def _export_adapters(
         self, folder: pathlib.Path, model: Any, config: Config | None, best: bool, client: Any
     ) -> None:
-        own = self.config.model
-        if not own.lora_rank or own.trainable or own.initial:
+        given = self.config.model
+        if not given.lora_rank or given.trainable or given.initial:
             problem = (
                 "is peft, which needs model.lora_rank without model.trainable or model.initial."
             )
@@ -156,15 +154,13 @@ class Run:
         if folder.is_file():
             raise errors.InputError(f"{folder} is a file, and PEFT's format needs a folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        if own.name == "transformers":
+        if given.name == "transformers":
             from afl_sim.pytorch.hugging_face import save_adapters
 
-            trained, purpose = (
-                self.torch_module(config, best=best, client=client),
-                self._inputs(config)["model"]["purpose"],
-            )
-            return save_adapters(trained, str(own.pretrained), purpose, folder)
-        settings, arrays = gpt2.as_peft(weights.by_name(*model), str(pretrained_source(own)))
+            trained = self.torch_module(config, best=best, client=client)
+            purpose = self._inputs(config)["model"]["purpose"]
+            return save_adapters(trained, str(given.pretrained), purpose, folder)
+        settings, arrays = gpt2.as_peft(weights.by_name(*model), str(pretrained_source(given)))
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
         weights.save(arrays, folder / "adapter_model.safetensors", {"format": "pt"})
 
@@ -238,21 +234,21 @@ class Run:
         frame = pd.DataFrame(found["columns"]).set_index("client")
         return frame.astype({name: float for name in frame if name != "examples"})
 
-    def _own(self, config: Config | None) -> Config:
+    def _completed(self, config: Config | None) -> Config:
         config = config or stored_config(self._description, to_resume=True)
         return with_earlier_defaults(config, self._description)
 
     def _trained(self, config: Config | None, best: bool) -> prediction.Trained:
         model = self._tree("params", best), self._tree("stats", best)
         last = None if best else self._checkpoint
-        return prediction.Trained(self, self._own(config), self._inputs(config), model, last)
+        return prediction.Trained(self, self._completed(config), self._inputs(config), model, last)
 
     def _inputs(self, config: Config | None) -> prediction.Inputs:
         stored = self._folder.read_json("inputs.json")
         return migrations.inputs(stored) if stored else prediction.describe(self._rebuilt(config))
 
     def _rebuilt(self, config: Config | None) -> Built:
-        config = self._own(config)
+        config = self._completed(config)
         is_old = "label_scale" not in self._description
         if is_old and config.data.path and self._description["scaling"] == "standardized":
             config.privacy = PrivacyConfig()  # with which an earlier release did standardise

@@ -39,7 +39,7 @@ def check(cells: Sequence[Cell], against: str, reuse: Reuse) -> None:
 def _differing(facts: Sequence[dict[str, Any]]) -> str | None:
     """The first name with two values, among those facts that have it."""
     first: dict[str, Any] = {}
-    return next((k for own in facts for k, v in own.items() if first.setdefault(k, v) != v), None)
+    return next((k for row in facts for k, v in row.items() if first.setdefault(k, v) != v), None)
 
 
 def _of_rounds(cells: Sequence[Cell], against: str, reuse: Reuse) -> Iterator[str]:
@@ -57,9 +57,9 @@ def _of_rounds(cells: Sequence[Cell], against: str, reuse: Reuse) -> Iterator[st
         steps = ["stop.time"] * (cut.used.stop.time is None)
         steps += ["stop.rounds=None"] * is_given(cut.config, "stop.rounds")
         yield f"{path}, so equal rounds are no equal budget: set {' and '.join(steps)}"
-    for own in (cell.used for cell in kinds if not cell.used.eval_interval):
-        if own.stop.patience or (own.eval_every > 1 and against == "time"):
-            setting = "stop.patience" if own.stop.patience else "eval_every"
+    for used in (cell.used for cell in kinds if not cell.used.eval_interval):
+        if used.stop.patience or (used.eval_every > 1 and against == "time"):
+            setting = "stop.patience" if used.stop.patience else "eval_every"
             yield f"{path}, so {setting} would count unequal rounds: set eval_interval"
             break
 
@@ -103,11 +103,12 @@ def _of_local_work(cells: Sequence[Cell], against: str) -> Iterator[str]:
     """More of it may come for free, or not, and that decides who wins."""
     if against != "time" or not (path := _differing([_local_work(cell.used) for cell in cells])):
         return
-    for own in (cell.config.schedule for cell in cells):
-        fixed = "arrivals" if own.arrivals else "delays" if own.delays is not None else None
-        if fixed and own.latency_per_step is not False:
-            choice = f"false, since schedule.{fixed} fixes the times"
-        elif own.devices is None and own.latency_per_step is None:
+    for schedule in (cell.config.schedule for cell in cells):
+        is_fixed = schedule.arrivals or schedule.delays is not None
+        if is_fixed and schedule.latency_per_step is not False:
+            source = "arrivals" if schedule.arrivals else "delays"
+            choice = f"false, since schedule.{source} fixes the times"
+        elif schedule.devices is None and schedule.latency_per_step is None:
             choice = "true if each step takes time, or to false if all jobs take as long"
         else:
             continue

@@ -33,9 +33,9 @@ def of_results(groups: Sequence[Sequence[Outcome]], target: float | None, view: 
 
 def schedule(config: Config) -> str:
     """As in `sync, B=5, 10 steps`."""
-    own, client = config.schedule, config.client
+    timing, client = config.schedule, config.client
     count, unit = (client.epochs, "epoch") if client.epochs else (client.steps, "step")
-    size = [] if schedules.waits_for_all(own.policy) else [f"B={own.buffer_size}"]
+    size = [] if schedules.waits_for_all(timing.policy) else [f"B={timing.buffer_size}"]
     return ", ".join([naming.schedule(config), *size, f"{count} {unit}{'s' * (count != 1)}"])
 
 
@@ -47,10 +47,9 @@ def of_what_is_common(groups: Sequence[Sequence[Outcome]], rows: list[dict[str, 
         facts.append(f"The method is {min(methods)}.")
     if "schedule" not in rows[0]:
         facts.append(f"The schedule is {schedule(configs[0])}.")
-    clocks = [config.schedule for config in configs]
-    if all(own.latency_per_step for own in clocks):
+    if all(config.schedule.latency_per_step for config in configs):
         facts.append("A job's time follows its local steps.")
-    elif not any(own.latency_per_step or own.devices for own in clocks):
+    elif not any(config.schedule.latency_per_step or config.schedule.devices for config in configs):
         works = {(config.client.steps, config.client.epochs) for config in configs}
         facts += ["A job takes as long whatever its steps."] * (len(works) > 1)
     if "uploads" in rows[0]:
@@ -61,9 +60,9 @@ def of_what_is_common(groups: Sequence[Sequence[Outcome]], rows: list[dict[str, 
 
 
 def _pays_for_sending(group: Sequence[Outcome]) -> bool:
-    own, frame = group[0].config.schedule, group[0].metrics
-    has_table = own.devices is not None and frame is not None and "bytes_up" in frame
-    return has_table or own.upload is not None or own.download is not None
+    timing, frame = group[0].config.schedule, group[0].metrics
+    has_table = timing.devices is not None and frame is not None and "bytes_up" in frame
+    return has_table or timing.upload is not None or timing.download is not None
 
 
 def of_tuning(outcomes: Sequence[Outcome], column: str) -> str:

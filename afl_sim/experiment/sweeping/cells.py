@@ -37,9 +37,7 @@ class Cell:
         if not self.is_derived:
             return f"{self.name} (ran {method})" if self.name in algorithms.__all__ else self.name
         parts = self.name.split(", ")
-        titled = (
-            f"algorithm.name={method}" if own.startswith(_OF_METHOD) else own for own in parts
-        )
+        titled = (f"algorithm.name={method}" if p.startswith(_OF_METHOD) else p for p in parts)
         return ", ".join(dict.fromkeys(titled))
 
     @property
@@ -60,9 +58,8 @@ class Cell:
         text = ",".join(filter(None, [self.name, self.tuned, *parts])).replace(", ", ",")
         plain = re.sub(r"^[.-]|[^\w.,=+-]", "_", text, flags=re.ASCII)[:120]
         # The digest keeps names apart that differ only in what was replaced or cut.
-        return (
-            plain if plain == text else f"{plain}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-        )
+        digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+        return plain if plain == text else f"{plain}-{digest}"
 
 
 def settings_in(name: str) -> dict[str, str]:

@@ -84,7 +84,7 @@ def finals(group: Sequence[Outcome], column: str, last: int) -> np.ndarray:
 
 def default_metric(runs: Sequence[Container[str]]) -> str:
     """`runs` has each run's columns."""
-    return "test_accuracy" if all("test_accuracy" in own for own in runs) else "test_loss"
+    return "test_accuracy" if all("test_accuracy" in columns for columns in runs) else "test_loss"
 
 
 def listed_metric(cells: Sequence[Cell]) -> str | None:
@@ -123,7 +123,7 @@ def at_edges(candidates: Sequence[list[Outcome]], chosen: list[Outcome]) -> list
     """A sentence for each number that was tuned, and is best at an end of its grid."""
     tried, remarks = [settings(group[0].cell.config) for group in candidates], []
     for path, value in settings(chosen[0].cell.config).items():
-        numbers = {own[path] for own in tried if type(own.get(path)) in (int, float)}
+        numbers = {values[path] for values in tried if type(values.get(path)) in (int, float)}
         if path in SEEDS or len(numbers) < 2 or type(value) not in (int, float) or not value:
             continue
         if value in (min(numbers), max(numbers)):

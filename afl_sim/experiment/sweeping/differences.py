@@ -8,7 +8,7 @@ from afl_sim.experiment.settings.build import assemble
 from afl_sim.experiment.settings.config import Config, assign, clone, resolved, settings, validate
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage import computations
-from afl_sim.experiment.storage.description import as_json
+from afl_sim.experiment.storage.description import as_json, objects_among
 from afl_sim.experiment.sweeping.cells import SEEDS
 
 
@@ -24,16 +24,16 @@ def differences(configs: Sequence[Config]) -> list[str]:
     unnamed = (*SEEDS, "algorithm.methods")  # which algorithm.name tells apart
     paths = [path for path in dict.fromkeys(itertools.chain(*values)) if path not in unnamed]
 
-    def differs(path: str, settings: list[dict[str, Any]]) -> bool:
-        return any(own.get(path) != settings[0].get(path) for own in settings)
+    def differs(path: str, rows: list[dict[str, Any]]) -> bool:
+        return any(row.get(path) != rows[0].get(path) for row in rows)
 
     def text(value: Any) -> str:
         return value["python"] if isinstance(value, dict) else str(value)
 
     varied = [path for path in paths if differs(path, given) and differs(path, values)]
-    names = [", ".join(f"{path}={text(own.get(path))}" for path in varied) for own in values]
+    names = [", ".join(f"{path}={text(row.get(path))}" for path in varied) for row in values]
     for name in set(names):
-        places = [place for place, own in enumerate(names) if own == name]
+        places = [place for place, other in enumerate(names) if other == name]
         numbers = _numbers([configs[place] for place in places])
         for place, number in zip(places, numbers, strict=True) if max(numbers) > 1 else ():
             names[place] = ", ".join(filter(None, [name, f"code={number}"]))
@@ -42,9 +42,7 @@ def differences(configs: Sequence[Config]) -> list[str]:
 
 def _numbers(configs: list[Config]) -> list[int]:
     """From 1 on, and equal for those whose Python objects compute the same."""
-    objects = [
-        path for path, value in as_json(resolved(configs[0])).items() if isinstance(value, dict)
-    ]
+    objects = objects_among(as_json(resolved(configs[0])))
     identities = [tuple(id(settings(config)[path]) for path in objects) for config in configs]
     if len(distinct := dict(zip(identities, configs, strict=True))) == 1:
         return [1] * len(configs)

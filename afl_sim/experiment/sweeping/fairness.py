@@ -34,12 +34,12 @@ def check_names(cells: Sequence[Cell], reuse: Reuse) -> None:
                 'Give yours a name in its place: config.algorithm.methods = {"mine": rule}.'
             )
     for cell in (cell for cell in kinds if "algorithm.name" in cell.varied):
-        own = cell.used.algorithm
-        takes = {*methods.OF_EVERY_ALGORITHM, *methods.settings(own.name, own.methods)}
+        rule = cell.used.algorithm
+        takes = {*methods.OF_EVERY_ALGORITHM, *methods.settings(rule.name, rule.methods)}
         for path, value in settings(cell.config).items():
             if value is not None and path.removeprefix("algorithm.") not in (path, *takes):
                 raise errors.ArgumentError(
-                    path, f"is not used by {own.name}. Give it only to the rows that have it."
+                    path, f"is not used by {rule.name}. Give it only to the rows that have it."
                 )
     causes: dict[str, list[idle.Cause | None]] = {}
     for cell in kinds:
@@ -57,9 +57,9 @@ def check_names(cells: Sequence[Cell], reuse: Reuse) -> None:
 
 
 def _replaces_its_namesake(cell: Cell) -> bool:
-    own = cell.config.algorithm
-    is_named = own.name == cell.name or "algorithm.name" in cell.varied | settings_in(cell.tuned)
-    return bool(own.aggregator and own.name and is_named)
+    rule = cell.config.algorithm
+    is_named = rule.name == cell.name or "algorithm.name" in cell.varied | settings_in(cell.tuned)
+    return bool(rule.aggregator and rule.name and is_named)
 
 
 def check_releases(cells: Sequence[Cell], stored: Stored) -> None:
@@ -101,12 +101,13 @@ def check_candidates(cells: Sequence[Cell], view: View, reuse: Reuse) -> None:
             )
             raise errors.ArgumentError("stop.accuracy", problem)
         first, *others = (marks.problem(cell.used) for cell in group)
-        differing = [path for path in first if any(own.get(path) != first[path] for own in others)]
+        differing = [k for k in first if any(other.get(k) != first[k] for other in others)]
         if differing == ["model.loss"]:
             found = [_columns(config, reuse) for config in configs]
             known = [columns for columns in found if columns]
-            own = dataclasses.replace(view, metric=view.metric or choosing.default_metric(known))
-            if not own.tuning(known)[0].endswith(("_loss", "grad_norm_sq")):
+            metric = view.metric or choosing.default_metric(known)
+            column, _ = dataclasses.replace(view, metric=metric).tuning(known)
+            if not column.endswith(("_loss", "grad_norm_sq")):
                 continue
         if differing:
             raise errors.InputError(
@@ -122,7 +123,7 @@ def with_validation(cells: Sequence[Cell], stored: Stored) -> list[Cell]:
         return list(cells)
     if any(f"{_VALIDATION}=" in cell.name + cell.tuned for cell in cells):
         raise errors.ArgumentError(_VALIDATION, "must be above 0 in a sweep that tunes.")
-    lacking = [cell for cell, own in zip(cells, fractions, strict=True) if not own]
+    lacking = [cell for cell in cells if not cell.used.data.validation_fraction]
     for cell in lacking:
         if cell.folder in stored and not stored_settings(stored[cell.folder])[_VALIDATION]:
             raise errors.InputError(
@@ -149,7 +150,7 @@ def _candidates(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
     by_name: dict[str, dict[str, Cell]] = {}
     for cell in cells:
         by_name.setdefault(cell.name, {}).setdefault(cell.tuned, cell)
-    return {name: list(own.values()) for name, own in by_name.items() if len(own) > 1}
+    return {name: list(group.values()) for name, group in by_name.items() if len(group) > 1}
 
 
 def _columns(config: Config, reuse: Reuse) -> set[str] | None:

@@ -23,7 +23,7 @@ _REPLACED = "replaced"  # no cell has this name, as each ends in its seed or a d
 
 def stored(cells: Sequence[Cell], root: Folder) -> dict[str, Description]:
     found = {cell.folder: _description(Folder(root.path / cell.folder)) for cell in cells}
-    return {name: own for name, own in found.items() if own}
+    return {name: description for name, description in found.items() if description}
 
 
 def _description(folder: Folder) -> Description | None:

@@ -28,21 +28,21 @@ def make_cells(
     varied, tuned = _parse("vary", vary), _parse("tune", tune)
     _check(varied, tuned)
     seeds = [grid for grid in varied if grid.path in SEEDS]
-    cells, used = [], set()
+    cells, used = [], []
     for variant in _variants([grid for grid in varied if grid not in seeds]):
         name = _describe(variant)
         # `get_config` may have no default for an argument that is tuned.
         first = [(g.path, g.values[0]) for g in tuned if g.path.startswith(extras.PREFIX)]
         probe = load_with_flags(file, [*overrides, *first, *variant.items()])
-        own = _applying(tuned, variant, probe)
-        used |= {tuned.index(grid) for grid in own}
-        for choice in _choices([*own, *seeds]):
+        applying = _applying(tuned, variant, probe)
+        used += applying
+        for choice in _choices([*applying, *seeds]):
             # Loaded for each cell, since a function in the file may refer to its own config.
             config = load_with_flags(file, [*overrides, *variant.items(), *choice.items()])
             cells.append(Cell(name, _describe(choice), config, is_derived=True))
-    for place in range(len(tuned)):
-        if place not in used:
-            raise errors.InputError(f"--tune={tune[place]} applies to no cell of this sweep.")
+    for grid, text in zip(tuned, tune, strict=True):
+        if grid not in used:
+            raise errors.InputError(f"--tune={text} applies to no cell of this sweep.")
     return cells
 
 
@@ -74,10 +74,8 @@ def _check(varied: list[_Grid], tuned: list[_Grid]) -> None:
         for value in (value for grid in grids for value in grid.only_for if value not in known):
             hint = errors.suggestion(value, known)
             raise errors.InputError(f"--{flag} is for {value!r}, which no --vary has.{hint}")
-    most = {
-        grid.path: len(grid.values)
-        for grid in sorted([*varied, *tuned], key=lambda g: len(g.values))
-    }
+    by_size = sorted([*varied, *tuned], key=lambda grid: len(grid.values))
+    most = {grid.path: len(grid.values) for grid in by_size}
     if math.prod(most.values()) > _MAX_CELLS:
         raise errors.InputError(f"A sweep may have at most {_MAX_CELLS:,} cells.")
 
@@ -86,10 +84,9 @@ def _variants(varied: list[_Grid]) -> Iterator[dict[str, str]]:
     """A grid for certain values divides their rows further, or replaces a general one there."""
     seen = []
     for general in _choices([grid for grid in varied if not grid.only_for]):
-        for own in _choices(
-            [grid for grid in varied if set(grid.only_for) & set(general.values())]
-        ):
-            if (variant := general | own) not in seen or not own:
+        applying = [grid for grid in varied if set(grid.only_for) & set(general.values())]
+        for special in _choices(applying):
+            if (variant := general | special) not in seen or not special:
                 seen.append(variant)
                 yield variant
 
@@ -108,12 +105,12 @@ def _applying(tuned: list[_Grid], variant: dict[str, str], config: Config) -> li
 def _has_setting(config: Config, path: str) -> bool:
     """Only the rules' own settings are not common to all configs."""
     section, _, name = path.partition(".")
-    own = resolved(config).algorithm
+    rule = resolved(config).algorithm
     declared = [*declarations.by_name(algorithms).values(), settings_of_methods(config.algorithm)]
     if section != "algorithm" or not any(name in known for known in declared):
         return True
-    setting = methods.settings(own.name, own.methods).get(name)
-    return bool(setting and (declarations.OF_CLIENT in setting.tags or own.aggregator is None))
+    setting = methods.settings(rule.name, rule.methods).get(name)
+    return bool(setting and (declarations.OF_CLIENT in setting.tags or rule.aggregator is None))
 
 
 def _choices(grids: list[_Grid]) -> Iterator[dict[str, str]]:

@@ -9,17 +9,13 @@ from afl_sim.base.declarations import EXAMPLES, PROBLEM
 from afl_sim.experiment.settings.config import Config, settings, tagged
 from afl_sim.experiment.settings.datasets import DRAWN, pretrained_source
 from afl_sim.experiment.storage.description import as_json, is_open
-from afl_sim.experiment.storage.results import Run
 from afl_sim.experiment.sweeping.choosing import Outcome, identity
 
 
 def notes(groups: Sequence[Sequence[Outcome]], metric: str, last: int) -> list[str]:
     """A text for each row of a comparison, which is empty if all is as a reader expects."""
-    runs = [[o.run for o in group if o.run and o.metrics is not None] for group in groups]
-    texts = []
-    for group, scored, twin in zip(
-        groups, _scored_otherwise(runs, metric), _twins(groups), strict=True
-    ):
+    scorings, texts = _scored_otherwise(groups, metric), []
+    for group, scored, twin in zip(groups, scorings, _twins(groups), strict=True):
         faults = collections.Counter(outcome.fault(metric, last) for outcome in group)
         marks = [f"{n} of {len(group)} {fault}" for fault, n in faults.items() if fault]
         marks += [*_short(group), *_unsound(group, metric), *_of_earlier_releases(group)]
@@ -46,23 +42,21 @@ def scoring(values: Mapping[str, Any], column: str) -> dict[str, Any]:
     return found
 
 
-def _scored_otherwise(runs: Sequence[Sequence[Run]], metric: str) -> list[list[str]]:
+def _scored_otherwise(groups: Sequence[Sequence[Outcome]], metric: str) -> list[list[str]]:
     """For each row, its values of the scoring settings in which the rows differ."""
     rows = []
-    for own in runs:
-        row = {}
-        if own:  # its runs differ in their seeds alone
-            values = settings(own[0].config)
-            row = scoring(values, metric)
-            row["model.pretrained"] = pretrained_source(own[0].config.model)  # for its tokenizer
+    for group in groups:
+        row, finished = {}, [outcome for outcome in group if outcome.metrics is not None]
+        if finished:
+            config = finished[0].config  # its runs differ in their seeds alone
+            row = scoring(settings(config), metric)
+            row["model.pretrained"] = pretrained_source(config.model)  # for its tokenizer
             if "model.loss" in row:
-                row["model.task"] = values["model.task"]
+                row["model.task"] = config.model.task
         rows.append(row)
     first = {path: value for row in reversed(rows) for path, value in row.items()}
     differing = {path for row in rows for path, value in row.items() if value != first[path]}
-    return [
-        [_setting(path, value) for path, value in row.items() if path in differing] for row in rows
-    ]
+    return [[_setting(path, row[path]) for path in row if path in differing] for row in rows]
 
 
 def _setting(path: str, value: Any) -> str:
@@ -87,9 +81,9 @@ def _short(group: Sequence[Outcome]) -> Iterator[str]:
         has_budget = (stop.rounds, stop.time) != (None, None) or limit == "stop.accuracy"
         if has_budget and limit not in ("stop.rounds", "stop.time"):
             rounds[limit].append(int(outcome.final("round", 1)))
-    for limit, own in rounds.items():
-        when = f"round {own[0]}" if len(set(own)) == 1 else f"rounds {min(own)} to {max(own)}"
-        share = "" if len(own) == len(group) else f"{len(own)} of {len(group)} "
+    for limit, ends in rounds.items():
+        when = f"round {ends[0]}" if len(set(ends)) == 1 else f"rounds {min(ends)} to {max(ends)}"
+        share = "" if len(ends) == len(group) else f"{len(ends)} of {len(group)} "
         yield f"{share}ended early at {when}, by {limit}"
     if idle := sum(not outcome.has_trained for outcome in finished):
         yield f"{idle} of {len(group)} made no round, and kept version 0"

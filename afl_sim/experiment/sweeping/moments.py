@@ -33,7 +33,7 @@ class Moments(NamedTuple):
 
         frame, limit = run.metrics, run.config.stop.time
         if not self.interval:
-            is_common = [own % self.every == 0 for own in frame["round"].tolist()[:-1]]
+            is_common = [number % self.every == 0 for number in frame["round"].tolist()[:-1]]
             frame = frame[[*is_common, True]]
         had_all_time = not run.summary["reason"].startswith(("stop.rounds", "stop.accuracy"))
         end = limit if limit is not None and had_all_time else frame["time"].iloc[-1]

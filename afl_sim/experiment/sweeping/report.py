@@ -6,7 +6,7 @@ import math
 import pathlib
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,15 +45,15 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
         cell = outcome.cell
         by_name.setdefault(cell.name, {}).setdefault(cell.tuned, []).append(outcome)
     candidates = [list(groups.values()) for groups in by_name.values()]
-    chosen = [choosing.best(own, column, sign, view) for own in candidates]
+    chosen = [choosing.best(tried, column, sign, view) for tried in candidates]
     target, notes = _target(chosen, metric, view), marks.notes(chosen, metric, view.last)
     tuned_on = column if max(map(len, candidates)) > 1 else None
     rows, edges = [], []
-    for own, group, note in zip(candidates, chosen, notes, strict=True):
+    for tried, group, note in zip(candidates, chosen, notes, strict=True):
         rows.append(_row(group, metric, target, view, tuned_on) | {"notes": note})
-        if choosing.is_ranked(own, column, view.last):
-            edges += choosing.at_edges(own, group)
-        elif len(own) > 1:
+        if choosing.is_ranked(tried, column, view.last):
+            edges += choosing.at_edges(tried, group)
+        elif len(tried) > 1:
             rows[-1]["tuned"] = ""
     for line in edges:
         _log.warning("%s", line)
@@ -65,7 +65,7 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
         for o in outcomes
     )
     labels = _labels(chosen)
-    shown = [_for_readers(row, label, rows) for row, label in zip(rows, labels, strict=True)]
+    shown = list(_for_readers(rows, labels))
     drawn = [curves(group, metric, view.last) for group in chosen]
     caption = captions.of_results(chosen, target, view) + captions.of_what_is_common(chosen, shown)
     caption += captions.of_tuning(outcomes, tuned_on) if tuned_on else ""
@@ -78,7 +78,7 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
         "comparison.md": typesetting.markdown(shown, [caption, *edges]),
         "comparison.tex": typesetting.latex(shown, caption, label, best),
     }
-    of_sites = {own: sites.scores(group, metric) for own, group in zip(labels, chosen, strict=True)}
+    of_sites = {k: sites.scores(group, metric) for k, group in zip(labels, chosen, strict=True)}
     of_clients = (
         f"Each client's {plots.words(metric)} at the end, over the same seeds. A seed has none "
         "where a client's test rows cannot give one, as with an AUC of one class."
@@ -126,14 +126,14 @@ def _best(shown: list[dict[str, Any]], metric: str, view: View) -> set[tuple[int
 def _grid(rows: list[dict[str, Any]], metric: str) -> list[dict[str, Any]]:
     """If two settings are varied, the results with the first as rows, the second as columns."""
     varied = [settings_in(row["name"]) for row in rows]
-    if len({tuple(own) for own in varied}) > 1 or len(varied[0]) != 2:
+    if len({tuple(values) for values in varied}) > 1 or len(varied[0]) != 2:
         return []
     down, across = varied[0]
-    headings = {own[across]: label_of(f"{across}={own[across]}") for own in varied}
+    headings = {values[across]: label_of(f"{across}={values[across]}") for values in varied}
     blank = dict.fromkeys(headings.values(), (math.nan,) * len(rows[0][metric]))
-    table = {own[down]: {down: own[down]} | blank for own in varied}
-    for own, row in zip(varied, rows, strict=True):
-        table[own[down]][headings[own[across]]] = row[metric]
+    table = {values[down]: {down: values[down]} | blank for values in varied}
+    for values, row in zip(varied, rows, strict=True):
+        table[values[down]][headings[values[across]]] = row[metric]
     return list(table.values())
 
 
@@ -169,9 +169,8 @@ def _row(
     row["schedule"] = captions.schedule(config)
     row |= {"runs": len(group), "finished": sum(o.metrics is not None for o in group)}
     # A run that the test set has stopped has a time to that accuracy, and no final score.
-    scored = (
-        [] if any(o.ended_by_test_set for o in group) and metric not in ROUND_COLUMNS else group
-    )
+    is_cut_short = metric not in ROUND_COLUMNS and any(o.ended_by_test_set for o in group)
+    scored = [] if is_cut_short else group
     row[metric] = view.spread(finals(scored, metric, view.last))
     if metric == "grad_norm_sq":  # which is also small for a network that has died
         row["full_loss"] = view.spread(finals(scored, "full_loss", view.last))
@@ -192,7 +191,7 @@ def _flat(row: dict[str, Any]) -> dict[str, Any]:
     for name, value in row.items():
         values = value if type(value) is tuple else (value,)
         endings = ("", "_q1", "_q3") if len(values) == 3 else ("", "_std")
-        flat |= {name + ending: own for ending, own in zip(endings, values, strict=False)}
+        flat |= {name + ending: figure for ending, figure in zip(endings, values, strict=False)}
     return flat
 
 
@@ -200,20 +199,20 @@ def _heading(column: str) -> str:
     return plots.words(column) if column.startswith(("client_", "grad_", "full_")) else column
 
 
-def _for_readers(row: dict[str, Any], label: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def _for_readers(rows: list[dict[str, Any]], labels: list[str]) -> Iterator[dict[str, Any]]:
     """Without the columns that the caption gives, or that only say that all went well."""
-    hidden = {"target", "tuned_on", "tuned"}
-    if len({own[count] for own in rows for count in ("runs", "finished")}) == 1:
+    hidden = {"name", "target", "tuned_on", "tuned"}
+    if len({row[count] for row in rows for count in ("runs", "finished")}) == 1:
         hidden |= {"runs", "finished"}
-    if not any(own.get("reached", math.nan) < own["runs"] for own in rows):
+    if not any(row.get("reached", math.nan) < row["runs"] for row in rows):
         hidden.add("reached")
     for name in ("schedule", "uploads"):
-        if len({own[name] for own in rows if own[name] == own[name]}) < 2:
+        if len({row[name] for row in rows if row[name] == row[name]}) < 2:
             hidden.add(name)
-    if not any(own["notes"] for own in rows):
+    if not any(row["notes"] for row in rows):
         hidden.add("notes")
-    first = {"name": label}
-    row = {_heading(k): value for k, value in row.items()}
-    if any(own.get("tuned") for own in rows):
-        first["tuned"] = label_of(row.get("tuned", ""), keep_names=True)
-    return first | {name: value for name, value in row.items() if name not in {"name", *hidden}}
+    for row, label in zip(rows, labels, strict=True):
+        first = {"name": label}
+        if any(other.get("tuned") for other in rows):
+            first["tuned"] = label_of(row.get("tuned", ""), keep_names=True)
+        yield first | {_heading(name): value for name, value in row.items() if name not in hidden}

@@ -1,6 +1,7 @@
 """Each named client's result, and its difference from the first row of the comparison."""
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,13 +36,12 @@ def scores(group: Sequence[Outcome], metric: str) -> Scores:
     """Empty unless every run has them, as survivors would flatter it."""
     found: Scores = collections.defaultdict(dict)
     for outcome in group:
-        is_fair = outcome.metrics is not None and not outcome.ended_by_test_set
-        stored = (
-            Folder(outcome.run.path).read_json("clients.json") if outcome.run and is_fair else None
-        )
+        if not outcome.run or outcome.metrics is None or outcome.ended_by_test_set:
+            return {}
+        stored = Folder(outcome.run.path).read_json("clients.json")
         if not stored or (name := metric.removeprefix("test_")) not in stored["columns"]:
             return {}
-        columns = (stored["columns"][own] for own in ("client", name, "examples"))
+        columns = (stored["columns"][key] for key in ("client", name, "examples"))
         for client, value, examples in zip(*columns, strict=False):
             parts = stored.get("jackknife", {}).get(client)
             jackknife = np.array(parts[name], float) if parts else None
@@ -53,24 +53,19 @@ def scores(group: Sequence[Outcome], metric: str) -> Scores:
 def table(rows: dict[str, Scores], view: View) -> list[dict[str, Any]]:
     """A row for each client, with a column for each row of the comparison."""
     found = []
-    for client in dict.fromkeys(client for own in rows.values() for client in own):
-        runs = {label: list(own.get(client, {}).values()) for label, own in rows.items()}
-        values = {
-            k: np.array([s.value for s in own if not math.isnan(s.value)])
-            for k, own in runs.items()
-        }
-        counts = {
-            k: f"{len(values[k])} of {len(own)} seeds"
-            for k, own in runs.items()
-            if len(values[k]) < len(own)
-        }
+    for client in dict.fromkeys(itertools.chain(*rows.values())):
+        spreads, counts, sizes = {}, {}, []
+        for label, by_client in rows.items():
+            runs = by_client.get(client, {}).values()
+            values = np.array([score.value for score in runs if not math.isnan(score.value)])
+            spreads[label] = view.spread(values)
+            sizes += [score.examples for score in runs]
+            if len(values) < len(runs):
+                counts[label] = f"{len(values)} of {len(runs)} seeds"
         is_alike = len(counts) == len(rows) and len(set(counts.values())) == 1
         notes = {*counts.values()} if is_alike else [f"{k}: {text}" for k, text in counts.items()]
-        examples = round(np.mean([score.examples for own in runs.values() for score in own]))
-        spreads = {label: view.spread(own) for label, own in values.items()}
-        found.append(
-            {"client": client, **spreads, "test_rows": examples, "notes": "; ".join(notes)}
-        )
+        examples, note = round(np.mean(sizes)), "; ".join(notes)
+        found.append({"client": client, **spreads, "test_rows": examples, "notes": note})
     if not any(row["notes"] for row in found):
         return [{name: value for name, value in row.items() if name != "notes"} for row in found]
     return found
@@ -82,20 +77,20 @@ def differences(
     """Of each later row from the first, over the seeds in which both had the same test examples."""
     kinds = [marks.scoring(settings(group[0].config), metric) for group in groups]
     (first, baseline), *others = rows.items()
-    for (label, own), kind in zip(others, kinds[1:], strict=True):
+    for (label, by_client), kind in zip(others, kinds[1:], strict=True):
         for client in baseline if kind == kinds[0] else ():
             pairs = [
                 (a, b)
-                for seeds, a in own.get(client, {}).items()
+                for seeds, a in by_client.get(client, {}).items()
                 if (b := baseline[client].get(seeds)) and a.examples == b.examples
                 if math.isfinite(a.value - b.value)
             ]
-            if client in own:
+            if client in by_client:
                 mean, margin = _interval(pairs, is_share=direction(metric) > 0)
                 yield {
                     **{"client": client, "name": label, "minus": first, "difference": mean},
                     **{"low": mean - margin, "high": mean + margin, "seeds": len(pairs)},
-                    "test_rows": round(np.mean([a.examples for a in own[client].values()])),
+                    "test_rows": round(np.mean([a.examples for a in by_client[client].values()])),
                 }
 
 
@@ -132,17 +127,14 @@ def picture(found: list[dict[str, Any]], labels: list[str], metric: str) -> "Fig
     figure, (axis,) = plots.new_figure(1, None, width=8, height=height)
     lines = []
     for place, name in enumerate(names):
-        own = [row for row in found if row["name"] == name and row["client"] in largest]
-        x, margins = (
-            [row["difference"] for row in own],
-            [row["high"] - row["difference"] for row in own],
-        )
-        y = [clients.index(row["client"]) + 0.7 * ((place + 0.5) / len(names) - 0.5) for row in own]
+        rows = [row for row in found if row["name"] == name and row["client"] in largest]
+        x = [row["difference"] for row in rows]
+        margins = [row["high"] - row["difference"] for row in rows]
+        offset = 0.7 * ((place + 0.5) / len(names) - 0.5)
+        y = [clients.index(row["client"]) + offset for row in rows]
         index = labels.index(name)
-        marker = plots.MARKERS[index % len(plots.MARKERS)]
-        lines.append(
-            axis.errorbar(x, y, xerr=margins, fmt=marker, color=f"C{index}", capsize=2, ms=5)
-        )
+        marker, color = plots.MARKERS[index % len(plots.MARKERS)], f"C{index}"
+        lines.append(axis.errorbar(x, y, xerr=margins, fmt=marker, color=color, capsize=2, ms=5))
     axis.axvline(0, color="black", linewidth=0.8)
     scored = {row["client"] for row in found if row["seeds"]}
     ticks = [f"{k}\n{sizes[k]:,} test rows" + ", no value" * (k not in scored) for k in clients]

@@ -1,5 +1,6 @@
 """Calls as a Slurm job array, through submitit."""
 
+import contextlib
 import logging
 import math
 import os
@@ -124,6 +125,7 @@ def run_array(
 def _wait(jobs: list[Any]) -> None:
     """Until each has a result or has left the queue. submitit asks `sacct`, which may be off."""
     missed = dict.fromkeys((job.job_id for job in jobs), 0)
+    options = "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i"
     next_look = time.monotonic() + _QUEUE_SECONDS
     while jobs := [
         job
@@ -132,22 +134,15 @@ def _wait(jobs: list[Any]) -> None:
     ]:
         time.sleep(min(1, _QUEUE_SECONDS))
         if time.monotonic() >= next_look:
-            if (queued := _queued_ids()) is not None:
+            # If Slurm does not answer, that says nothing of the jobs.
+            if (answer := _ask("squeue", *options)) is not None:
+                queued = set(answer.split())
                 missed = {name: 0 if name in queued else n + 1 for name, n in missed.items()}
             next_look = time.monotonic() + _QUEUE_SECONDS
 
 
-def _queued_ids() -> set[str] | None:
-    """None if Slurm does not answer, which says nothing of the jobs."""
-    options = "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i"
-    answer = _ask("squeue", *options)
-    return None if answer is None else set(answer.split())
-
-
 def _outcome(job: Any) -> Outcome:
-    try:
+    with contextlib.suppress(RuntimeError):
         if job.paths.result_pickle.exists():
             return job.results()[0]
-    except RuntimeError:
-        pass
     return "failed", f"the Slurm job {job.job_id} failed or was killed; see {job.paths.stderr}"

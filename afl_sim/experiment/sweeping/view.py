@@ -41,10 +41,8 @@ class View:
         ranges = {1: errors.FRACTION, -1: errors.NON_NEGATIVE, 0: errors.number(-1e300, 1e300)}
         ranges[named].check(target=self.target)
         if self.metric and not self.sign:
-            raise errors.ArgumentError(
-                "target",
-                f"needs minimize, as it is unclear when {self.metric} reaches it.",
-            )
+            problem = f"needs minimize, as it is unclear when {self.metric} reaches it."
+            raise errors.ArgumentError("target", problem)
 
     @property
     def sign(self) -> int:
@@ -70,7 +68,7 @@ class View:
             order = {f"validation_{name.rpartition('_')[0]}": sign} | order
         elif kind != "client" and self.sign:
             order = {f"validation_{name}": 0} | order | {f"validation_{name}": self.sign}
-        shared = (pair for pair in order.items() if all(pair[0] in own for own in runs))
+        shared = (pair for pair in order.items() if all(pair[0] in columns for columns in runs))
         return next(shared, ("validation_loss", -1))
 
     def spread(self, values: np.ndarray) -> tuple[float, ...]:

@@ -19,9 +19,8 @@ _BYTES_FOR_A_PROCESS = 2e9
 def size(cells: int) -> int:
     """How many processes to use, with this one."""
     by_memory = int(machines.host_memory_limit() / _BYTES_FOR_A_PROCESS)
-    return max(
-        1, min(machines.count_cores(), cells // _CELLS_FOR_A_PROCESS, by_memory, _MAX_PROCESSES)
-    )
+    by_cells = cells // _CELLS_FOR_A_PROCESS
+    return max(1, min(machines.count_cores(), by_cells, by_memory, _MAX_PROCESSES))
 
 
 @contextlib.contextmanager
