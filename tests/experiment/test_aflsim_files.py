@@ -59,7 +59,7 @@ def test_an_empty_file_has_its_defaults_and_only_a_timeout(tmp_path, caplog):
 
 
 def test_every_key_reaches_its_setting(tmp_path, caplog):
-    found = settings(load(tmp_path, {key: own[1] for key, own in KEYS.items()}))
+    found = settings(load(tmp_path, {key: entry[1] for key, entry in KEYS.items()}))
     expected = {setting: value for *_, setting, value in KEYS.values() if setting}
     assert {setting: found[setting] for setting in expected} == expected
     assert "2 groups, where its 1.0.0 has channels / 16" in caplog.text

@@ -24,8 +24,8 @@ def make(tmp_path):
 @pytest.fixture
 def flags(tmp_path):
     """Without any stop or local work, which the defaults and the names decide."""
-    own = [flag for flag in small_flags(tmp_path) if "stop." not in flag and "steps" not in flag]
-    return [*own, f"--workdir={tmp_path}/s"]
+    kept = [flag for flag in small_flags(tmp_path) if "stop." not in flag and "steps" not in flag]
+    return [*kept, f"--workdir={tmp_path}/s"]
 
 
 def table(folder):
@@ -73,10 +73,10 @@ def test_a_number_of_rounds_that_would_cut_one_row_short_is_refused(make, flags,
 
 def test_a_stop_replaces_the_default_rounds_and_no_others(tmp_path):
     def last_round(name, *settings):
-        flags = [own for own in small_flags(tmp_path) if "stop." not in own]
+        flags = [flag for flag in small_flags(tmp_path) if "stop." not in flag]
         flags += ["--config.schedule.latency=constant", "--config.schedule.rate_sigma=0"]
         flags += ["--config.schedule.buffer_size=6", f"--workdir={tmp_path / name}"]
-        succeeds(*flags, *(f"--config.{own}" for own in settings))
+        succeeds(*flags, *(f"--config.{setting}" for setting in settings))
         return rows(tmp_path / name)[-1]["round"]
 
     assert last_round("default") == 100
@@ -130,7 +130,7 @@ def test_a_seed_without_a_round_is_scored_at_version_0(make, tmp_path):
     assert np.isnan(row["tuned"]) and row["notes"] == "2 of 2 made no round, and kept version 0"
     # Its only round ends within the last 2% of the time, so two of three moments precede it.
     afl.run_sweep([late := waiting(4.95)], tmp_path / "t", metric="test_loss", last=3)
-    (trained,) = (own["test_loss"] for own in rows(tmp_path / "t/seed=0"))
+    (trained,) = (row["test_loss"] for row in rows(tmp_path / "t/seed=0"))
     expected = (2 * at_version_0(late) + trained) / 3
     assert table(tmp_path / "t")["test_loss"].item() == pytest.approx(expected)
 
@@ -187,7 +187,7 @@ def test_more_rows_do_not_reach_a_target_sooner(make, tmp_path):
     ],
 )
 def test_last_is_the_same_stretch_for_every_row(settings, rounds, make, tmp_path):
-    configs = {str(i): steady(make, 6, **own) for i, own in enumerate(settings)}
+    configs = {str(i): steady(make, 6, **given) for i, given in enumerate(settings)}
     for config in configs.values():
         config.stop.rounds = 24
     afl.run_sweep(configs, tmp_path / "s", metric="round", last=3)

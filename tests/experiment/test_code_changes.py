@@ -98,7 +98,7 @@ class Study:
 
 
 @pytest.fixture(autouse=True)
-def own_imports(monkeypatch):
+def isolated_imports(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 

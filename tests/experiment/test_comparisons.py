@@ -77,15 +77,15 @@ def test_a_method_that_diverges_on_three_of_four_seeds_has_no_figure(tmp_path, f
 
 
 def test_every_other_run_without_a_result_is_named(make, tmp_path, figures):
-    def own(value):
+    def reporting(value):
         return lambda state: {"own": value if state.version == 8 else 1.0}
 
     configs = {
-        "sound": make(report=own(2.0)),
-        "nan": make(report=own(math.nan)),
+        "sound": make(report=reporting(2.0)),
+        "nan": make(report=reporting(math.nan)),
         "lacking": make(),
-        "late": make(report=own(2.0), timeout=1e-3),
-        "refused": make(report=own(2.0), algorithm__name="fedasync"),
+        "late": make(report=reporting(2.0), timeout=1e-3),
+        "refused": make(report=reporting(2.0), algorithm__name="fedasync"),
     }
     afl.run_sweep(configs, tmp_path / "s", metric="own")
     found = table(tmp_path / "s")

@@ -115,8 +115,8 @@ def test_an_image_model_has_its_accuracy_on_raw_images(tmp_path):
     program = """
 import pathlib
 files = sorted(pathlib.Path("photos/test").glob("*/*"))
-found = np.array(model.class_names)[model([model.pixels(own) for own in files]).argmax(1)]
-print((found == [own.parent.name for own in files]).mean())
+found = np.array(model.class_names)[model([model.pixels(file) for file in files]).argmax(1)]
+print((found == [file.parent.name for file in files]).mean())
 """
     assert outside(tmp_path, run, CNN, program) == pytest.approx(accuracy)
     test, module = afl.build(config).data.test, run.torch_module(config)
@@ -151,9 +151,9 @@ def test_a_model_that_clients_keep_is_exported_for_one(name, tmp_path):
     with pytest.raises(afl.InputError, match="Name a client"):
         run.export(path)
     run.export(path, config, client=2)
-    own = run.torch_module(config, client=2, scaled=False).state_dict()
-    assert_close(load_file(path), {key: array.numpy() for key, array in own.items()})
-    assert not np.allclose(own["2.weight"], run.params["2.weight"])
+    personal = run.torch_module(config, client=2, scaled=False).state_dict()
+    assert_close(load_file(path), {key: array.numpy() for key, array in personal.items()})
+    assert not np.allclose(personal["2.weight"], run.params["2.weight"])
     for other in ("m.pt", "m.ONNX"):
         with pytest.raises(afl.InputError, match=r"export writes \.safetensors"):
             run.export(tmp_path / other, config, client=2)

@@ -70,9 +70,9 @@ def test_metrics_of_predictions_equal_scikit_learns(kind, rule, tmp_path):
     rows = tested(table)
     found = run.predict(rows.drop(columns="label"))
 
-    def expected(own):
-        y, answer = rows["label"][own], found["prediction"][own]
-        shares = found.filter(like="probability").loc[own].to_numpy()
+    def expected(chosen):
+        y, answer = rows["label"][chosen], found["prediction"][chosen]
+        shares = found.filter(like="probability").loc[chosen].to_numpy()
         return {
             "accuracy": metrics.accuracy_score(y, answer),
             "auc": metrics.roc_auc_score(
@@ -93,12 +93,12 @@ def test_metrics_of_predictions_equal_scikit_learns(kind, rule, tmp_path):
     by_client = run.by_client()
     assert by_client["examples"].to_dict() == rows["client"].value_counts().to_dict()
     for site in SITES:
-        own = expected(rows["client"] == site)
-        assert by_client.loc[site, list(own)].to_dict() == pytest.approx(own, rel=1e-5)
+        scores = expected(rows["client"] == site)
+        assert by_client.loc[site, list(scores)].to_dict() == pytest.approx(scores, rel=1e-5)
 
 
 def test_metrics_of_several_labels(tmp_path):
-    table = patients().assign(old=lambda own: (own["age"] > 65).astype(int))
+    table = patients().assign(old=lambda rows: (rows["age"] > 65).astype(int))
     run = train(tmp_path, table, data__label_column="label,old", model__metrics=["auc", "f1"])
     found, y = run.predict(tested(table)), tested(table)[["label", "old"]]
     assert list(found) == [f"{a}_{b}" for a in ("prediction", "probability") for b in y]
@@ -159,7 +159,7 @@ def test_a_predictor_takes_columns_by_name_and_no_gaps(trained):
 
 @pytest.mark.parametrize(("loss", "mean", "spread"), [("mse", 3000, 800), ("mae", -0.002, 0.0001)])
 def test_regression_learns_and_reports_in_the_labels_units(loss, mean, spread, tmp_path):
-    table = patients().assign(label=lambda own: mean + spread * (own["age"] - 60) / 10)
+    table = patients().assign(label=lambda rows: mean + spread * (rows["age"] - 60) / 10)
     run = train(
         tmp_path,
         table,
@@ -193,7 +193,7 @@ def test_a_model_with_a_bounded_output_learns_the_labels_as_they_are(tmp_path):
 
 @pytest.mark.parametrize("given", ["balanced", {1: 4}])
 def test_class_weights_change_the_training_loss_only(given, tmp_path):
-    table = patients().assign(label=lambda own: (own["age"] > 70).astype(int))
+    table = patients().assign(label=lambda rows: (rows["age"] > 70).astype(int))
     sim = afl.build(config := config_for(tmp_path, table, model__class_weight=given))
     y, state = sim.data.train["y"], sim.init()
     weights = compute_class_weight(given, classes=np.arange(2), y=y)
@@ -244,7 +244,7 @@ def test_alone_every_client_trains_and_is_known_by_its_name(tmp_path):
 
 
 def test_amounts_are_not_taken_for_classes(tmp_path):
-    table = patients().assign(label=lambda own: (1000 * own["age"]).astype(int))
+    table = patients().assign(label=lambda rows: (1000 * rows["age"]).astype(int))
     with pytest.raises(afl.InputError, match=r"model\.loss=mse"):
         afl.build(config_for(tmp_path, table))
 
@@ -293,8 +293,8 @@ def test_a_text_with_a_label_is_classified(model, rate, tmp_path):
     moods, filler = rng.choice(["glad", "cross"], 300), rng.choice(["the", "film", "was"], (300, 3))
     words = {"glad": "superb", "cross": "dull"}
     texts = [
-        " ".join([*own, words[mood]]) + f" {i}"
-        for i, (own, mood) in enumerate(zip(filler, moods, strict=True))
+        " ".join([*padding, words[mood]]) + f" {i}"
+        for i, (padding, mood) in enumerate(zip(filler, moods, strict=True))
     ]
     table = pd.DataFrame({"review": texts, "label": moods})
     run = train(
@@ -329,7 +329,7 @@ def test_a_forecast(model, rate, tmp_path):
         client__learning_rate=rate,
         client__steps=10,
     )
-    new = table[-84:].assign(label=lambda own: own["label"].where(own.index < 399))
+    new = table[-84:].assign(label=lambda rows: rows["label"].where(rows.index < 399))
     found = run.predict(new)["prediction"]
     assert found.isna().tolist() == [True] * 4 + [False] * 80
     error = metrics.mean_absolute_error(table["label"][-80:], found[4:])

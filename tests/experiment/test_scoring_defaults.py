@@ -38,9 +38,9 @@ def test_a_method_is_scored_by_the_models_that_its_clients_use(name, opposed, tm
     run, data = afl.load_run(tmp_path / "sweep" / cells.folder[1]), afl.build(personal).data
     right = 0
     for client, site in enumerate(["east", "west"]):
-        own = data.test_clients == client
-        found = run.predictor(client=site).classify(data.test["x"][own]).astype(int)
-        right += (found == data.test["y"][own]).sum()
+        of_site = data.test_clients == client
+        found = run.predictor(client=site).classify(data.test["x"][of_site]).astype(int)
+        right += (found == data.test["y"][of_site]).sum()
     table = pd.read_csv(tmp_path / "sweep/comparison.csv")
     assert table.test_accuracy[1] == pytest.approx(right / 40)
     assert table.test_accuracy[1] > 0.85 and table.test_accuracy[0] < 0.7
@@ -70,8 +70,8 @@ def test_no_model_is_chosen_by_the_test_set(loss, tmp_path):
 
 @pytest.mark.parametrize("name", ["buffer_size", "sample_size"])
 def test_one_name_of_b_holds_in_both_modes(name, tmp_path, caplog):
-    for own in ({"mode": "sync"}, {"mode": "async"}, {"policy": "ringmaster"}):
-        settings = {f"schedule__{key}": value for key, value in (own | {name: 3}).items()}
+    for timing in ({"mode": "sync"}, {"mode": "async"}, {"policy": "ringmaster"}):
+        settings = {f"schedule__{key}": value for key, value in (timing | {name: 3}).items()}
         assert afl.build(small_config(tmp_path, **settings)).schedule.buffer_size == 3
     assert not caplog.text
     both = small_config(tmp_path, schedule__buffer_size=2, schedule__sample_size=4)

@@ -13,8 +13,8 @@ def write_sites(path, positives, rows=30, per_patient=1):
     rng, sites = np.random.default_rng(0), []
     for name, count in positives.items():
         ill = np.repeat(np.arange(rows // per_patient) < count, per_patient)
-        own = {"dose": rng.normal(size=rows) + ill, "label": 1 * ill, "client": name}
-        sites.append(pd.DataFrame(own))
+        columns = {"dose": rng.normal(size=rows) + ill, "label": 1 * ill, "client": name}
+        sites.append(pd.DataFrame(columns))
     table = pd.concat(sites, ignore_index=True)
     if per_patient > 1:
         table["patient_id"] = table.index // per_patient
@@ -27,15 +27,15 @@ def test_a_split_keeps_both_classes_on_both_sides_of_each_site(per_patient, tmp_
     sites = {"a": 2, "b": 3, "c": 8, "d": 30 // per_patient - 2}
     file, lacking = write_sites(tmp_path / "t.csv", sites, per_patient=per_patient), 0
     for seed in range(12):
-        own, drawn = (afl.data.read(file, seed=seed, keep_classes=keep) for keep in (True, False))
+        kept, drawn = (afl.data.read(file, seed=seed, keep_classes=keep) for keep in (True, False))
         for site in range(4):
-            assert set(own.test["y"][own.test_clients == site]) == {0, 1}
-            assert set(own.train["y"][own.clients == site]) == {0, 1}
+            assert set(kept.test["y"][kept.test_clients == site]) == {0, 1}
+            assert set(kept.train["y"][kept.clients == site]) == {0, 1}
             lacking += len(set(drawn.test["y"][drawn.test_clients == site])) < 2
         if per_patient > 1:
-            assert (np.unique(own.groups, return_counts=True)[1] == per_patient).all()
+            assert (np.unique(kept.groups, return_counts=True)[1] == per_patient).all()
         elif np.bincount(drawn.test_clients).min() > 1:
-            assert len(own.test["y"]) == len(drawn.test["y"])
+            assert len(kept.test["y"]) == len(drawn.test["y"])
     assert lacking > 5
 
 
@@ -43,7 +43,7 @@ def test_one_sites_labels_do_not_move_anothers_rows(tmp_path):
     for seed in range(8):
         files = (write_sites(tmp_path / f"{n}.csv", {"a": n, "b": 2, "c": 2}) for n in (2, 15))
         first, second = (afl.data.read(file, seed=seed) for file in files)
-        assert np.array_equal(*(own.train["x"][own.clients > 0] for own in (first, second)))
+        assert np.array_equal(*(data.train["x"][data.clients > 0] for data in (first, second)))
 
 
 @pytest.mark.slow
@@ -87,15 +87,15 @@ def test_each_sites_difference_has_the_interval_of_a_paired_t_test(seeds, tmp_pa
         gains = np.array([losses("fedavg", seed) - losses("local", seed) for seed in range(seeds)])
         samples = [[*gains], [gains.mean(axis=1)] * (seeds > 1)]  # over rows, and over seeds
         halves = [
-            [np.ptp(scipy.stats.ttest_1samp(x, 0).confidence_interval()) / 2 for x in own]
-            for own in samples
+            [np.ptp(scipy.stats.ttest_1samp(x, 0).confidence_interval()) / 2 for x in sample]
+            for sample in samples
         ]
-        margin = np.sqrt(sum(np.mean(np.square(own)) for own in halves if own))
+        margin = np.sqrt(sum(np.mean(np.square(half)) for half in halves if half))
         expected = [gains.mean(), gains.mean() - margin, gains.mean() + margin, seeds, 15]
         columns = ["difference", "low", "high", "seeds", "test_rows"]
         assert found.loc[site, columns].tolist() == pytest.approx(expected, abs=1e-5)
     (axis,) = figures[0].axes
-    assert [own.get_text() for own in axis.get_yticklabels()] == [
+    assert [tick.get_text() for tick in axis.get_yticklabels()] == [
         "$a^$\n15 test rows",
         "b\n15 test rows",
     ]

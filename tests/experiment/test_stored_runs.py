@@ -17,7 +17,7 @@ from afl_sim.experiment.checkpointing import checkpoints
 pytestmark = pytest.mark.slow
 
 BUNDLED = ["scaffold", "mifa", "fedadam", "median"]
-OWN = "buffered aggregator client_rule nnx_model linen_model task scaffold npz"
+CUSTOM = "buffered aggregator client_rule nnx_model linen_model task scaffold npz"
 
 
 @pytest.fixture
@@ -48,15 +48,15 @@ def test_bundled_rules_resume_from_the_folder_alone(name, enter):
     assert_as_uninterrupted(name)
 
 
-@pytest.mark.parametrize("name", OWN.split())
+@pytest.mark.parametrize("name", CUSTOM.split())
 def test_users_own_parts_resume(name, enter):
-    own = enter("format_1_own")
+    parts = enter("format_1_own")
     old = afl.load_run(name)
     assert list(old.metrics["round"]) == [1, 2, 3] and old.params
-    config = own.make(name)
+    config = parts.make(name)
     config.stop.rounds = 5
     afl.run_experiment(config, name)
-    afl.run_experiment(own.make(name), name)  # and again, now from the newest format
+    afl.run_experiment(parts.make(name), name)  # and again, now from the newest format
     assert_as_uninterrupted(name)
     log = pathlib.Path(name, "log.txt").read_text()
     assert "Resuming at round 3, arrival 11" in log and "Resuming at round 5" in log
@@ -148,7 +148,7 @@ def test_runs_of_format_3_open_and_go_on(name, third):
     # Its noise is now tied to each sum, so it is as secret as before, and no longer the same.
     found, expected = afl.load_run(name).metrics, pd.read_json(f"{name}.jsonl", lines=True)
     assert_close(found[:3].to_numpy(), expected[:3].to_numpy())
-    assert_close(*(own[["time", "epsilon"]].to_numpy() for own in (found, expected)))
+    assert_close(*(frame[["time", "epsilon"]].to_numpy() for frame in (found, expected)))
     assert found["train_loss"][3] == pytest.approx(expected["train_loss"][3], rel=1e-5)
 
 
@@ -206,16 +206,16 @@ def test_a_sweep_of_format_3_goes_on_in_its_unit_of_time(third):
     pd.testing.assert_frame_equal(found[list(expected)], expected)
     for folder in found["folder"]:
         assert "Resuming at round" in pathlib.Path("sweep", folder, "log.txt").read_text()
-    more = [own.replace("0,1", "0,1,2") for own in third.SWEEP]
+    more = [flag.replace("0,1", "0,1,2") for flag in third.SWEEP]
     assert "new ones would not" in refused(*more, "--config.stop.time=8", module=sweep)
 
 
 def test_a_run_that_took_a_gap_for_a_class_opens_and_is_not_resumed(enter):
-    own = enter("format_1_own")
+    parts = enter("format_1_own")
     old, before = afl.load_run("csv"), contents(pathlib.Path("csv"))
     assert list(old.metrics["round"]) == [1, 2, 3] and old.params["bias"].shape == (3,)
     with pytest.raises(afl.InputError, match=r"'N/A' is a missing value.*model\.initial=csv "):
-        afl.run_experiment(own.make("csv"), "csv")
+        afl.run_experiment(parts.make("csv"), "csv")
     assert contents(pathlib.Path("csv")).items() >= before.items()
 
 
@@ -229,17 +229,17 @@ def test_an_earlier_run_predicts_and_scores_its_clients(name, earlier):
 
 
 def test_an_edit_since_format_1_is_refused(enter):
-    own = enter("format_1_own")
-    config = own.make("buffered")
-    config.algorithm.aggregator = afl.aggregators.buffered(own.freshest, 0.9)
+    parts = enter("format_1_own")
+    config = parts.make("buffered")
+    config.algorithm.aggregator = afl.aggregators.buffered(parts.freshest, 0.9)
     with pytest.raises(afl.InputError, match=r"algorithm\.aggregator"):
         afl.run_experiment(config, "buffered")
 
 
 @pytest.mark.parametrize("name", ["sweep", "sweep_of_rules"])
 def test_sweeps_go_on_in_their_folders(name, enter):
-    own = enter("format_1_own")
-    configs = own.rules() if name == "sweep_of_rules" else [own.base(), own.base()]
+    parts = enter("format_1_own")
+    configs = parts.rules() if name == "sweep_of_rules" else [parts.base(), parts.base()]
     if name == "sweep":
         configs[1].algorithm.name = "mifa"
     folders = sorted(file.parent.name for file in pathlib.Path(name).glob("*/config.json"))

@@ -32,12 +32,12 @@ def study(tmp_path):
 
 
 def test_keyword_arguments_are_settings_that_a_resume_gets_back(study, tmp_path):
-    own = "--config.extra.gain=2", "--config.extra.kind=007", "--config.extra.loud=true"
-    succeeds(*study, *own, f"--workdir={tmp_path}/whole")
-    succeeds(*study, *own, f"--workdir={tmp_path}/cut", "--config.stop.rounds=3")
+    extras = "--config.extra.gain=2", "--config.extra.kind=007", "--config.extra.loud=true"
+    succeeds(*study, *extras, f"--workdir={tmp_path}/whole")
+    succeeds(*study, *extras, f"--workdir={tmp_path}/cut", "--config.stop.rounds=3")
     for flags in (study, ["--config.extra.gain=3"]):
         assert "extra.gain was 2.0 and is now" in refused(*flags, f"--workdir={tmp_path}/cut")
-    succeeds(f"--workdir={tmp_path}/cut", "--config.stop.rounds=8", own[0])
+    succeeds(f"--workdir={tmp_path}/cut", "--config.stop.rounds=8", extras[0])
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
     assert rows(tmp_path / "cut")[-1].items() >= {"gain": 2, "loud": 1, "letters": 3}.items()
     stored = json.loads((tmp_path / "cut/config.json").read_text())["extra"]
@@ -108,7 +108,7 @@ def test_tuning_chooses_on_validation_data_and_says_so(study, tmp_path, caplog):
         (row,) = pd.read_csv(folder / "comparison.csv").to_dict("records")
         # The test labels are wrong, so the test set would choose the gain that learns least.
         assert (row["tuned"], row["tuned_on"]) == ("extra.gain=1", "validation_loss")
-        losses = [own["test_loss"] for own in rows(folder / "extra.gain=1,seed=0")]
+        losses = [line["test_loss"] for line in rows(folder / "extra.gain=1,seed=0")]
         assert row["test_loss"] == pytest.approx(np.mean(losses[-3:]))
         assert f"tuned on validation loss, for which {share} of the training examples" in output
         assert "extra.gain for plain + algorithm.transform, 1, is the largest" in caplog.text
