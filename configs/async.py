@@ -9,6 +9,6 @@ import afl_sim as afl
 
 
 def get_config() -> afl.Config:
-    config = afl.Config()  # whose mode is async, unless an algorithm brings its own schedule
+    config = afl.Config()  # whose mode is async, unless an algorithm has its own schedule
     config.stop.rounds = 300
     return config

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from afl_sim.base.errors import InputError
 from afl_sim.base.records import Record, Tree
 from afl_sim.core.state import CLIENTS, Ledger, Node, Row, State
 
@@ -104,7 +105,7 @@ class Worker(Record):
     guard: Callable[[Callable[[], Result]], Result] = lambda job: job()
 
 
-def _loss_of(receiver: Node, changes: Node, message: Tree) -> jax.Array:
+def _loss_of(message: Tree) -> jax.Array:
     loss = jnp.float32(message.get("loss", 0) if isinstance(message, dict) else 0)
     return jnp.where(jnp.isfinite(loss), loss, jnp.inf)
 
@@ -116,8 +117,9 @@ class Rule(Record):
     Attributes:
         add: `(receiver, sender, message, job) -> (the receiver's changes, the sender's)`.
         commit: `(receiver, round) -> changes`. The receiver's "model" then becomes a version.
-        outcome: `(receiver, its changes, message) -> the arrival's loss`. Infinity ends the run,
-            and NaN says that the message was left out.
+        loss: `message -> the arrival's loss`. Infinity ends the run.
+        skipped: `(receiver, its changes) -> whether the message was left out`. Its loss is NaN.
+        arrivals: how many the rule may get before a commit, or None for any number.
         sizes: from the numbers of arrivals that commits follow to the values of `round.size` that
             may occur. `commit` is compiled for each. With none, `round.size` is None.
         size: `receiver -> round.size`, as an array.
@@ -125,7 +127,9 @@ class Rule(Record):
 
     add: Callable[[Node, Node, Tree, Job], tuple[Node, Node]]
     commit: Callable[[Node, Round], Node] = lambda receiver, round: {}
-    outcome: Callable[[Node, Node, Tree], jax.Array] = _loss_of
+    loss: Callable[[Tree], jax.Array] = _loss_of
+    skipped: Callable[[Node, Node], Any] | None = None
+    arrivals: range | None = None
     sizes: Callable[[Sequence[int]], Sequence[int]] = lambda counts: ()
     size: Callable[[Node], Any] | None = None
 
@@ -138,7 +142,7 @@ class Link(Record):
     receivers: str
     worker: Worker
     rule: Rule
-    sizes: np.ndarray | None = None  # how many examples each sender stands for; by default 1
+    sizes: np.ndarray | None = None  # each sender's whole number of examples; by default 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -152,7 +156,7 @@ class Spec(Record):
         consts: arrays that never change. They are arguments of the kernels, and not part of them.
         counters: folds over the events, on the host.
         columns: `ledger -> columns of a row`, for what is known without training.
-        metrics: `state -> columns of a row`, as arrays, since a scan traces them.
+        metrics: `state -> columns of a row`, as arrays. A scan traces them, with only `nodes`.
         start: `state -> state`, on the host, for the first one.
         adopt: `state -> state`, for any that goes on under this spec. It may refuse it.
         sharding: `array -> jax.sharding.Sharding`, for every array of a node and of `consts`.
@@ -186,7 +190,10 @@ class Spec(Record):
 
         def init(model: Node) -> dict[str, Node]:
             nodes = self.init(model)
-            return nodes | {group: nodes.get(group, {}) | entries(nodes)}
+            old, new = nodes.get(group, {}), entries(nodes)
+            if taken := old.keys() & new.keys():
+                raise InputError(f"The group {group} already has the entry {min(taken)!r}.")
+            return nodes | {group: old | new}
 
         return self.replace(init=init)
 

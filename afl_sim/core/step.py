@@ -22,6 +22,7 @@ import numpy as np
 import optax
 from immutables import Map
 
+from afl_sim.base.errors import InputError
 from afl_sim.base.records import Tree, all_leaves, as_arrays, conform
 from afl_sim.core.spec import Ids, Job, Result, Round, Spec, Worker
 from afl_sim.core.state import CLIENTS, SERVER, Ledger, Node, Sparse, State
@@ -74,7 +75,7 @@ def train(
 def arrive(
     spec: Spec, consts: Tree, state: State, route: Route, run_job: Callable[[Job], Result]
 ) -> tuple[State, jax.Array]:
-    """Fetches a job, trains it, and delivers its message. Also gives the rule's `outcome`.
+    """Fetches a job, trains it, and delivers its message. Also gives the arrival's loss.
 
     `run_job` is `train` on the job's batches. The host has called that early, and gives its result.
     """
@@ -85,7 +86,8 @@ def arrive(
     of_receiver, of_sender = link.rule.add(receiver, sender | trained, message, job)
     state = state.changed(link.senders, route.sender, _fitted(spec, sender, trained | of_sender))
     state = state.changed(link.receivers, route.receiver, _fitted(spec, receiver, of_receiver))
-    return state, link.rule.outcome(receiver, of_receiver, message)
+    loss, skipped = link.rule.loss(message), link.rule.skipped
+    return state, jnp.where(skipped(receiver, of_receiver), jnp.nan, loss) if skipped else loss
 
 
 def commit(
@@ -124,6 +126,8 @@ def pack_ids(spec: Spec, events: Sequence[Any], first: int) -> np.ndarray:
 
 def _fitted(spec: Spec, node: Node, changes: Node) -> Node:
     """A node keeps its entries and their shapes, so that it fits a loop and a checkpoint."""
-    old = {name: node.get(name) for name in changes}
+    if unknown := changes.keys() - node.keys():
+        raise InputError(f"No node has the entry {min(unknown)!r}. Add it with spec.with_entries.")
+    old = {name: node[name] for name in changes}
     fitted = conform("A worker or a rule", tuple(changes.values()), **old)
     return spec.placed(dict(zip(changes, fitted, strict=True)), jax.lax.with_sharding_constraint)

@@ -17,7 +17,7 @@ class Served(NamedTuple):
 
     state: Any  # after them, but with the ledger of some earlier state
     events: list[Event]
-    losses: Any  # the rule's outcome for each, and maybe for padding
+    losses: Any  # the loss of each, and maybe for padding
     is_finite: Any = True  # the version that the last of them makes, if any
 
 

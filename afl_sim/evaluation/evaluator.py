@@ -58,7 +58,7 @@ class Evaluator:
         for columns in self._engine.spec.columns:
             row |= columns(state.ledger)
         for measure in self._engine.spec.metrics:
-            row |= measure(state)
+            row |= measure(State(None, state.nodes, None))  # type: ignore[arg-type]
         row = {name: np.asarray(value).tolist() for name, value in row.items()}
         report = self._settings.report
         return row | reports.reported(report, state, row) if report else row

@@ -1,5 +1,6 @@
 """Leaves out the updates and rounds that are not finite, and counts them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,15 @@ import optax
 
 from afl_sim.base.records import Tree, all_leaves, conform, known, stays_finite
 from afl_sim.base.tracing import differentiable_if_sound
-from afl_sim.core import Job, Link, Node, Result, Round, Row, Spec, State
+from afl_sim.core import Job, Link, Node, Result, Round, Row, Spec, State, train
+from afl_sim.drivers import traces
 
 
 def skipping(spec: Spec) -> Spec:
     """Each receiver has the numbers of the updates and of the rounds that it has `skipped`."""
     for group in {link.receivers for link in spec.links.values()}:
         spec = spec.with_entries(group, lambda _: {"skipped": jnp.zeros(2, jnp.int32)})
-    links = {name: _skipping(link) for name, link in spec.links.items()}
+    links = {name: _skipping(spec, link) for name, link in spec.links.items()}
     return spec.replace(links=links, metrics=(*spec.metrics, counts))
 
 
@@ -27,11 +29,14 @@ def counts(state: State) -> Row:
     return {"skipped_updates": total[..., 0], "skipped_rounds": total[..., 1]}
 
 
-def _skipping(link: Link) -> Link:
-    rule = link.rule
+def _skipping(spec: Spec, link: Link) -> Link:
+    rule, job = link.rule, traces.example_job(spec, link)
+    # The job's node then has all that is to be put back.
+    changed = jax.eval_shape(functools.partial(train, link.worker), job).changes
+    worker = link.worker.replace(reads=tuple(job.node | changed))
 
     def is_finite(message: Tree) -> jax.Array:
-        return ~jnp.isinf(rule.outcome({}, {}, message))
+        return ~jnp.isinf(rule.loss(message))
 
     def guard(job: Callable[[], Result]) -> Result:
         def attempt() -> tuple[Result, jax.Array]:
@@ -59,9 +64,11 @@ def _skipping(link: Link) -> Link:
         )
         return changes | {"skipped": receiver["skipped"].at[0].add(~is_taken)}, of_sender
 
-    def outcome(receiver: Node, changes: Node, message: Tree) -> jax.Array:
-        is_taken = (receiver | changes)["skipped"][0] == receiver["skipped"][0]
-        return jnp.where(is_taken & is_finite(message), rule.outcome({}, {}, message), jnp.nan)
+    def loss(message: Tree) -> jax.Array:
+        return jnp.where(is_finite(message), rule.loss(message), jnp.nan)
+
+    def skipped(receiver: Node, changes: Node) -> jax.Array:
+        return changes["skipped"][0] > receiver["skipped"][0]
 
     def commit(receiver: Node, round: Round) -> Node:
         def attempt() -> tuple[Node, jax.Array]:
@@ -84,5 +91,5 @@ def _skipping(link: Link) -> Link:
     def sizes(counts: Any) -> Any:
         return range(max(counts, default=0) + 1) if rule.size else ()
 
-    wrapped = rule.replace(add=add, commit=commit, outcome=outcome, sizes=sizes)
-    return link.replace(worker=link.worker.replace(guard=guard), rule=wrapped)
+    wrapped = rule.replace(add=add, commit=commit, loss=loss, skipped=skipped, sizes=sizes)
+    return link.replace(worker=worker.replace(guard=guard), rule=wrapped)

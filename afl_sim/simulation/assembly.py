@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from afl_sim.aggregators import Aggregator, Population
 from afl_sim.aggregators.attacks import Attack, attacked, sees
 from afl_sim.algorithms.protocol import Algorithm, count_job_bytes, lacking, require_schedule
@@ -130,6 +132,9 @@ def _check_features(algorithm: Algorithm, options: Options, private: Any, attack
         raise NotPrivateError("skip_nonfinite", reason)
     if private and options.extend:
         raise NotPrivateError("extend", "an extension could carry a client's data past the noise")
+    if options.extend and (attack or algorithm.baseline):
+        name = algorithm.baseline or "An attack"
+        raise errors.InputError(f"{name} is made for a plain star, so it cannot go with extend.")
     if private and isinstance(attack, Attack) and sees(attack):
         raise NotPrivateError("this attack", "what it sends would reveal honest clients' updates")
 
@@ -137,6 +142,9 @@ def _check_features(algorithm: Algorithm, options: Options, private: Any, attack
 def _extended(extend: Callable[[Spec], Spec], spec: Spec) -> Spec:
     if not isinstance(extended := extend(spec), Spec):
         raise errors.ArgumentError("extend", f"must give a Spec, not {extended!r:.60}.")
+    for name, link in extended.links.items():
+        if link.sizes is not None and not np.array_equal(link.sizes, np.uint32(link.sizes)):
+            raise errors.InputError(f"The sizes of the link {name} must be whole numbers.")
     return extended
 
 

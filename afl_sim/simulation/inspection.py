@@ -95,5 +95,6 @@ def traced(sim: Simulation, computation: str, batch_size: int) -> list[Any]:
     if computation == "job":
         return [jax.jit(star.training.initial_kept).trace(*star.model), *traces.of_workers(spec)]
     if computation == "server":
-        return traces.of_rules(spec)
+        added = {name: x for name, x in spec.consts.items() if name not in star.training.consts}
+        return traces.of_rules(spec) + [jax.jit(lambda: added).trace()] * bool(added)
     return [sim._evaluator.scorer.trace(spec, batch_size, personally=True)]

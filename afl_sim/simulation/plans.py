@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from immutables import Map
 
 from afl_sim.base import errors
-from afl_sim.base.records import Record, Tree
-from afl_sim.core import CLIENTS, Ledger, Row, counted
+from afl_sim.base.records import Record, Tree, to_host
+from afl_sim.core import CLIENTS, SERVER, Ledger, Row, counted, first_state
 from afl_sim.data import mapped
 from afl_sim.data.dataset import Batch
 from afl_sim.drivers import sharing, traces
@@ -60,6 +61,7 @@ class Plan(Record):
 
     rounds: Rounds
     initial_model: Tree
+    indices: dict[str, Any]  # of the node in each slot
     owners: dict[str, Owners]
     columns: dict[str, Any]  # those that are known without training
     examples: dict[str, Batch] | None  # preprocessed, if stacked plans differ in them
@@ -87,30 +89,34 @@ def make(
         raise _host_only(reason) from None
     if not events:
         raise errors.InputError("There is no arrival to plan within those limits.")
-    known = {group: store.entries.keys() for group, store in after.nodes.items()} if after else {}
-    segment = segments.follow(spec, events, known)
-    arrays = segments.as_arrays(spec, segment, start.arrivals)
     ends = [place for place, event in enumerate(events, 1) if event.committed]
+    time = None if len(ends) == rounds else time
+    places, rows, end = _known_rows(star, scorer, start, events, time)
+    before = after or (first_state(spec, spec.model) if scorer.settings.extend else None)
+    known = {group: sorted(x.entries) for group, x in before.nodes.items()} if before else {}
+    cuts = {*places} if scorer.is_personal or spec.metrics else ()  # which change within a round
+    segment = segments.follow(spec, events, known, cuts)
+    arrays = segments.as_arrays(spec, segment, start.arrivals)
     counts = np.diff(ends, prepend=-round_stats.of(start).open.arrivals).tolist()
-    counts = counts if schedule.traits.is_star else range(1, schedule.buffer_size + 1)
+    counts = counts if schedule.traits.is_star else [*range(1, schedule.buffer_size + 1)]
     layout = Layout(
         tuple(sorted(set(counts))),
         has_gaps=not arrays.is_real.all(),
         may_stay_open=bool((arrays.made < 0).any()),
         steps_vary=any((used < drawn.shape[-1]).any() for drawn, used in arrays.batches.values()),
     )
-    rows, end = _known_rows(star, scorer, start, events, None if len(ends) == rounds else time)
     columns = {name: np.array([row[name] for row in rows]) for name in (rows or [{}])[0]}
     # 32 bits may not hold these as whole numbers.
     columns = {k: x.astype(float) if k.startswith("bytes_") else x for k, x in columns.items()}
-    last_rows = [-1, *(place for place, row in enumerate(segment.events) if row[-1].committed)]
-    wanted = tuple(last_rows[row["round"] - start.version] for row in rows)
+    row_ends = np.cumsum(list(map(len, segment.events)))
+    wanted = tuple((row_ends.searchsorted(places, side="right") - 1).tolist())
     on_grid = bool(scorer.settings.eval_interval)
     outline = Outline(star, start, end, segment, layout, wanted, segment.counts, on_grid)
     clients = {TEST: data.test_clients, VALIDATION: data.validation_clients}
     owners = {name: _owners(x, segment) for name, x in clients.items() if x is not None}
     population = len(data.clients), star.population.mean_latencies
-    return Plan(arrays, spec.model, owners, columns, None, *population, outline)
+    indices = {group: np.array([-1, *slots]) for group, slots in segment.nodes.items()}
+    return Plan(arrays, spec.model, indices, owners, columns, None, *population, outline)
 
 
 def examples_of(star: Star) -> dict[str, Batch]:
@@ -123,10 +129,6 @@ def _refuse(star: Star, scorer: Scorer) -> None:
     if scorer.settings.report or (summary := next(iter(scorer.summaries), None)):
         name = "report" if scorer.settings.report else f"model.metrics={summary}"
         raise _host_only(f"{name} is computed on the host, so a scan cannot")
-    if scorer.is_personal and scorer.settings.eval_interval:
-        raise _host_only(
-            "With eval_interval, personal models are scored within rounds, which a scan cannot do"
-        )
     if mapped.is_among(examples_of(star)):
         raise _host_only("A scan holds all examples in memory, and these are mapped")
 
@@ -144,13 +146,15 @@ def _owners(clients: np.ndarray, segment: Segment) -> Owners:
 
 def _known_rows(
     star: Star, scorer: Scorer, start: Ledger, events: list[Event], time: float | None
-) -> tuple[list[Row], Ledger]:
-    """The rows of `run` as far as they need no training, and the last ledger."""
-    spec, cadence, ledger, rows = star.spec, scorer.cadence, start, list[Row]()
+) -> tuple[list[int], list[Row], Ledger]:
+    """How many events precede each row, what is known of it without training, and the end."""
+    spec, cadence, ledger = star.spec, scorer.cadence, start
+    places, rows = list[int](), list[Row]()
 
     def add(moment: Row) -> None:
         known = {name: x for columns in spec.columns for name, x in columns(ledger).items()}
         rows.append(round_stats.row(ledger, known) | moment)
+        places.append(ledger.arrivals - start.arrivals)
 
     for place, moment in cadence.due(start.now, events):
         ledger = counted(spec, ledger, events[ledger.arrivals - start.arrivals : place])
@@ -160,7 +164,7 @@ def _known_rows(
         add(moment)
     if ledger.version > (rows[-1]["round"] if rows else start.version):
         add({})
-    return rows, ledger
+    return places, rows, ledger
 
 
 def stack_plans(plans: Sequence[Plan]) -> Plan:
@@ -220,9 +224,8 @@ def require_alike(star: Star, other: Star) -> None:
             "rounds of varying size": schedule.traits.rounds_vary,
             "groups of nodes, or links": (sorted(star.spec.shapes), list(star.spec.links)),
             "steps, epochs or batch_size. For full batches, give them one data.seed": training.work,
-            "server's examples. Give them one data.seed": [
-                np.asarray(x).tobytes() for x in jax.tree.leaves(training.data.server)
-            ],
+            "server's examples. Give them one data.seed": _as_bytes(training.data.server),
+            "extension's constants or first nodes": _as_bytes(_added_arrays(star)),
             "validation examples": training.data.validation is None,
             "task. If that is fitted to the data, give them one data.seed": sharing.identity(
                 trace_loss(training.task, star.model, batch)
@@ -233,6 +236,18 @@ def require_alike(star: Star, other: Star) -> None:
         ours, theirs = terms(star), terms(other)
         for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
             raise errors.InputError(f"The simulations of these plans differ in their {name}.")
+
+
+def _added_arrays(star: Star) -> Tree:
+    """Those that no trace shows. The model is of zeros, so that no copy of a seed's counts."""
+    with jax.ensure_compile_time_eval():
+        stores = first_state(star.spec, optax.tree.zeros_like(star.spec.model)).nodes
+    consts = {name: x for name, x in star.spec.consts.items() if name not in star.training.consts}
+    return consts, {group: dict(x.entries) for group, x in stores.items() if group != SERVER}
+
+
+def _as_bytes(tree: Tree) -> list[bytes]:
+    return [to_host(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 
 
 def _algorithm_key(star: Star, first: Star) -> Any:

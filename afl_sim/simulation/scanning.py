@@ -17,6 +17,7 @@ from afl_sim.drivers import memory
 from afl_sim.drivers.machines import host_memory_limit
 from afl_sim.drivers.scan import scan, states
 from afl_sim.drivers.scan.rounds import DenseStep, Layout
+from afl_sim.drivers.scan.stores import ByIndex
 from afl_sim.evaluation import traced
 from afl_sim.evaluation.scoring import Scorer
 from afl_sim.features import rounds
@@ -104,8 +105,9 @@ def _run(static: _Static, dense: Any, plan: Plan, examples: Any, consts: Tree) -
 
     def measure(state: core.State, is_due: Any) -> Row:
         row = traced.evaluate_if(scorer, sets, consts, state, is_due)
+        nodes = {group: ByIndex(state.nodes[group], x) for group, x in plan.indices.items()}
         for metrics in (rounds.train_loss, *spec.metrics):
-            row |= metrics(state)
+            row |= metrics(core.State(None, state.nodes | nodes, None))  # type: ignore[arg-type]
         return row
 
     step = DenseStep(spec, static.layout, consts, of_links, repeats_jobs=True)

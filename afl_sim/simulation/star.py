@@ -42,7 +42,9 @@ class Star(Record):
 
     @functools.cached_property
     def spec(self) -> Spec:
-        training, rule = self.training, Rule(self._add, self._commit)
+        training, most = self.training, self.population.buffer_size
+        arrivals = range(1 if self.population.rounds_vary else most, most + 1)
+        rule = Rule(self._add, self._commit, arrivals=arrivals)
         spec = Spec(
             schedule=self.schedule,
             seed=self.seed,

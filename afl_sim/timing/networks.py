@@ -11,6 +11,7 @@ from afl_sim.timing.events import IDLE, OF_CLIENTS, Assignment, Event, Holders
 from afl_sim.timing.schedule import Schedule, Traits
 
 _SERVER = "server", 0
+_MAX_ARRIVALS_OF_A_ROUND = 10_000  # for each client
 
 
 class Start(NamedTuple):
@@ -68,7 +69,8 @@ def _fold(actions: Iterable[Any], num_clients: int, spec: Any) -> Iterator[Event
     newest, commits, jobs = dict[Any, int](), collections.Counter[Any](), collections.Counter[Any]()
     running: dict[tuple[str, int, int], tuple[int, int]] = {}  # the version, and those commits
     event, replies = Event(0.0, IDLE, 0, 0, 0, False, 0, [], [], lookup=lookup), list[Assignment]()
-    made = started = 0
+    made = started = in_round = 0
+    buffered = collections.Counter[Any]()
     for action in actions:
         link = _checked(action, spec, num_clients, event.time)
         key = name, index, to = action.link, int(action.sender), int(action.receiver)
@@ -92,8 +94,11 @@ def _fold(actions: Iterable[Any], num_clients: int, spec: Any) -> Iterator[Event
             commit_time=time if ends else None, jobs_started=started,
         )  # fmt: skip
         jobs[name, index] += 1
+        buffered[name, to], in_round = buffered[name, to] + 1, 0 if ends else in_round + 1
+        _check_round(action, link.rule.arrivals, buffered[name, to], in_round / num_clients)
         holders.release(source)
         if action.commit:
+            del buffered[name, to]
             if receiver in newest:
                 holders.release(newest[receiver])
             holders[made], newest[receiver], commits[receiver] = 1, made, commits[receiver] + 1
@@ -105,6 +110,16 @@ def _completed(event: Event, replies: list[Assignment], holders: Holders) -> Eve
         event.lookup[[client for client, _ in replies]] = 0
     dropped = holders.purge()
     return event._replace(after=replies, dropped=dropped, live_versions=len(holders))
+
+
+def _check_round(action: Arrive, allowed: range | None, buffered: int, length: float) -> None:
+    if allowed and (buffered > allowed[-1] or (action.commit and buffered not in allowed)):
+        raise errors.InputError(
+            f"The network has {action} as arrival {buffered} of a round, but the rule is made for "
+            f"{allowed[-1]}. Set schedule.buffer_size or, if any will do, the rule's arrivals=None."
+        )
+    if length > _MAX_ARRIVALS_OF_A_ROUND:
+        raise errors.InputError("The network ends no round: that takes a commit of the server.")
 
 
 def _checked(action: Any, spec: Any, num_clients: int, now: float) -> Any:

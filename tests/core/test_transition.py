@@ -73,8 +73,9 @@ def mesh(spec, seed=0):
         return {"model": receiver["model"] | {"params": mean}}, {"sent": sender["sent"] + 1}
 
     push = Worker(lambda job, progress: Result(job.start["params"]))
+    of_any_size = spec.links["clients"].rule.replace(arrivals=None)
     links = {
-        "clients": spec.links["clients"].replace(receivers="edges"),
+        "clients": spec.links["clients"].replace(receivers="edges", rule=of_any_size),
         "peers": Link("edges", "edges", push, Rule(mix)),
         "up": Link("edges", "server", push, Rule(mix)),
     }
@@ -154,11 +155,108 @@ def test_every_route_equals_the_plain_loop_on_a_random_network(algorithm, seed, 
         ([Arrive(2, "clients", 0), Arrive(1, "clients", 1)], "the time is 2 by then"),
         ([Start("clients", 0), Start("clients", 0)], "that job is running"),
         (["go"], "no Start or Arrive"),
+        (
+            [Arrive(1, "clients", 0, commit=True)],
+            "arrival 1 of a round, but the rule is made for 2",
+        ),
+        ([Arrive(1, "clients", 0)] * 3, "arrival 3 of a round, but the rule is made for 2"),
     ],
 )
 def test_a_network_that_cannot_be_is_refused(actions, message):
     with pytest.raises(afl.InputError, match=message):
         list(simulation(extend=lambda spec: afl.timing.network(spec, lambda: actions)).schedule)
+
+
+def weighted(spec, seed=0):
+    """Each client's updates are scaled by a number that it is given at the start."""
+    rule = spec.links["clients"].rule
+
+    def add(server, client, message, job):
+        delta = optax.tree.scale(client["weight"] * job.consts["scale"], message["delta"])
+        changes, of_client = rule.add(server, client, message | {"delta": delta}, job)
+        return changes, of_client | {"seen": client["seen"] + 1}
+
+    def start(state):
+        for client in range(6):
+            state = state.changed("clients", client, {"weight": jnp.float32(client / 5)})
+        return spec.start(state)
+
+    def metrics(state):
+        clients = [state.nodes["clients"].get(client) for client in range(6)]
+        return {"seen": jnp.array([node["seen"] for node in clients])}
+
+    entries, consts = {"weight": 1.0, "seen": 0}, spec.consts | {"scale": np.float32(1 + seed)}
+    extended = spec.with_entries("clients", lambda _: entries).with_link(rule=rule.replace(add=add))
+    return extended.replace(start=start, consts=consts, metrics=(*spec.metrics, metrics))
+
+
+@pytest.mark.parametrize("interval", [None, 0.3])
+def test_a_metric_of_the_nodes_is_that_of_its_row_s_moment_in_a_run_and_a_scan(interval):
+    sim = simulation(extend=weighted, eval_interval=interval)
+    (end, rows), metrics = sim.run(sim.init(), 5), sim.scan(sim.plan(5))[1]
+    events = list(itertools.islice(sim.schedule, end.arrivals))
+    arrived = [[e.client for e in events if e.time <= row["time"]] for row in rows]
+    expected = [np.bincount(np.array(clients, int), minlength=6).tolist() for clients in arrived]
+    assert [row["seen"] for row in rows] == metrics["seen"].tolist() == expected
+    assert not interval or any(sum(seen) % 2 for seen in expected)  # so within a round
+
+
+@pytest.mark.slow
+def test_stacked_plans_keep_each_client_s_first_node_and_refuse_other_constants(tmp_path):
+    def sims(extend):
+        configs = (small_config(tmp_path, seed=s, data__seed=0, extend=extend) for s in range(2))
+        return list(map(afl.build, configs))
+
+    alike = sims(weighted)
+    found = jax.vmap(alike[0].scan)(afl.stack_plans([sim.plan(3) for sim in alike]))[1]
+    expected = [sim.run(sim.init(), 3)[1][-1]["test_loss"] for sim in alike]
+    assert_close(found["test_loss"][:, -1], np.array(expected))
+    with pytest.raises(afl.InputError, match="differ in their extension's constants"):
+        afl.stack_plans([sim.plan(3) for sim in sims(lambda spec: weighted(spec, spec.seed))])
+
+
+def test_a_skipped_job_changes_no_entry_of_its_client_even_one_that_it_does_not_read():
+    def spoilt(spec):
+        worker = spec.links["clients"].worker
+
+        def finish(job, progress):
+            poison = jnp.where(job.ids.sender == 1, jnp.nan, 1.0)
+            message, changes = worker.finish(job, progress)
+            return Result(message | {"loss": poison}, changes | {"last": poison})
+
+        spec = spec.with_entries("clients", lambda nodes: {"last": 0.0})
+        return spec.with_link(worker=worker.replace(finish=finish))
+
+    sim = simulation(extend=spoilt, skip_nonfinite=True)
+    state = sim.run(sim.init(), 12)[0]
+    arrived = [event.client for event in itertools.islice(sim.schedule, state.arrivals)]
+    assert state.skipped_updates == arrived.count(1) > 0
+    found = [state.nodes["clients"].get(client)["last"] for client in range(6)]
+    assert found == [client in arrived and client != 1 for client in range(6)]
+
+
+def endless(spec):
+    spec = spec.with_link(rule=spec.links["clients"].rule.replace(arrivals=None))
+    return afl.timing.network(spec, lambda: itertools.repeat(Arrive(1, "clients", 0)))
+
+
+@pytest.mark.parametrize(
+    ("extend", "options", "message"),
+    [
+        (
+            lambda spec: spec.with_entries("server", lambda _: {"loss": 0}),
+            {},
+            "has the entry 'loss'",
+        ),
+        (lambda spec: spec.with_link(rule=Rule(lambda *_: ({"new": 0}, {}))), {}, "with_entries"),
+        (lambda spec: spec.with_link(sizes=np.full(6, 0.5)), {}, "must be whole numbers"),
+        (lambda spec: spec, {"attack": afl.Attack("sign_flip", [0])}, "cannot go with extend"),
+        (endless, {}, "ends no round"),
+    ],
+)
+def test_an_extension_that_would_give_wrong_numbers_or_none_is_refused(extend, options, message):
+    with pytest.raises(afl.InputError, match=message):
+        (sim := simulation(extend=extend, **options)).scan(sim.plan(1))
 
 
 def test_an_extension_that_changes_a_node_or_gives_no_spec_is_refused():
@@ -199,3 +297,15 @@ def test_a_resume_notices_that_an_extension_has_changed(tmp_path):
     afl.run_experiment(small_config(tmp_path, extend=scaled(0.5), stop__rounds=1), tmp_path / "run")
     with pytest.raises(afl.InputError, match="the source of extend has changed"):
         afl.run_experiment(small_config(tmp_path, extend=scaled(0.7)), tmp_path / "run")
+
+
+def test_a_resume_notices_that_an_extension_s_constants_have_changed(tmp_path):
+    config = small_config(tmp_path, stop__rounds=1)
+    config.extend = lambda spec: weighted(spec, np.load(tmp_path / "scale.npy"))
+    np.save(tmp_path / "scale.npy", 0)
+    afl.run_experiment(config, tmp_path / "run")
+    config.stop.rounds = 2
+    assert afl.run_experiment(config, tmp_path / "run").summary["round"] == 2
+    np.save(tmp_path / "scale.npy", 1)
+    with pytest.raises(afl.InputError, match="extend"):
+        afl.run_experiment(config, tmp_path / "run")

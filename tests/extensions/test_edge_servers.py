@@ -37,9 +37,10 @@ def under_a_cloud(spec):
     send = Worker(lambda job, progress: Result(job.node["model"]), reads=("model",))
     adopt = Rule(lambda edge, cloud, model, job: ({"model": model}, {}))
     up = Worker(report, reads=("model", "last_loss"))
+    rule = clients.rule.replace(arrivals=None)  # FedAvg takes the cloud's two as an edge's three
     links = {
         "clients": clients.replace(receivers="edges"),
-        "up": Link("edges", "server", up, clients.rule, sizes=SIZES[EDGES].sum(axis=1)),
+        "up": Link("edges", "server", up, rule, sizes=SIZES[EDGES].sum(axis=1)),
         "down": Link("server", "edges", send, adopt),
     }
     spec = spec.replace(links=links).with_entries("edges", lambda nodes: nodes["server"])

@@ -25,15 +25,16 @@ def play():
         yield from (Arrive(time, "watch", peer, commit=peer == PEERS[-1]) for peer in PEERS)
 
 
-def averaging(own, others):
-    """The mean of that many messages and, if `own` is 1, of the receiver's parameters."""
+def averaging(itself, others):
+    """The mean of that many messages and, if `itself` is 1, of the receiver's parameters."""
 
     def add(node, sender, params, job):
         return {"inbox": optax.tree.add(node["inbox"], params)}, {}
 
     def commit(node, round):
         model, inbox = node["model"], node["inbox"]
-        mean = jax.tree.map(lambda x, y: (own * x + y) / (own + others), model["params"], inbox)
+        total = jax.tree.map(lambda x, y: itself * x + y, model["params"], inbox)
+        mean = optax.tree.scale(1 / (itself + others), total)
         return {"model": model | {"params": mean}, "inbox": optax.tree.zeros_like(inbox)}
 
     return Rule(add, commit)

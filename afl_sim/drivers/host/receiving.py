@@ -95,7 +95,7 @@ class Receiver:
 
         changed, messages = [Node(), Node()], loops.stack(messages)
         senders, _, results = messages
-        losses = jax.vmap(functools.partial(self._link.rule.outcome, receiver, {}))(results.message)
+        losses = jax.vmap(self._link.rule.loss)(results.message)
         # The loop ends before the padding, whose ids are all 0, or where the run is to end.
         count = jnp.cumprod(ids.any(axis=1) & ~jnp.isinf(losses)).sum()
         receiver, (senders, losses) = loops.scan_first(

@@ -101,7 +101,7 @@ class Loop:
         spec, first, now = self._spec, state.ledger.arrivals, state.ledger.now
         upcoming = events_until(spec.schedule, first, *limits)
         while events := list(itertools.islice(upcoming, self._length)):
-            segment = segments.follow(spec, events, {}, flat=True)
+            segment = segments.follow(spec, events, {}, range(len(events)))  # one to a row
             arrays = segments.as_arrays(spec, segment, first)
             for name, drawn in arrays.batches.items():
                 more = self._samplers[name].steps.max() - drawn[1].shape[-1]

@@ -1,7 +1,7 @@
 """A segment of the schedule as arrays, with a slot for each version and node that it needs."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -45,13 +45,13 @@ class Segment(NamedTuple):
 
 
 def follow(
-    spec: Spec, events: list[Event], known: Mapping[str, Iterable[int]], flat: bool = False
+    spec: Spec, events: list[Event], known: Mapping[str, Iterable[int]], cuts: Container[int]
 ) -> Segment:
-    """The `known` nodes get slots even if they take no part. If `flat`, a row has one place."""
+    """The `known` nodes get slots even if they take no part. Rows also end at the `cuts`."""
     loaded = sorted({event.source for event in events} - {event.made for event in events})
     versions, free = {version: slot for slot, version in enumerate(loaded)}, list[int]()
     unused, rows, is_open = itertools.count(len(loaded)), list[list[Event]](), False
-    for event in events:
+    for place, event in enumerate(events, 1):
         if is_open and event.link == rows[-1][0].link:
             rows[-1].append(event)
         else:
@@ -60,7 +60,7 @@ def follow(
             free += (versions[version] for version in event.dropped if version in versions)
         if event.made is not None:
             versions[event.made] = free.pop() if free else next(unused)
-        is_open = not flat and event.made is None
+        is_open = event.made is None and place not in cuts
     seen = {group: dict.fromkeys(known.get(group, ())) for group in sorted(spec.shapes)}
     for name, link in spec.links.items():
         seen[link.senders] |= dict.fromkeys([e.client for e in events if e.link == name])

@@ -5,7 +5,7 @@ into later work. So a row that is put waits beside the others, and is written be
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,3 +73,16 @@ def _fenced(tree: Tree) -> Tree:
     """Nothing is fused across a branch. A barrier alone is gone by the time of fusion."""
     always = jax.lax.optimization_barrier(True)
     return jax.lax.cond(always, lambda same: same, optax.tree.zeros_like, tree)
+
+
+class ByIndex(NamedTuple):
+    """For reading. `indices` has each slot's node, and -1 for the slot of all others."""
+
+    store: Dense
+    indices: jax.Array
+
+    def get(self, index: Any) -> Node:
+        return self.store.get(jnp.argmax(self.indices == index))
+
+    def total(self, name: str) -> Any:
+        return self.store.total(name)
