@@ -111,9 +111,8 @@ def attacked(rule: Aggregator, attack: Attack, is_sync: bool) -> Aggregator:
         return params, AttackedState(inner, state.honest, owners)
 
     share = rule.share
-    return rule.replace(
-        init=init, add=add, commit=commit, share=share and (lambda state: share(state.rule))
-    )
+    shared = share and (lambda state: share(state.rule))
+    return rule.replace(init=init, add=add, commit=commit, share=shared)
 
 
 def _forgery(name: Any, strength: float) -> Callable[[Tree, jax.Array, jax.Array], Tree]:

@@ -88,10 +88,5 @@ def control_variates(inner: Aggregator) -> Aggregator:
         params, buffer = inner.commit(state.inner, params, key)
         return params, state._replace(inner=buffer)
 
-    return inner.replace(
-        init=init,
-        add=add,
-        commit=commit,
-        init_memory=optax.tree.zeros_like,
-        share=lambda state: state.mean_variate,
-    )
+    rule = inner.replace(init=init, add=add, commit=commit, init_memory=optax.tree.zeros_like)
+    return rule.replace(share=lambda state: state.mean_variate)

@@ -54,11 +54,9 @@ def as_setting(annotation: Any, default: Any) -> Setting:
 @functools.cache
 def declared(function: Callable[..., Any]) -> dict[str, Setting]:
     """Those of a function or a dataclass."""
-    return {
-        name: as_setting(parameter.annotation, parameter.default)
-        for name, parameter in inspect.signature(function).parameters.items()
-        if get_origin(parameter.annotation) is Annotated
-    }
+    parameters = inspect.signature(function).parameters.values()
+    ours = (found for found in parameters if get_origin(found.annotation) is Annotated)
+    return {found.name: as_setting(found.annotation, found.default) for found in ours}
 
 
 def by_name(module: Any) -> dict[str, dict[str, Setting]]:

@@ -122,9 +122,7 @@ class Client(Checked, Record):
             >>> client = Client().wrap("decay", rule=lambda g, z, local: optax.tree.add(g, z))
         """
         if choose := self.for_layers:
-            return self.replace(
-                for_layers=lambda found: choose(found).wrap(name, nest=nest, **hooks)
-            )
+            return self.replace(for_layers=lambda xs: choose(xs).wrap(name, nest=nest, **hooks))
         return self.replace(**composition.compose(self, Client(**hooks), name, nest))
 
 

@@ -65,10 +65,8 @@ def compose(inner: Any, outer: Any, name: str, nest: bool) -> dict[str, Any]:
         base, method = split(state)
         return outer.personal(params, method) if outer.personal else inner.personal(params, base)
 
-    hooks = [init_state, begin, rule, update_state, finish, personal]
-    used = {
-        f.__name__: f for f in hooks if getattr(inner, f.__name__) or getattr(outer, f.__name__)
-    }
+    hooks = {f.__name__: f for f in (init_state, begin, rule, update_state, finish, personal)}
+    used = {k: hook for k, hook in hooks.items() if getattr(inner, k) or getattr(outer, k)}
     return used | {"traffic": traffic.in_turn(effect_of(inner), effect_of(outer))}
 
 

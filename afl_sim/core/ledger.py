@@ -24,17 +24,9 @@ def counted(spec: Spec, ledger: Ledger, events: Sequence[Any]) -> Ledger:
     """After those further events."""
     if not events:
         return ledger
-    counts = {
-        name: counter.add(ledger.counts.get(name, counter.initial), events)
-        for name, counter in spec.counters.items()
-    }
-    last = events[-1]
-    return Ledger(
-        arrivals=ledger.arrivals + len(events),
-        version=last.round - 1 + last.committed,
-        time=last.time,
-        now=last.commit_time or last.time,
-        answers=ledger.answers,
-        losses=ledger.losses,
-        counts=ledger.counts.update(counts),
-    )
+    counts, last = ledger.counts, events[-1]
+    for name, counter in spec.counters.items():
+        counts = counts.set(name, counter.add(counts.get(name, counter.initial), events))
+    arrivals, version = ledger.arrivals + len(events), last.round - 1 + last.committed
+    now = last.commit_time or last.time
+    return Ledger(arrivals, version, last.time, now, ledger.answers, ledger.losses, counts)

@@ -181,9 +181,15 @@ class Spec(Record):
     def shapes(self) -> dict[str, Node]:
         return jax.eval_shape(self.init, self.model)
 
+    def plus(self, **more: Any) -> "Spec":
+        """With further `links`, `consts`, `counters` or `terms`, or `columns` or `metrics`."""
+        old = {name: getattr(self, name) for name in more}
+        new = {k: old[k] | x if isinstance(x, dict) else (*old[k], *x) for k, x in more.items()}
+        return self.replace(**new)
+
     def with_link(self, name: str = CLIENTS, **changes: Any) -> "Spec":
         """With those fields of that link replaced."""
-        return self.replace(links=self.links | {name: self.links[name].replace(**changes)})
+        return self.plus(links={name: self.links[name].replace(**changes)})
 
     def with_entries(self, group: str, entries: Callable[[dict[str, Node]], Node]) -> "Spec":
         """The nodes of a group, which may be new, also start with `entries(all first nodes)`."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 from immutables import Map
@@ -19,22 +19,13 @@ SERVER = "server"  # the group of the one node whose commits end rounds, and who
 CLIENTS = "clients"  # the group of the nodes that hold data, and the link over which they send
 
 
-class Store(Protocol):
-    """Nodes or versions by their indices. It is `Sparse` on the host, and dense in a scan."""
-
-    def get(self, index: Any) -> Node: ...
-
-    def put(self, index: Any, changes: Node) -> Self:
-        """With those entries replaced."""
-
-    def total(self, name: str) -> Any:
-        """The sum of an entry that starts at 0."""
-
-
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sparse:
-    """The maps share structure, so a change costs the same for ten nodes as for a million."""
+    """A store of nodes or versions by their indices. A scan's is dense, with the same methods.
+
+    The maps share structure, so a change costs the same for ten nodes as for a million.
+    """
 
     default: Node  # of every index that has not been put
     entries: Map[int, Node] = Map()  # noqa: RUF009
@@ -43,9 +34,11 @@ class Sparse:
         return self.entries.get(index, self.default)
 
     def put(self, index: int, changes: Node) -> "Sparse":
+        """With those entries replaced."""
         return Sparse(self.default, self.entries.set(index, self.get(index) | changes))
 
     def total(self, name: str) -> Any:
+        """The sum of an entry that starts at 0."""
         return sum(node[name] for node in self.entries.values())
 
     def without(self, indices: Iterable[int]) -> "Sparse":

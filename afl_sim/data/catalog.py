@@ -54,11 +54,8 @@ def load(name: str, directory: tables.Path | None, mirror: str | None = None) ->
 
 def _find(name: str, root: pathlib.Path) -> pathlib.Path | None:
     """The folder of the newest prepared version. Asking TFDS would go to the network."""
-    versions = [
-        info.parent
-        for info in (root / name).glob("*/dataset_info.json")
-        if re.fullmatch(r"\d+\.\d+\.\d+", info.parent.name)
-    ]
+    folders = (info.parent for info in (root / name).glob("*/dataset_info.json"))
+    versions = [folder for folder in folders if re.fullmatch(r"\d+\.\d+\.\d+", folder.name)]
     variants = sorted({i.parents[1].name for i in (root / name).glob("*/*/dataset_info.json")})
     if len(variants) == 1 and not versions:
         return _find(f"{name}/{variants[0]}", root)

@@ -11,12 +11,8 @@ from afl_sim.base import errors
 from afl_sim.data import cache
 from afl_sim.data.dataset import Dataset, from_arrays, naming
 
-IDX_FILES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
+_KINDS = "images-idx3-ubyte", "labels-idx1-ubyte"
+IDX_FILES = tuple(f"{split}-{kind}" for split in ("train", "t10k") for kind in _KINDS)
 
 
 def read_idx_folder(folder: pathlib.Path) -> Dataset:

@@ -7,17 +7,15 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.core import Row
-from afl_sim.features import rounds
+from afl_sim.features import rounds, skipping
 
 Report = Callable[[Any], Mapping[str, Any]]
-_OF_SUMMARY = (
-    "status reason checkpoint wall_seconds warnings skipped_updates skipped_rounds version_0"
-)
+_OF_SUMMARY = "status reason checkpoint wall_seconds warnings version_0"
 
 
 def reported(report: Report, state: Any, taken: Collection[str]) -> Row:
     """`taken` are the names of the row's other columns."""
-    found, used = report(state), {*taken, *rounds.COLUMNS, *_OF_SUMMARY.split()}
+    found, used = report(state), {*taken, *rounds.COLUMNS, *_OF_SUMMARY.split(), *skipping.COUNTS}
     if not isinstance(found, Mapping):
         raise errors.InputError(f"report must give a dict of numbers, not {found!r:.60}.")
     return {name: _number(name, value, used) for name, value in found.items()}

@@ -62,11 +62,8 @@ def counting(spec: Spec, attack: Attack) -> Spec:
         return {"attacker_share": ledger.counts.get("attacks", 0) / arrivals}
 
     terms = attack.name, attackers, attack.strength
-    return spec.replace(
-        counters=spec.counters | {"attacks": Counter(0, add)},
-        columns=(*spec.columns, columns),
-        terms=spec.terms | {"attack. Give them one list of attack.clients": terms},
-    )
+    spec = spec.plus(terms={"attack. Give them one list of attack.clients": terms})
+    return spec.plus(counters={"attacks": Counter(0, add)}, columns=[columns])
 
 
 def _flipped(data: Data, attack: Attack) -> np.ndarray:

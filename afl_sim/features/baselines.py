@@ -45,16 +45,9 @@ def rearranged(
 
 
 def _pooled(data: Data) -> Data:
-    together = Data(
-        data.train,
-        data.test,
-        np.zeros_like(data.clients),
-        preprocess=data.preprocess,
-        augment=data.augment,
-        validation=data.validation,
-        validation_clients=np.zeros_like(data.validation_clients),
-        class_names=data.class_names,
-        feature_names=data.feature_names,
-    )
+    names = "preprocess", "augment", "validation", "class_names", "feature_names"
+    same = {name: getattr(data, name) for name in names}
+    same["validation_clients"] = np.zeros_like(data.validation_clients)
+    together = Data(data.train, data.test, np.zeros_like(data.clients), **same)
     together.test_clients = data.test_clients
     return together

@@ -42,11 +42,9 @@ def accountant_for(
     if training.data.server:
         raise NotPrivateError("data.server_examples", "a rule could use them without noise")
     if not training.client.keeps_stats and _learns_statistics(training, model):
-        raise NotPrivateError(
-            "this model",
-            "the server averages its statistics, such as BatchNorm's, without noise. Use GroupNorm "
-            "or LayerNorm, or set client.keeps_stats",
-        )
+        reason = "the server averages its statistics, such as BatchNorm's, without noise"
+        advice = "Use GroupNorm or LayerNorm, or set client.keeps_stats"
+        raise NotPrivateError("this model", f"{reason}. {advice}")
     if schedule.traits.is_custom:  # a policy is refused when it asks, which is best found now
         list(itertools.islice(schedule, _ARRIVALS_TRIED))
     has_state = bool(training.worker.reads)
@@ -69,14 +67,9 @@ def accounting(spec: Spec, accountant: Accountant) -> Spec:
         return state
 
     counter = Counter(accountant.open_account(), accountant.spending)
-    return spec.replace(
-        counters=spec.counters | {"privacy": counter},
-        columns=(*spec.columns, lambda ledger: accountant.columns(account_of(ledger))),
-        metrics=(*spec.metrics, clipped_share),
-        start=start,
-        adopt=adopt,
-        terms=spec.terms | {"privacy": accountant.terms},
-    )
+    private = spec.plus(counters={"privacy": counter}, terms={"privacy": accountant.terms})
+    private = private.plus(columns=[lambda ledger: accountant.columns(account_of(ledger))])
+    return private.plus(metrics=[clipped_share]).replace(start=start, adopt=adopt)
 
 
 def account_of(ledger: Ledger) -> Account:

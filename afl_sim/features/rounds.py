@@ -74,8 +74,7 @@ def with_rounds(spec: Spec) -> Spec:
 
     spec = spec.with_link(rule=rule.replace(add=add, commit=commit))
     spec = spec.with_entries(SERVER, lambda _: {"loss": jnp.zeros(2), "last_loss": jnp.zeros(2)})
-    counter = Counter(Rounds(spec.schedule.buffer_size), Rounds.plus)
-    return spec.replace(counters=spec.counters | {"rounds": counter})
+    return spec.plus(counters={"rounds": Counter(Rounds(spec.schedule.buffer_size), Rounds.plus)})
 
 
 def with_totals(spec: Spec) -> Spec:
@@ -88,7 +87,7 @@ def with_totals(spec: Spec) -> Spec:
             "jobs_lost": so_far.lost,
         }
 
-    return spec.replace(columns=(*spec.columns, columns))
+    return spec.plus(columns=[columns])
 
 
 def taken(server: Node) -> jax.Array:

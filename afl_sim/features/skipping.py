@@ -14,19 +14,21 @@ from afl_sim.base.tracing import differentiable_if_sound
 from afl_sim.core import Job, Link, Node, Result, Round, Row, Spec, State, train
 from afl_sim.drivers import traces
 
+COUNTS = "skipped_updates", "skipped_rounds"
+
 
 def skipping(spec: Spec) -> Spec:
     """Each receiver has the numbers of the updates and of the rounds that it has `skipped`."""
     for group in {link.receivers for link in spec.links.values()}:
         spec = spec.with_entries(group, lambda _: {"skipped": jnp.zeros(2, jnp.int32)})
     links = {name: _skipping(spec, link) for name, link in spec.links.items()}
-    return spec.replace(links=links, metrics=(*spec.metrics, counts))
+    return spec.plus(links=links, metrics=[counts])
 
 
 def counts(state: State) -> Row:
     stores = (store for store in state.nodes.values() if "skipped" in store.get(0))
     total = sum((known(store.total("skipped")) for store in stores), np.zeros(2, np.int32))
-    return {"skipped_updates": total[..., 0], "skipped_rounds": total[..., 1]}
+    return {name: total[..., place] for place, name in enumerate(COUNTS)}
 
 
 def _skipping(spec: Spec, link: Link) -> Link:

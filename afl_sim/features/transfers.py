@@ -15,7 +15,7 @@ def counting(spec: Spec, up: int, down: int) -> Spec:
         last = rounds.of(ledger).last
         return {"bytes_up": up * last.arrivals, "bytes_down": down * last.jobs_started}
 
-    return spec.replace(columns=(*spec.columns, columns))
+    return spec.plus(columns=[columns])
 
 
 def times(schedule: Schedule, up: int, down: int) -> np.ndarray | None:

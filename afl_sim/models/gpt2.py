@@ -107,13 +107,9 @@ def _linear(pretrained: Pretrained, name: str, rngs: nnx.Rngs) -> nnx.Linear:
 
 def _norm(pretrained: Pretrained, name: str, rngs: nnx.Rngs) -> nnx.LayerNorm:
     scale, bias = pretrained[f"{name}.weight"], pretrained[f"{name}.bias"]
-    return nnx.LayerNorm(
-        len(scale),
-        epsilon=pretrained.config.get("layer_norm_epsilon", 1e-5),
-        scale_init=_giving(scale),
-        bias_init=_giving(bias),
-        rngs=rngs,
-    )
+    epsilon = pretrained.config.get("layer_norm_epsilon", 1e-5)
+    initial = {"scale_init": _giving(scale), "bias_init": _giving(bias)}
+    return nnx.LayerNorm(len(scale), epsilon=epsilon, rngs=rngs, **initial)
 
 
 def _giving(array: jax.Array) -> Any:

@@ -62,11 +62,8 @@ def refuse_writes(model: Any, params: Tree, stats: Tree, batch: Batch) -> None:
         module = nnx.merge(nnx.graphdef(abstract), params, _reseed(_parts(abstract)[1], key), stats)
         _call(module, batch, key, True, None)
         before, after = by_name(params, None), by_name(_parts(module)[0], None)
-        return {
-            name: (after[name] != value).any()
-            for name, value in before.items()
-            if after.get(name, value) is not value and not name.startswith(derived)
-        }
+        moved = (name for name, value in before.items() if after.get(name, value) is not value)
+        return {k: (after[k] != before[k]).any() for k in moved if not k.startswith(derived)}
 
     # A transform such as nnx.scan writes back what it read. Wild values tell that from a cap.
     if jax.eval_shape(changes, params, stats):

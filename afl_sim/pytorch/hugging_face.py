@@ -126,11 +126,8 @@ def _with_head_for_classes(
     model: Any, new: set[str], earlier: list[str], classes: list[str], task: str | None
 ) -> set[str]:
     """A trained head's rows go by their classes' names, or it is new. Gives what trains whole."""
-    name, last = [
-        (name, part)
-        for name, part in model.named_modules()
-        if isinstance(part, torch.nn.Linear) and part.out_features == len(classes)
-    ][-1]
+    linear = [pair for pair in model.named_modules() if isinstance(pair[1], torch.nn.Linear)]
+    name, last = [(name, part) for name, part in linear if part.out_features == len(classes)][-1]
     if name not in new:
         known = [label.lower().removeprefix("label_") for label in earlier]
         ours = [label.lower().removeprefix("label_") for label in classes]

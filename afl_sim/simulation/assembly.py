@@ -10,7 +10,6 @@ from afl_sim.aggregators import Aggregator, Population
 from afl_sim.aggregators.attacks import Attack, attacked, sees
 from afl_sim.algorithms.protocol import Algorithm, count_job_bytes, lacking, require_schedule
 from afl_sim.base import errors
-from afl_sim.clients.checks import check_training
 from afl_sim.clients.client import count_steps
 from afl_sim.clients.preparing import for_model, prepare
 from afl_sim.core import SERVER, Spec
@@ -51,7 +50,6 @@ def assemble(
     if attack:
         trained_on, schedule = attacks.rearranged(data, schedule, attack)
     training, model, narrow = prepare(task, trained_on, algorithm.client, seed)
-    check_training(training, model)
     sizes = data.num_clients, schedule.buffer_size, len(data.clients), schedule.traits.rounds_vary
     # Without the transfers at first, whose size depends on what the rule shares.
     population = Population(*sizes, mean_latencies(schedule))
@@ -62,13 +60,9 @@ def assemble(
         shared = star.spec.shapes[SERVER]["model"]["shared"]
         job_bytes = count_job_bytes(algorithm.replace(client=training.client), narrow, shared)
         features.append(lambda spec: transfers.counting(spec, *job_bytes))
-    workload = Workload(
-        _read_only(data.sizes),
-        _read_only(count_steps(training.client, data.sizes)),
-        training.batch_size,
-        job_bytes and transfers.times(schedule, *job_bytes),
-        privacy.NO_QUESTIONS if private else "",
-    )
+    work = _read_only(data.sizes), _read_only(count_steps(training.client, data.sizes))
+    times = job_bytes and transfers.times(schedule, *job_bytes)
+    workload = Workload(*work, training.batch_size, times, privacy.NO_QUESTIONS if private else "")
     schedule = for_workload(schedule, workload)
     population = population.replace(mean_latencies=mean_latencies(schedule))
     star = star.replace(schedule=schedule, population=population)

@@ -19,11 +19,8 @@ from afl_sim.simulation.state import State
 from afl_sim.timing import Schedule
 from afl_sim.timing.events import UnansweredError
 
-_CAUSES = {
-    "kept": "its clients keep another kind of state",
-    "memory": "it holds what another aggregator keeps",
-    "aggregator": "it holds what another aggregator keeps",
-}
+_CAUSES = dict.fromkeys(["memory", "aggregator"], "it holds what another aggregator keeps")
+_CAUSES["kept"] = "its clients keep another kind of state"
 
 
 def check_model(spec: Spec, state: State) -> None:

@@ -3,13 +3,11 @@
 The package `experiment` asks here, so that a simulation's insides can change without it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from afl_sim.aggregators.attacks import Attack
-from afl_sim.base.records import Tree
 from afl_sim.core import CLIENTS, Row
 from afl_sim.drivers import memory, traces
 from afl_sim.features.skipping import skipping
@@ -17,31 +15,16 @@ from afl_sim.simulation.facade import Simulation
 from afl_sim.simulation.state import State
 
 
-class Facts(NamedTuple):
-    model: tuple[Tree, Tree]  # the first parameters and statistics
-    frozen: Tree
-    is_personal: bool  # whether clients are scored with models of their own
-    summaries: list[str]  # the metrics of the whole set
-    eval_batch_size: int
-    job_bytes: tuple[int, int] | None
-    attack: Attack | None
-    may_amplify: bool
-    device: str
-
-
-def facts(sim: Simulation) -> Facts:
-    built, scorer = sim._built, sim._evaluator.scorer
-    return Facts(
-        built.star.model,
-        built.star.training.task.frozen,
-        scorer.is_personal,
-        list(scorer.summaries),
-        scorer.batch_size,
-        built.job_bytes,
-        built.attack,
-        bool(built.accountant and built.accountant.may_amplify),
-        sim._engine.device.device_kind,
-    )
+class Facts:
+    def __init__(self, sim: Simulation) -> None:
+        built, scorer = sim._built, sim._evaluator.scorer
+        self.model = built.star.model  # the first parameters and statistics
+        self.frozen, self.device = built.star.training.task.frozen, sim._engine.device.device_kind
+        self.is_personal = scorer.is_personal  # clients are scored with models of their own
+        self.summaries = list(scorer.summaries)  # the metrics of the whole set
+        self.eval_batch_size = scorer.batch_size
+        self.job_bytes, self.attack = built.job_bytes, built.attack
+        self.may_amplify = bool(built.accountant and built.accountant.may_amplify)
 
 
 def execution(sim: Simulation) -> str:

@@ -99,12 +99,9 @@ def make(
     arrays = segments.as_arrays(spec, segment, start.arrivals)
     counts = np.diff(ends, prepend=-round_stats.of(start).open.arrivals).tolist()
     counts = counts if schedule.traits.is_star else [*range(1, schedule.buffer_size + 1)]
-    layout = Layout(
-        tuple(sorted(set(counts))),
-        has_gaps=not arrays.is_real.all(),
-        may_stay_open=bool((arrays.made < 0).any()),
-        steps_vary=any((used < drawn.shape[-1]).any() for drawn, used in arrays.batches.values()),
-    )
+    steps_vary = any((used < drawn.shape[-1]).any() for drawn, used in arrays.batches.values())
+    has_gaps, may_stay_open = not arrays.is_real.all(), bool((arrays.made < 0).any())
+    layout = Layout(tuple(sorted(set(counts))), has_gaps, may_stay_open, steps_vary)
     columns = {name: np.array([row[name] for row in rows]) for name in (rows or [{}])[0]}
     # 32 bits may not hold these as whole numbers.
     columns = {k: x.astype(float) if k.startswith("bytes_") else x for k, x in columns.items()}
@@ -138,10 +135,8 @@ def _host_only(reason: str) -> errors.InputError:
 
 
 def _owners(clients: np.ndarray, segment: Segment) -> Owners:
-    slots = [segment.nodes[CLIENTS].get(client, 0) for client in clients.tolist()]
-    return Owners(
-        clients.astype(np.int32), np.array(slots, np.int32), np.ones(len(clients), np.float32)
-    )
+    slots = np.array([segment.nodes[CLIENTS].get(c, 0) for c in clients.tolist()], np.int32)
+    return Owners(clients.astype(np.int32), slots, np.ones(len(clients), np.float32))
 
 
 def _known_rows(

@@ -15,8 +15,8 @@ from afl_sim.base.records import Tree
 from afl_sim.core import CLIENTS, SERVER, Row, Sparse, Spec
 from afl_sim.drivers import memory
 from afl_sim.drivers.machines import host_memory_limit
-from afl_sim.drivers.scan import scan, states
-from afl_sim.drivers.scan.rounds import DenseStep, Layout
+from afl_sim.drivers.scan import states
+from afl_sim.drivers.scan.rounds import DenseStep, Layout, scan
 from afl_sim.drivers.scan.stores import ByIndex
 from afl_sim.evaluation import traced
 from afl_sim.evaluation.scoring import Scorer
@@ -111,7 +111,7 @@ def _run(static: _Static, dense: Any, plan: Plan, examples: Any, consts: Tree) -
         return row
 
     step = DenseStep(spec, static.layout, consts, of_links, repeats_jobs=True)
-    return scan.scan(step, dense, plan.rounds, static.wanted, measure)
+    return scan(step, dense, plan.rounds, static.wanted, measure)
 
 
 def _last_state(spec: Spec, state: State, dense: Any, outline: Outline, losses: Any) -> State:

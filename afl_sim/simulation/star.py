@@ -45,14 +45,10 @@ class Star(Record):
         training, most = self.training, self.population.buffer_size
         arrivals = range(1 if self.population.rounds_vary else most, most + 1)
         rule = Rule(self._add, self._commit, arrivals=arrivals)
-        spec = Spec(
-            schedule=self.schedule,
-            seed=self.seed,
-            model={"params": self.model[0], "stats": self.model[1]},
-            init=self._init,
-            links={CLIENTS: Link(CLIENTS, SERVER, training.worker, rule, training.data.sizes)},
-            consts=training.consts,
-        )
+        links = {CLIENTS: Link(CLIENTS, SERVER, training.worker, rule, training.data.sizes)}
+        first = {"params": self.model[0], "stats": self.model[1]}
+        spec = Spec(schedule=self.schedule, seed=self.seed, model=first, init=self._init, links={})
+        spec = spec.plus(links=links, consts=training.consts)
         if any(map(_is_size, jax.tree.leaves(spec.shapes[SERVER]["aggregator"], _is_size))):
             sizes = (lambda counts: counts) if self.population.rounds_vary else rule.sizes
             spec = spec.with_link(rule=rule.replace(size=rounds.taken, sizes=sizes))

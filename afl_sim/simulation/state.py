@@ -51,8 +51,7 @@ class Lookup:
 
 def with_lookup(spec: Spec) -> Spec:
     """Its first value is known only when a policy has opened."""
-    counter = Counter(Lookup(np.zeros(0, np.int32)), Lookup.plus)
-    return spec.replace(counters=spec.counters | {"lookup": counter})
+    return spec.plus(counters={"lookup": Counter(Lookup(np.zeros(0, np.int32)), Lookup.plus)})
 
 
 def with_holders(ledger: core.Ledger, lookup: Any) -> core.Ledger:

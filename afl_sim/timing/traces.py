@@ -91,12 +91,8 @@ def replay(
         cells.refuse(table["steps"], wrong, "is not a number of steps, or 0 for the usual")
     if not has_versions and "outcome" in table:
         cells.refuse(table["outcome"], outcomes == _COMMITTED, "needs the column start_version")
-    traits = Traits(
-        rounds_vary=bool((outcomes == _COMMITTED).any()),
-        is_finite=True,
-        may_set_steps=bool(steps.any()),
-        is_sync=mode == "sync",
-    )
+    varies, sets_steps = bool((outcomes == _COMMITTED).any()), bool(steps.any())
+    traits = Traits(varies, is_finite=True, may_set_steps=sets_steps, is_sync=mode == "sync")
 
     def play(workload: object = None) -> Iterator[Action]:
         if not has_versions and mode == "async":

@@ -38,7 +38,7 @@ def with_peaks(spec):
     spec = spec.with_entries("server", lambda nodes: {"least": nothing_yet, "last": nothing_yet})
     spec = spec.with_link(worker=worker.replace(begin=begin, step=step, finish=finish))
     spec = spec.with_link(rule=rule.replace(add=add, commit=commit))
-    return spec.replace(metrics=(*spec.metrics, columns))
+    return spec.plus(metrics=[columns])
 
 
 def test_the_message_has_its_own_rule_and_leaves_the_update_alone(tmp_path):

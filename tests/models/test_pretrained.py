@@ -105,7 +105,7 @@ def test_an_evaluation_is_cut_to_fit():
         schedule, algorithm = afl.timing.asynchronous(clocks, 1), afl.algorithms.plain(afl.Client())
         return afl.Simulation(task, data, schedule, algorithm)
 
-    assert [inspection.facts(sim(width)).eval_batch_size for width in (1000, 10**6, 10**8)] == [
+    assert [inspection.Facts(sim(width)).eval_batch_size for width in (1000, 10**6, 10**8)] == [
         500,
         37,
         1,

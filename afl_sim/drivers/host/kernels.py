@@ -56,11 +56,8 @@ class Kernels:
         self.operations = self.most_steps * count_operations(traced.jaxpr)
         self.short = self.compiled_whole and self.operations <= limit
         largest = max(map(count_bytes, [*example.start.values(), *example.node.values()]))
-        self.is_small = (
-            not loops_are_slow
-            and largest <= tuning.SMALL_MODEL_BYTES_ON_CPU
-            and self.batch_memory * self.most_steps <= tuning.SMALL_JOB_BATCH_BYTES
-        )
+        self.is_small = not loops_are_slow and largest <= tuning.SMALL_MODEL_BYTES_ON_CPU
+        self.is_small &= self.batch_memory * self.most_steps <= tuning.SMALL_JOB_BATCH_BYTES
         self.worth_grouping = self.short and self._on_cpu and self.is_small
         self._whole, self._begin, self._advance, self._finish = map(
             mapped or jit, (self.on_batches, worker.begin, self._some_steps, worker.finish)

@@ -50,10 +50,8 @@ class Trainer:
             return [self._train_one(job, abandoned) for job in jobs]
         usual = [job for job in jobs if not job.packed_ids[_STEPS]]
         results = iter(self._grouped.train(usual) if usual else ())
-        return [
-            self._train_one(job, abandoned) if job.packed_ids[_STEPS] else next(results)
-            for job in jobs
-        ]
+        alone = functools.partial(self._train_one, abandoned=abandoned)
+        return [alone(job) if job.packed_ids[_STEPS] else next(results) for job in jobs]
 
     def _train_one(self, job: Job, abandoned: Callable[[], bool]) -> Result:
         moved = jax.device_put(job, self._placement.device) if self._is_away else job

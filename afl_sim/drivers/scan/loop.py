@@ -117,13 +117,9 @@ class Loop:
 
     def _some_arrivals(self, dense: State, rounds: Rounds, span: Any, *constants: Any) -> Any:
         size, traits = self._spec.schedule.buffer_size, self._spec.schedule.traits
-        layout = Layout(
-            counts=range(1, size + 1),
-            has_gaps=False,
-            may_stay_open=size > 1 or traits.rounds_vary or not traits.is_star,
-            steps_vary=any(sampler.is_ragged for sampler in self._samplers.values()),
-            is_masked=False,
-        )
+        may_stay_open = size > 1 or traits.rounds_vary or not traits.is_star
+        steps_vary = any(sampler.is_ragged for sampler in self._samplers.values())
+        layout = Layout(range(1, size + 1), False, may_stay_open, steps_vary, is_masked=False)
         step = DenseStep(self._spec, layout, *constants)
 
         def turn(count: jax.Array, carry: Any) -> Any:

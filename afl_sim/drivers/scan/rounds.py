@@ -1,4 +1,4 @@
-"""The core's transition on a dense state, one row of a segment at a time."""
+"""The core's transition on a dense state: for one row of a segment, and for all in turn."""
 
 import dataclasses
 import functools
@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from afl_sim import core
 from afl_sim.base.records import Tree
-from afl_sim.core import SERVER, Job, Result, Route, Sparse, Spec, State
+from afl_sim.core import SERVER, Job, Result, Route, Row, Sparse, Spec, State
 from afl_sim.drivers import loops
 from afl_sim.drivers.scan import stores
 from afl_sim.drivers.scan.segments import Rounds
@@ -90,6 +91,31 @@ class DenseStep:
         size = link.rule.size(state.nodes[link.receivers].get(route.receiver))
         commits = [functools.partial(commit, size=count) for count in sizes]
         return jax.lax.switch(jnp.array(sizes).searchsorted(size), commits, state)
+
+
+def scan(
+    step: DenseStep, state: State, rounds: Rounds, wanted: Sequence[int], measure: Any
+) -> tuple[State, jax.Array, Row]:
+    """Gives the last state, the losses, and the measurements, which are NaN from a divergence on.
+
+    Args:
+        wanted: the rows of `rounds` after which to measure. -1 stands for the start.
+        measure: `(state, whether it is wanted) -> arrays`.
+    """
+
+    def one_row(state: State, given: Any) -> tuple[State, Any]:
+        state, outcomes = step(state, given[0])
+        return state, (outcomes, measure(state, given[1]))
+
+    rows = np.array(wanted, int)
+    is_wanted = np.isin(np.arange(len(rounds.made)), rows)
+    before = measure(state, True) if -1 in wanted else None
+    state, ((losses, is_finite), found) = jax.lax.scan(one_row, state, (rounds, is_wanted))
+    if before:  # as the last, where -1 finds it
+        found = {name: jnp.append(x, before[name][None], axis=0) for name, x in found.items()}
+    has_diverged = jnp.isinf(losses).any(axis=1) | ~is_finite
+    is_sound = (jnp.cumsum(has_diverged)[rows] == 0) | (rows < 0)
+    return state, losses, {k: jnp.where(is_sound, x[rows].T, jnp.nan).T for k, x in found.items()}
 
 
 def _where(condition: jax.Array, new: Tree, old: Tree) -> Tree:

@@ -14,6 +14,7 @@ import optax
 from afl_sim.base.records import Record, Tree
 from afl_sim.core import Node
 from afl_sim.drivers import loops
+from afl_sim.rewrites import fences
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -65,14 +66,8 @@ _put_floats = jax.custom_jvp(loops.put)
 def _put_tangents(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """As an addition, whose transpose writes only what it has read."""
     (rows, x, _), slots = tangents, primals[2][None]
-    change = _fenced(x[None] - take(rows, slots))
+    change = fences.stored(x[None] - take(rows, slots))
     return _put_floats(*primals), rows.at[slots].add(change, **_IN_BOUNDS)
-
-
-def _fenced(tree: Tree) -> Tree:
-    """Nothing is fused across a branch. A barrier alone is gone by the time of fusion."""
-    always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, lambda same: same, optax.tree.zeros_like, tree)
 
 
 class ByIndex(NamedTuple):

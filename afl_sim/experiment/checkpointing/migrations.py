@@ -23,10 +23,8 @@ Record = dict[str, Any]
 def array_files(step: pathlib.Path) -> list[pathlib.Path]:
     """In a path with brackets, 0.2.0 wrote the arrays but not the index at the top."""
     has_index = (step / "arrays/manifest.ocdbt").exists()
-    return [
-        *(step / "arrays").iterdir(),
-        *(() if has_index else step.glob("arrays/ocdbt.process_0/*")),
-    ]
+    below = () if has_index else step.glob("arrays/ocdbt.process_0/*")
+    return [*(step / "arrays").iterdir(), *below]
 
 
 def readable(record: Record) -> Record:
@@ -56,12 +54,10 @@ def restored(
         "stats_weight": sums["size_sum"],
         "skipped": [record["skipped_updates"], record["skipped_rounds"]],
     }
-    changes = {
-        name: jax.device_put(np.asarray(entries[name], first.dtype), first.sharding)
-        for name, first in like.server.items()
-        if name in entries
-    }
-    return state.changed(SERVER, 0, changes), best
+    for name in entries.keys() & like.server.keys():
+        entry = np.asarray(entries[name], like.server[name].dtype)
+        state = state.changed(SERVER, 0, {name: jax.device_put(entry, like.server[name].sharding)})
+    return state, best
 
 
 def _rounds(record: Record, sim: Simulation) -> Rounds:

@@ -40,11 +40,9 @@ def pack(state: State, best: Best | None) -> tuple[Arrays, dict[str, Any]]:
         arrays[group] = np.array(sorted(store.entries) if group != SERVER else [], np.int32)
         groups[group] = [store.default, *map(store.get, arrays[group].tolist())]
     groups[SERVER] = [{name: entry for name, entry in state.server.items() if name != "model"}]
-    trees = {
-        _name(group, entry): [node[entry] for node in nodes]
-        for group, nodes in groups.items()
-        for entry in nodes[0]
-    }
+    trees: dict[str, list[Tree]] = {}
+    for group, nodes in groups.items():
+        trees |= {_name(group, entry): [node[entry] for node in nodes] for entry in nodes[0]}
     paths = {name: paths_of(rows[0]) for name, rows in trees.items()}
     if kept := best and best.model:
         trees |= {"best_params": [kept[0]], "best_stats": [kept[1]]}
@@ -77,21 +75,15 @@ def unpack(arrays: Arrays, record: dict[str, Any], like: State) -> tuple[State, 
         stores[group] = Sparse(default, Map(zip(indices, known, strict=True)))
     (server,) = nodes(SERVER, like.server | {"model": None}, 1)
     stores[SERVER] = Sparse({}).put(0, server | {"model": models[-1]})
-    counts = {
-        k: _restored(x, arrays | record["counts"].get(k, {})) for k, x in like.ledger.counts.items()
-    }
-    ledger = Ledger(
-        **{name: record[name] for name in _POSITION},
-        answers=EMPTY.plus(arrays.get("answers", ())),
-        losses=None if like.ledger.losses is None else EMPTY.plus(arrays.get("losses", ())),
-        counts=Map(counts),
-    )
+    numbers, first = record["counts"], like.ledger
+    counts = {k: _restored(x, arrays | numbers.get(k, {})) for k, x in first.counts.items()}
+    answers, losses = (EMPTY.plus(arrays.get(name, ())) for name in ("answers", "losses"))
+    ledger = Ledger(**{name: record[name] for name in _POSITION}, counts=Map(counts))
+    ledger = ledger.replace(answers=answers, losses=None if first.losses is None else losses)
     model = None
     if record["best_is_kept"]:
-        params, stats = (
-            _trees(arrays, record, f"best_{k}", getattr(like, k), 1) for k in ("params", "stats")
-        )
-        model = params[0], stats[0]
+        params = _trees(arrays, record, "best_params", like.params, 1)[0]
+        model = params, _trees(arrays, record, "best_stats", like.stats, 1)[0]
     return State(versions, stores, ledger), record["best"] and Best(record["best"], model)
 
 
@@ -106,9 +98,8 @@ def saved(count: Any) -> dict[str, Any]:
 def _restored(like: Any, numbers: dict[str, Any]) -> Any:
     if hasattr(like, "restored"):
         return like.restored(numbers)
-    return jax.tree.unflatten(
-        jax.tree.structure(like), [numbers.get(k, x) for k, x in saved(like).items()]
-    )
+    leaves = [numbers.get(name, first) for name, first in saved(like).items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _name(group: str, entry: str) -> str:
@@ -175,9 +166,7 @@ def paths_of(tree: Tree) -> list[Path]:
     return [[step(entry) for entry in path] for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def _to_device(
-    name: str, stacked: np.ndarray | None, like: jax.Array, count: int
-) -> list[jax.Array]:
+def _to_device(name: str, stacked: np.ndarray | None, like: jax.Array, count: int) -> list[Any]:
     if not like.size:
         return [like] * count
     model = to_host(like)

@@ -36,11 +36,8 @@ _MAX_STORED_CLIENTS = 10_000
 _AGREE_EVERY = 16  # arrivals between hosts' votes on stopping
 _GO_ON, _SAVE, _TIME_OUT, _INTERRUPT = range(4)  # such votes, of which the highest wins
 # A run finishes for no other known reason if only an answer showed that a round would be too late.
-_REASONS = {
-    "timeout": "the timeout is near",
-    "interrupted": "a signal came",
-    "finished": "stop.time is reached",
-}
+_TIME_IS_UP = "stop.time is reached"
+_REASONS = {"timeout": "the timeout is near", "interrupted": "a signal came"}
 
 
 class Invocation:
@@ -55,7 +52,7 @@ class Invocation:
         self._config, self._sim = built.config, built.simulation
         stop, timeout = self._config.stop, self._config.timeout
         self._ends_by_timeout = stop.rounds is stop.time is stop.accuracy is stop.patience is None
-        self._deciding = next(iter(inspection.facts(self._sim).summaries), "accuracy")
+        self._deciding = next(iter(inspection.Facts(self._sim).summaries), "accuracy")
         self._deadline = Deadline(started, timeout)
         self._state, self._rows = self._sim.init(), b""
         self._arrivals = computations.ArrivalDigest(self._sim.schedule)
@@ -118,7 +115,7 @@ class Invocation:
                     self._close("interrupted", f"{type(error).__name__} was raised")
                 raise
             with together():
-                self._close(status, self._reason() or _REASONS[status])
+                self._close(status, self._reason() or _REASONS.get(status, _TIME_IS_UP))
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         if checkpoint.record.get("data") != self._data_digest:
@@ -222,12 +219,12 @@ class Invocation:
         event = self._sim.schedule.given(state.answers).event(state.arrivals)
         if event is None:
             return self._sim.schedule.ending
-        return "stop.time is reached" if event.passes(stop.time) else None
+        return _TIME_IS_UP if event.passes(stop.time) else None
 
     def _is_done(self) -> bool:
         """Moments of `eval_interval` may lie between the last arrival and `stop.time`."""
         reason, time = self._reason(), self._config.stop.time
-        if time is not None and reason == _REASONS["finished"]:
+        if time is not None and reason == _TIME_IS_UP:
             cadence = Cadence(self._config.eval_every, self._config.eval_interval)
             rows = cadence.due_at_end(self._sim.schedule, self._state.ledger, time)
             return not any(map(self._is_new, rows))

@@ -68,7 +68,7 @@ def check(built: Built) -> None:
 def outline(built: Built) -> list[str]:
     """The experiment in a few lines."""
     config, sim = built.config, built.simulation
-    data, client, facts = sim.data, sim.algorithm.client, inspection.facts(sim)
+    data, client, facts = sim.data, sim.algorithm.client, inspection.Facts(sim)
     is_custom = config.model.task or config.model.module
     work = f"{client.steps} steps" if client.epochs is None else f"{client.epochs} epochs"
     work += f" of batch {client.batch_size}" if client.batch_size else " on all examples"
@@ -116,7 +116,7 @@ def _stop(config: Config) -> str:
 
 
 def _attack(built: Built) -> list[str]:
-    if not (attack := inspection.facts(built.simulation).attack):
+    if not (attack := inspection.Facts(built.simulation).attack):
         return []
     name, speed = "custom" if callable(attack.name) else attack.name, built.config.attack.speed
     who = f"{len(attack.clients):,} clients" + f" at {speed:g} times their speed" * (speed != 1)
@@ -131,7 +131,7 @@ def _privacy(built: Built) -> list[str]:
     notes = []
     if privacy.seed is not None:
         notes.append("privacy.seed lets whoever has config.json subtract the noise")
-    if inspection.facts(built.simulation).may_amplify:
+    if inspection.Facts(built.simulation).may_amplify:
         notes.append("an amplified epsilon needs secret draws, and config.json gives them")
     elif privacy.amplify:
         notes.append("privacy.amplify has no effect on this schedule and rule")

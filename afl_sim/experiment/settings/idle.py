@@ -23,12 +23,8 @@ class Cause(NamedTuple):
 
 def find(used: Config) -> dict[str, Cause]:
     """The settings with an `Idle` tag that holds in a resolved config, be they set or not."""
-    return {
-        path: cause
-        for path, found in tags().items()
-        for tag in found
-        if isinstance(tag, Idle) and (cause := _cause(tag, used))
-    }
+    idle = [(path, tag) for path, found in tags().items() for tag in found if isinstance(tag, Idle)]
+    return {path: cause for path, tag in idle if (cause := _cause(tag, used))}
 
 
 def needs_the_data(path: str) -> bool:

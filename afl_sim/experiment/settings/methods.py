@@ -97,8 +97,5 @@ def settings(name: str | None, methods: Any) -> dict[str, Setting]:
     if name not in of_user(methods):
         return declared(function)
     arguments = list(inspect.signature(function).parameters.values())[1:]
-    return {
-        argument.name: Setting(argument.default, None, extras.VALUE)
-        for argument in arguments
-        if extras.is_setting(argument) and argument.name not in OF_EVERY_ALGORITHM
-    }
+    ours = (x for x in arguments if extras.is_setting(x) and x.name not in OF_EVERY_ALGORITHM)
+    return {argument.name: Setting(argument.default, None, extras.VALUE) for argument in ours}

@@ -16,18 +16,7 @@ from afl_sim import algorithms, models, timing
 from afl_sim.aggregators import attacks
 from afl_sim.algorithms.low_communication import INNER_OPTIMIZER
 from afl_sim.base import declarations, errors
-from afl_sim.base.declarations import (
-    AFTER_READING,
-    EXAMPLES,
-    FILE,
-    KEEPS_ROUNDS,
-    MAY_CHANGE,
-    PROBLEM,
-    ROUND_SIZE,
-    WORK,
-    Idle,
-    Unused,
-)
+from afl_sim.base.declarations import AFTER_READING, EXAMPLES, FILE, PROBLEM, WORK, Idle, Unused
 from afl_sim.base.errors import BOOLEAN, COUNT, FUNCTION, PATH, POSITIVE, Accepts, one_of
 from afl_sim.clients.client import OPTIMIZER, Client
 from afl_sim.data import holdouts, options, partitions
@@ -73,7 +62,7 @@ _SHAPE = Accepts(
 )
 _LATENCY = one_of(timing.latency.__all__) | FUNCTION
 _AVAILABILITY = one_of(["on_off", "day_night"]) | FUNCTION
-_SAMPLING = one_of(["uniform", "size"])
+_SAMPLING, _POLICY = one_of(["uniform", "size"]), one_of(methods.POLICIES) | FUNCTION
 _MODEL_NAME = one_of([*MODELS, "transformers"])
 _MODULE = Accepts("a Flax or PyTorch module, or a function that makes one", callable)
 _TASK = Accepts("an afl.Task", lambda v: isinstance(v, Task))
@@ -85,6 +74,11 @@ _OF_SPEEDS = *_OF_CLOCKS, Unused("with schedule.devices")
 _UNLESS_FIXED = _NO_DELAYS, Unused("with schedule.arrivals")
 _OF_SPELLS = PROBLEM, Unused("without a named schedule.availability")
 _OF_ATTACK = PROBLEM, Idle("without attack.name")
+_OF_STEPS = PROBLEM, Unused("without schedule.latency_per_step")
+_OF_SOME_LATENCIES = PROBLEM, Unused("by this schedule.latency")
+_UNLESS_MEANS, _UNLESS_NAMED = Idle("with schedule.mean_latencies"), Unused("with attack.clients")
+_OF_REGRESSION = Unused("unless model.loss is mse or mae")
+_OF_A_FIXED_RATE = Unused("when client.learning_rate is a schedule")
 Seed = Annotated[int | None, errors.SEED, declarations.SEED]
 Bandwidth = Annotated[Any, POSITIVE | _PER_CLIENT, FILE, PROBLEM, _UNLESS_FIXED]
 
@@ -207,7 +201,7 @@ class DataConfig(Section):
 
     name: Annotated[str, options.NAME, EXAMPLES, Idle("with data.path")] = "digits"
     path: Annotated[str | None, PATH, FILE, EXAMPLES] = None
-    directory: Annotated[str | None, PATH, FILE, MAY_CHANGE] = None
+    directory: Annotated[str | None, PATH, FILE, declarations.MAY_CHANGE] = None
     seed: Annotated[Seed, AFTER_READING] = None
     partition: Annotated[str | None, one_of(PARTITIONS), AFTER_READING, PROBLEM] = None
     alpha: Annotated[float, partitions.ALPHA, PROBLEM, _only_on(*PARTITIONS[:2], "skewed")] = 0.5
@@ -215,9 +209,7 @@ class DataConfig(Section):
     shards_per_client: Annotated[int, COUNT, PROBLEM, _only_on("shards")] = 2
     standardize: Annotated[bool, BOOLEAN, AFTER_READING] = True
     augment: Annotated[bool | None, BOOLEAN, AFTER_READING] = None
-    standardize_labels: Annotated[
-        bool | None, BOOLEAN, AFTER_READING, Unused("unless model.loss is mse or mae")
-    ] = None
+    standardize_labels: Annotated[bool | None, BOOLEAN, AFTER_READING, _OF_REGRESSION] = None
     validation_fraction: Annotated[float, holdouts.VALIDATION_FRACTION, AFTER_READING] = 0.0
     server_examples: Annotated[int | None, COUNT, AFTER_READING] = None
     channel_axis: Annotated[int | None, errors.whole(-8, 8)] = None
@@ -291,9 +283,7 @@ class ClientConfig(Section):
 
     steps: Annotated[int | None, COUNT, WORK, Idle("with client.epochs")] = 10
     optimizer: Annotated[Any, one_of(OPTIMIZERS) | OPTIMIZER | optimizers.OF_PYTORCH] = "sgd"
-    learning_rate_decay: Annotated[
-        float, errors.FRACTION, Unused("when client.learning_rate is a schedule")
-    ] = 1.0
+    learning_rate_decay: Annotated[float, errors.FRACTION, _OF_A_FIXED_RATE] = 1.0
     momentum: Annotated[float, errors.DECAY, Unused("by this client.optimizer")] = 0.0
 
 
@@ -337,23 +327,17 @@ class ScheduleConfig(Section):
     """
 
     mode: Annotated[str, traces.MODE, _NO_DELAYS, Idle("with schedule.policy")] = "async"
-    buffer_size: Annotated[Any, _SIZE, ROUND_SIZE] = None
-    sample_size: Annotated[Any, _SIZE, KEEPS_ROUNDS] = None
-    seed: Annotated[Seed, KEEPS_ROUNDS] = None
+    buffer_size: Annotated[Any, _SIZE, declarations.ROUND_SIZE] = None
+    sample_size: Annotated[Any, _SIZE, declarations.KEEPS_ROUNDS] = None
+    seed: Annotated[Seed, declarations.KEEPS_ROUNDS] = None
     arrivals: Annotated[str | None, PATH, FILE, PROBLEM, OF_MODES] = None
     delays: Annotated[Any, DELAYS, PROBLEM, Unused("with schedule.policy")] = None
-    rate_sigma: Annotated[
-        float, clocks.RATE_SIGMA, _OF_SPEEDS, Idle("with schedule.mean_latencies")
-    ] = 1.0
+    rate_sigma: Annotated[float, clocks.RATE_SIGMA, _OF_SPEEDS, _UNLESS_MEANS] = 1.0
     mean_latencies: Annotated[Any, _PER_CLIENT, FILE, _OF_SPEEDS] = None
     latency: Annotated[Any, _LATENCY, _OF_CLOCKS] = "exponential"
-    latency_shape: Annotated[
-        float | None, POSITIVE, PROBLEM, Unused("by this schedule.latency")
-    ] = None
+    latency_shape: Annotated[float | None, POSITIVE, _OF_SOME_LATENCIES] = None
     latency_per_step: Annotated[bool | None, BOOLEAN, _OF_CLOCKS] = None
-    one_draw_per_job: Annotated[
-        bool, BOOLEAN, PROBLEM, Unused("without schedule.latency_per_step")
-    ] = False
+    one_draw_per_job: Annotated[bool, BOOLEAN, _OF_STEPS] = False
     latency_by_label: Annotated[bool, BOOLEAN, _OF_SPEEDS] = False
     dropout: Annotated[float, clocks.DROPOUT, _OF_CLOCKS] = 0.0
     availability: Annotated[Any, _AVAILABILITY, _OF_CLOCKS, Unused("with schedule.windows")] = None
@@ -365,7 +349,7 @@ class ScheduleConfig(Section):
     upload: Bandwidth = None
     download: Bandwidth = None
     devices: Annotated[str | None, PATH, FILE, PROBLEM, _UNLESS_FIXED] = None
-    policy: Annotated[Any, one_of(methods.POLICIES) | FUNCTION, ROUND_SIZE, _UNLESS_FIXED] = None
+    policy: Annotated[Any, _POLICY, declarations.ROUND_SIZE, _UNLESS_FIXED] = None
 
 
 @_section(methods.Common, _of_any({name: getattr(algorithms, name) for name in algorithms.__all__}))
@@ -425,15 +409,13 @@ class AttackConfig(Section):
     """
 
     name: Annotated[Any, attacks.NAME, PROBLEM] = None
-    fraction: Annotated[float | None, errors.DECAY, _OF_ATTACK, Unused("with attack.clients")] = (
-        None
-    )
+    fraction: Annotated[float | None, errors.DECAY, _OF_ATTACK, _UNLESS_NAMED] = None
     clients: Annotated[Any, attacks.CLIENTS, _OF_ATTACK] = None
     strength: Annotated[float | None, attacks.STRENGTH, _OF_ATTACK] = None
     speed: Annotated[float, errors.number(1e-6, 1e6), _OF_ATTACK, _UNLESS_FIXED] = 1.0
 
 
-@_section(tags=(MAY_CHANGE,))
+@_section(tags=(declarations.MAY_CHANGE,))
 class StopConfig(Section):
     """When a run is finished.
 
@@ -453,7 +435,7 @@ class StopConfig(Section):
     patience: Annotated[int | None, errors.EVERY] = None
 
 
-@_section(tags=(MAY_CHANGE,))
+@_section(tags=(declarations.MAY_CHANGE,))
 class CheckpointConfig(Section):
     """What a run folder saves.
 
@@ -469,7 +451,7 @@ class CheckpointConfig(Section):
     allow_changed_code: Annotated[bool, BOOLEAN] = False
 
 
-@_section(Execution, tags=(MAY_CHANGE,))
+@_section(Execution, tags=(declarations.MAY_CHANGE,))
 class ExecutionConfig(Section):
     """How jobs use the hardware."""
 
@@ -504,9 +486,9 @@ class Config(Section):
     stop: StopConfig = dataclasses.field(default_factory=StopConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     execution: ExecutionConfig = dataclasses.field(default_factory=ExecutionConfig)
-    timeout: Annotated[float | None, POSITIVE, MAY_CHANGE] = None
-    plots: Annotated[bool | None, BOOLEAN, MAY_CHANGE] = None
-    tensorboard: Annotated[bool, BOOLEAN, MAY_CHANGE] = False
+    timeout: Annotated[float | None, POSITIVE, declarations.MAY_CHANGE] = None
+    plots: Annotated[bool | None, BOOLEAN, declarations.MAY_CHANGE] = None
+    tensorboard: Annotated[bool, BOOLEAN, declarations.MAY_CHANGE] = False
     extra: Loose = Extra()  # the arguments that `load_config` gave to `get_config`
     # Where `load_config` found it, so that a resume can get its Python objects back.
     _file: str | None = dataclasses.field(default=None, repr=False, compare=False)

@@ -69,7 +69,7 @@ def sources(computation: str, objects: Collection[str]) -> list[str]:
 
 def digest_all(sim: Simulation, objects: Collection[str], stored: Computations) -> Computations:
     """Those that one of the settings `objects` enters, at the sizes that `stored` was taken at."""
-    facts, found = inspection.facts(sim), dict[str, Any]()
+    facts, found = inspection.Facts(sim), dict[str, Any]()
     if sources("initial model", objects):
         leaves = jax.tree.leaves_with_path(facts.model)
         named = [(jax.tree_util.keystr(path), jaxprs.digest_array(x)) for path, x in leaves]

@@ -99,7 +99,7 @@ def describe(built: Built, given: Config, stored: Description | None) -> Descrip
         "noise_multiplier": sim.privacy and sim.privacy.noise_multiplier,
         "contents": contents,
         "data_stamp": provenance.stamp(source) if source and "data" in contents else None,
-        "frozen": weights.digests(inspection.facts(sim).frozen),
+        "frozen": weights.digests(inspection.Facts(sim).frozen),
         "computations": computations.digest_all(sim, objects_among(values), earlier),
         "report_source": _source_of(config.report),
         "code_changes": [],
@@ -154,7 +154,7 @@ def _toolchain(built: Built) -> dict[str, Any]:
         "afl_sim_source": _source_digest(),
         "machine": " ".join([platform.machine(), *vector_units]),
         "cores": count_cores(),
-        "device": inspection.facts(built.simulation).device,
+        "device": inspection.Facts(built.simulation).device,
     }
 
 

@@ -82,7 +82,7 @@ def _transfers(config: Config, reuse: Reuse) -> dict[str, Any]:
     with contextlib.suppress(errors.InputError):  # the cell will report that itself
         sim = assemble(config, reuse).simulation
         if sim.schedule.traits.has_transfers or sim.algorithm.baseline:
-            return {"the bytes that a job sends": inspection.facts(sim).job_bytes}
+            return {"the bytes that a job sends": inspection.Facts(sim).job_bytes}
     return {}
 
 

@@ -65,12 +65,8 @@ def _replaces_its_namesake(cell: Cell) -> bool:
 def check_releases(cells: Sequence[Cell], stored: Stored) -> None:
     """Refuses new cells beside ones that keep an earlier release's default, if they would not."""
     new = [cell for cell in cells if cell.folder not in stored]
-    kept = {
-        path: value
-        for cell in cells
-        for path, value in stored.get(cell.folder, {}).get("earlier_defaults", {}).items()
-        if is_open(cell.config, path)
-    }
+    earlier = [(c, stored.get(c.folder, {}).get("earlier_defaults", {})) for c in cells]
+    kept = {k: x for cell, found in earlier for k, x in found.items() if is_open(cell.config, k)}
     for path, value in kept.items():
         if any(is_open(cell.config, path) for cell in new):
             raise errors.InputError(
