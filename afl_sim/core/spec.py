@@ -118,7 +118,7 @@ class Rule(Record):
         add: `(receiver, sender, message, job) -> (the receiver's changes, the sender's)`.
         commit: `(receiver, round) -> changes`. The receiver's "model" then becomes a version.
         loss: `message -> the arrival's loss`. Infinity ends the run.
-        skipped: `(receiver, its changes) -> whether the message was left out`. Its loss is NaN.
+        took: `(receiver, its changes) -> whether it took the message`. If not, the loss is NaN.
         arrivals: how many the rule may get before a commit, or None for any number.
         sizes: from the numbers of arrivals that commits follow to the values of `round.size` that
             may occur. `commit` is compiled for each. With none, `round.size` is None.
@@ -128,7 +128,7 @@ class Rule(Record):
     add: Callable[[Node, Node, Tree, Job], tuple[Node, Node]]
     commit: Callable[[Node, Round], Node] = lambda receiver, round: {}
     loss: Callable[[Tree], jax.Array] = _loss_of
-    skipped: Callable[[Node, Node], Any] | None = None
+    took: Callable[[Node, Node], Any] | None = None
     arrivals: range | None = None
     sizes: Callable[[Sequence[int]], Sequence[int]] = lambda counts: ()
     size: Callable[[Node], Any] | None = None

@@ -86,8 +86,8 @@ def arrive(
     of_receiver, of_sender = link.rule.add(receiver, sender | trained, message, job)
     state = state.changed(link.senders, route.sender, _fitted(spec, sender, trained | of_sender))
     state = state.changed(link.receivers, route.receiver, _fitted(spec, receiver, of_receiver))
-    loss, skipped = link.rule.loss(message), link.rule.skipped
-    return state, jnp.where(skipped(receiver, of_receiver), jnp.nan, loss) if skipped else loss
+    loss, took = link.rule.loss(message), link.rule.took
+    return state, jnp.where(took(receiver, of_receiver), loss, jnp.nan) if took else loss
 
 
 def commit(

@@ -69,8 +69,8 @@ def _skipping(spec: Spec, link: Link) -> Link:
     def loss(message: Tree) -> jax.Array:
         return jnp.where(is_finite(message), rule.loss(message), jnp.nan)
 
-    def skipped(receiver: Node, changes: Node) -> jax.Array:
-        return changes["skipped"][0] > receiver["skipped"][0]
+    def took(receiver: Node, changes: Node) -> jax.Array:
+        return changes["skipped"][0] == receiver["skipped"][0]
 
     def commit(receiver: Node, round: Round) -> Node:
         def attempt() -> tuple[Node, jax.Array]:
@@ -93,5 +93,5 @@ def _skipping(spec: Spec, link: Link) -> Link:
     def sizes(counts: Any) -> Any:
         return range(max(counts, default=0) + 1) if rule.size else ()
 
-    wrapped = rule.replace(add=add, commit=commit, loss=loss, skipped=skipped, sizes=sizes)
+    wrapped = rule.replace(add=add, commit=commit, loss=loss, took=took, sizes=sizes)
     return link.replace(worker=worker.replace(guard=guard), rule=wrapped)

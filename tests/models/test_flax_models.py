@@ -311,7 +311,8 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
             sim = afl.Simulation(afl.flax_task(model), data, schedule, algorithm)
             _, add, commit = traces.of_rules(sim.spec)
             kinds = {leaf.dtype.name for leaf in jax.tree.leaves((add.out_info, commit.out_info))}
-            assert "bfloat16" not in kinds and commit.out_info[1].params["bias"].dtype.itemsize >= 4
+            assert "bfloat16" not in kinds
+            assert commit.out_info["model"]["params"]["bias"].dtype.itemsize >= 4
             if name in ("fedadam", "scaffold", "median"):
                 state, _ = sim.run(start := sim.init(), 8)
                 assert sim.evaluate(state)["test_loss"] < sim.evaluate(start)["test_loss"]

@@ -10,7 +10,7 @@ from helpers import refused, small_config, small_flags, succeeds
 import afl_sim as afl
 from afl_sim import sweep
 from afl_sim.aggregators.transforms import chain, clip, gaussian_noise, quantize, top_k
-from afl_sim.simulation.inspection import facts
+from afl_sim.simulation.inspection import Facts
 from afl_sim.timing import devices
 
 CONSTANT = afl.timing.latency.constant()
@@ -97,7 +97,7 @@ def test_bytes_are_counted_and_take_time(settings, up, down, tmp_path, caplog):
     section.latency, section.rate_sigma = "constant", 0
     section.upload, section.download = 10, [20] * 6
     sim = afl.build(config)
-    assert facts(sim).job_bytes == (up, down) and not caplog.records
+    assert Facts(sim).job_bytes == (up, down) and not caplog.records
     assert sim.schedule.event(0).time == pytest.approx(1 + up / 10 + down / 20)
     if len(settings) == 0:
         _, rows = sim.run(sim.init(), 2)
@@ -106,7 +106,7 @@ def test_bytes_are_counted_and_take_time(settings, up, down, tmp_path, caplog):
 
 def test_layers_that_stay_are_not_counted(tmp_path):
     config = small_config(tmp_path, model__name="mlp", algorithm__name="fedper", count_bytes=True)
-    assert facts(afl.build(config)).job_bytes == (4 * (5 * 200 + 201 * 200),) * 2
+    assert Facts(afl.build(config)).job_bytes == (4 * (5 * 200 + 201 * 200),) * 2
 
 
 def test_a_sweep_compares_by_bytes(tmp_path):
