@@ -19,13 +19,13 @@ class Draw(NamedTuple):
     batch_size: int
 
     def __call__(self, packed_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        ids, size = Ids(*packed_ids.T), self.batch_size
+        ids, size = Ids.of(packed_ids.T), self.batch_size
         if self.epochs is None and not ids.steps.any():
             counters = np.array([ids.seed, ids.sender, ids.job]).T
             words = Stream.BATCHES.rows_of_words(self.steps * size, counters)
             indices = self.data.drawn(ids.sender, words).reshape(len(words), -1, size)
             return indices, np.full(indices.shape[:2], size, np.int32)
-        jobs = [self._one(Ids(*row)) for row in packed_ids.tolist()]
+        jobs = [self._one(Ids.of(row)) for row in packed_ids.tolist()]
         counts = np.zeros((len(jobs), max(len(counted) for _, counted in jobs)), np.int32)
         indices = np.zeros((*counts.shape, size), np.int32)
         for row, (drawn, counted) in enumerate(jobs):

@@ -28,6 +28,11 @@ class Ids(NamedTuple):
     place: Any  # among all arrivals
     time_bits: Any  # of a float32, and of another for what that leaves out
     time_rest_bits: Any
+    number_bits: Any = ()  # of a float32 for each of the event's further `numbers`
+
+    @classmethod
+    def of(cls, packed: Any) -> "Ids":
+        return cls._make([*packed[: len(cls._fields) - 1], packed[len(cls._fields) - 1 :]])
 
     @property
     def time(self) -> jax.Array:
@@ -45,7 +50,7 @@ class Job(NamedTuple):
 
     @property
     def ids(self) -> Ids:
-        return Ids(*self.packed_ids)
+        return Ids.of(self.packed_ids)
 
 
 class Result(NamedTuple):

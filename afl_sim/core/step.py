@@ -96,7 +96,7 @@ def commit(
     """The receiver makes its next version. Also tells whether that is finite."""
     link = spec.links[route.link]
     receiver = state.nodes[link.receivers].get(route.receiver)
-    changes = link.rule.commit(receiver, Round(Ids(*route.packed_ids), consts, size))
+    changes = link.rule.commit(receiver, Round(Ids.of(route.packed_ids), consts, size))
     changes = _fitted(spec, receiver, changes)
     model = (receiver | changes)["model"]
     # A rule may keep infinities, as the start of a minimum, say.
@@ -121,7 +121,9 @@ def pack_ids(spec: Spec, events: Sequence[Any], first: int) -> np.ndarray:
     parts = ids[:, -2:].view(np.float32)
     parts[:, 0] = times
     parts[:, 1] = times - parts[:, 0]
-    return ids
+    if not events[0].numbers:
+        return ids
+    return np.hstack([ids, np.array([e.numbers for e in events], np.float32).view(np.uint32)])
 
 
 def _fitted(spec: Spec, node: Node, changes: Node) -> Node:

@@ -13,7 +13,7 @@ from afl_sim.core import SERVER, Ids, Job, Link, Round, Spec, Worker
 
 def example_job(spec: Spec, link: Link) -> Job:
     node = {name: spec.shapes[link.senders][name] for name in link.worker.reads}
-    ids = np.zeros(len(Ids._fields), np.uint32)
+    ids = np.zeros(len(Ids._fields) - 1 + len(spec.schedule.number_names), np.uint32)
     return Job(spec.shapes[SERVER]["model"], node, spec.consts, ids)
 
 

@@ -74,6 +74,7 @@ class Event(NamedTuple):
         source: the version that the job starts from. With several receivers, each counts its own
             commits in `start_version`, while versions are numbered over all of them.
         made: the version that the receiver makes after this arrival, or None.
+        numbers: further ones that reach the job and its rule. All events have equally many.
         lookup: for afl_sim's own use. Only the opening has one, which precedes the first arrival.
     """
 
@@ -98,6 +99,7 @@ class Event(NamedTuple):
     receiver: int = 0
     source: int = 0
     made: int | None = None
+    numbers: tuple[float, ...] = ()
     lookup: np.ndarray | None = None
 
     def passes(self, time: float | None) -> bool:
@@ -143,7 +145,7 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
             committed, counts[0], list(before) if question else before,
             list(after) if question else after, counts[1], counts[2], commit[0], commit[1],
             question, version + 1 - committed, len(holders), dropped, OF_CLIENTS, 0, arrival[3],
-            version if committed else None,
+            version if committed else None, (),
             np.array(held, np.int32) if arrival is _OPENING and not question else None,
         )  # fmt: skip
         return tuple.__new__(Event, arrival + rest)

@@ -71,6 +71,8 @@ class Schedule:
         traits: for afl_sim's own use. They may change in any release.
     """
 
+    number_names: tuple[str, ...] = ()  # of its events' `numbers`
+
     def __init__(
         self,
         play: Play,

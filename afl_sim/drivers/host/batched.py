@@ -127,7 +127,7 @@ class Batched:
         return {key: self._put(x, self._whole) for key, x in examples.items()}
 
     def _length(self, job: Job) -> int:
-        ids = Ids(*job.packed_ids.tolist())
+        ids = Ids.of(job.packed_ids.tolist())
         usual = self._sampler.steps.item(ids.sender) if self._sampler.is_ragged else 0
         return (ids.steps or usual).bit_length()
 
