@@ -26,6 +26,7 @@ from afl_sim.experiment.storage.results import Run, load_run
 from afl_sim.experiment.sweeping.sweeps import run_sweep
 from afl_sim.models.flax_tasks import flax_task
 from afl_sim.models.layer_order import Layer
+from afl_sim.models.passes import Pass
 from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
 from afl_sim.simulation import Simulation, State
@@ -43,6 +44,7 @@ __all__ = [
     "KernelCache",
     "Layer",
     "LocalStep",
+    "Pass",
     "Plan",
     "Privacy",
     "Run",

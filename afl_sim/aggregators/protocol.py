@@ -22,6 +22,7 @@ class Population(Record):
         num_examples: n, the training examples of all clients.
         rounds_vary: whether a round may have fewer than B updates, as with a policy or a deadline.
         mean_latencies: an array with each client's, or None if the schedule has no clocks.
+        message: zeros like what `client.send` gives, unless that reads what the rule shares.
     """
 
     num_clients: int
@@ -29,6 +30,7 @@ class Population(Record):
     num_examples: int
     rounds_vary: bool = False
     mean_latencies: Any = dataclasses.field(default=None, compare=False, repr=False)
+    message: Tree = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @jax.tree_util.register_static
@@ -59,6 +61,9 @@ class Update(Record):
         index: the arrival that this update belongs to, counted from 0.
         kept: what the client keeps for its next job. An aggregator does not get to see it.
         server_gradient: in `add`, `params -> gradient` on the data's `server` examples, if any.
+        message: what `client.send` gave, if anything.
+        settings: the numbers that a policy has given to the job, by name.
+        mask: with `algorithm.widths`, 1 for each weight that the job has trained, and else 0.
         beside: for afl_sim's own use. It carries an extension's messages to `server_step`.
     """
 
@@ -73,6 +78,9 @@ class Update(Record):
     kept: Tree = None
     server_gradient: Any = dataclasses.field(default=None, metadata={"static": True})
     beside: Tree = None
+    message: Tree = None
+    settings: Any = None
+    mask: Tree = None
 
 
 @jax.tree_util.register_dataclass

@@ -20,10 +20,13 @@ Examples:
     10
 """
 
+from afl_sim.algorithms.adaptation import per_fedavg, pfedme
 from afl_sim.algorithms.asynchronous import area, ca2fl, fadas, fedasync, fedbuff, fedvarp, mifa
 from afl_sim.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedyogi, plain
 from afl_sim.algorithms.compression import qafel
 from afl_sim.algorithms.drift import feddyn, fednova, fedprox, scaffold
+from afl_sim.algorithms.fairness import qfedavg
+from afl_sim.algorithms.labels import fedlc, fedntd
 from afl_sim.algorithms.low_communication import async_diloco, diloco
 from afl_sim.algorithms.parallel_sgd import (
     asgd,
@@ -35,8 +38,10 @@ from afl_sim.algorithms.parallel_sgd import (
     ringleader,
     ringmaster,
 )
+from afl_sim.algorithms.parts import heterofl, ifca
 from afl_sim.algorithms.personal import centralized, ditto, fedbn, fedper, local
 from afl_sim.algorithms.protocol import Algorithm as Algorithm
+from afl_sim.algorithms.representations import fedproto, moon
 from afl_sim.algorithms.robust import (
     centered_clipping,
     geometric_median,
@@ -46,6 +51,7 @@ from afl_sim.algorithms.robust import (
     trimmed_mean,
 )
 from afl_sim.algorithms.robust_async import basgd, latest_median, zeno
+from afl_sim.algorithms.urgency import port
 
 __all__ = [
     "area",
@@ -68,21 +74,31 @@ __all__ = [
     "fedbn",
     "fedbuff",
     "feddyn",
+    "fedlc",
     "fednova",
+    "fedntd",
     "fedper",
+    "fedproto",
     "fedprox",
     "fedvarp",
     "fedyogi",
     "geometric_median",
+    "heterofl",
+    "ifca",
     "krum",
     "latest_median",
     "local",
     "malenia",
     "median",
     "mifa",
+    "moon",
     "multi_krum",
+    "per_fedavg",
+    "pfedme",
     "plain",
+    "port",
     "qafel",
+    "qfedavg",
     "rennala",
     "rescaled",
     "ringleader",

@@ -49,6 +49,7 @@ def ditto(
         init_state=lambda params: params,
         update_state=update_state,
         personal=lambda params, v: v,
+        cost=2,
     )
     return _averaged(client, server_learning_rate, weighting)
 

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ParamSpec
 
 from afl_sim.aggregators import Aggregator
@@ -13,6 +14,7 @@ from afl_sim.base.declarations import OF_CLIENT
 from afl_sim.base.records import Record, Tree, count_bytes
 from afl_sim.clients.client import Client
 from afl_sim.clients.composition import effect_of
+from afl_sim.models.widths import WIDTHS
 from afl_sim.timing import Schedule
 
 Arguments = ParamSpec("Arguments")
@@ -20,6 +22,8 @@ Positive = Annotated[float, errors.POSITIVE]
 Decay = Annotated[float, errors.DECAY]
 ServerRate = Positive
 Pull = Annotated[float, errors.NON_NEGATIVE, OF_CLIENT]
+Temperature = Annotated[float, errors.POSITIVE, OF_CLIENT]
+MODELS = errors.whole(1, 100)
 UPLOAD_BYTES = errors.NON_NEGATIVE | errors.one_of(["dense"])
 
 
@@ -33,6 +37,9 @@ class Algorithm(Record):
         upload_bytes: the size of an update, for a compressor of your own.
         baseline: set by `local` and `centralized`, which change the schedule.
         made_for: set by `with_defaults`: the settings that it belongs with.
+        models: a version is [this many models](extending.md#several-models).
+        widths: shares of each hidden layer's units. The slowest clients get the narrowest.
+        rolling: with `widths`, a client's units move on by one with each version.
 
     Examples:
         >>> from afl_sim.aggregators import median
@@ -44,6 +51,20 @@ class Algorithm(Record):
     upload_bytes: float | None = None
     baseline: str | None = None
     made_for: tuple[tuple[str, Any], ...] = ()
+    models: int | None = None
+    widths: Sequence[float] | None = None
+    rolling: bool = False
+
+    def __post_init__(self) -> None:
+        (MODELS | errors.NONE).check(models=self.models)
+        (WIDTHS | errors.NONE).check(widths=self.widths)
+        if self.models and self.widths:
+            raise errors.ArgumentError("widths", "cannot go with several models.")
+
+
+def message_of(client: Client, name: str) -> Callable[[Tree], Tree]:
+    """Takes the part of a message that the method of that name sends, which wraps `client`."""
+    return operator.itemgetter(name) if client.send else lambda message: message
 
 
 def with_defaults(
@@ -95,17 +116,18 @@ def require_schedule(missing: Mapping[str, tuple[Any, Any]], advice: str) -> Non
         raise errors.ArgumentError("algorithm", problem)
 
 
-def count_job_bytes(algorithm: Algorithm, model: Any, shared: Tree) -> tuple[int, int]:
-    """One job's upload and download, for those parameters and statistics."""
+def count_job_bytes(algorithm: Algorithm, model: Any, shared: Tree, sent: Tree) -> tuple[int, int]:
+    """One job's upload and download, for one model's parameters and statistics, and a message."""
     (UPLOAD_BYTES | errors.NONE).check(upload_bytes=algorithm.upload_bytes)
     effect = traffic.in_turn(effect_of(algorithm.client), algorithm.aggregator.traffic)
     job = effect(traffic.of_model(model[0], count_bytes(shared)))
     beside = 0 if algorithm.client.keeps_stats else count_bytes(model[1])
+    down = job.down + beside + ((algorithm.models or 1) - 1) * count_bytes(model[0])
     if isinstance(algorithm.upload_bytes, numbers.Real):
-        return math.ceil(algorithm.upload_bytes), job.down + beside
+        return math.ceil(algorithm.upload_bytes) + count_bytes(sent), down
     if job.is_guess and algorithm.upload_bytes is None:
         raise errors.InputError(
             "Bytes are counted, but the size of what your own transform or client.finish sends is "
             "unknown. Set algorithm.upload_bytes to that size, or to dense."
         )
-    return job.up + beside, job.down + beside
+    return job.up + beside + count_bytes(sent), down

@@ -34,6 +34,7 @@ class Stream(enum.IntEnum):
     ATTACKERS = 20
     SERVER = 21
     CLASSES = 22
+    SEND = 23
 
     def rng(self, seed: int, *counters: int) -> np.random.Generator:
         errors.SEED.check(seed=seed)

@@ -28,12 +28,12 @@ def traced(setting: str, advice: str = _ADVICE) -> Iterator[None]:
         if not is_of_jax and not ("unhashable" in str(error) and "Tracer" in str(error)):
             raise
         raise errors.InputError(
-            f"{setting} cannot be jitted{_place(error)}: it needs an array's value while it is "
+            f"{setting} cannot be jitted{place_of(error)}: it needs an array's value while it is "
             f"traced. {advice}"
         ) from error
 
 
-def _place(error: BaseException) -> str:
+def place_of(error: BaseException) -> str:
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             return f" ({frame.f_code.co_filename}, line {line})"

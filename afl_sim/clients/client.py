@@ -33,12 +33,19 @@ class LocalStep(Record):
         version: the one that the job started from.
         step: the index of the step in the job.
         key: for the rule's own randomness.
-        gradient: `params -> gradient` on this step's batch, for rules that look elsewhere.
+        gradient: `params -> gradient` on this step's batch, for rules that look elsewhere. With a
+            key as second argument, it draws another batch, and so works in every hook but `loss`.
         state: the client's own state.
         size: n_i.
         relative_size: s_i = N n_i / n.
         learning_rate: the job's.
         delta: in `finish`, what the job would send without it.
+        batch: in `loss`, the `Pass` of the parameters over this step's batch.
+        forward: `params -> Pass` over this step's batch, in evaluation mode.
+        mean: `(function, params) -> the mean of function(a Pass)` over all of the client's
+            examples, in evaluation mode.
+        settings: the numbers that a policy has given to this job, by name.
+        models: with `algorithm.models`, the whole version. `begin` chooses `start` from it.
     """
 
     start: Tree
@@ -48,12 +55,17 @@ class LocalStep(Record):
     version: jax.Array
     step: jax.Array
     key: jax.Array
-    gradient: Callable[[Tree], Tree]
+    gradient: Callable[..., Tree]
     state: Tree = None
     size: Any = None
     relative_size: Any = None
     learning_rate: Any = None
     delta: Tree = None
+    batch: Any = None
+    forward: Any = None
+    mean: Any = None
+    settings: Any = None
+    models: Tree = None
 
 
 Rule = Callable[[Tree, Tree, LocalStep], Tree]
@@ -81,6 +93,12 @@ class Client(Checked, Record):
         finish: `(params, state, local) -> (delta, state)`: what it sends, and what it keeps. By
             default, delta is `params - local.start`.
         personal: `(params, state) -> params`: the model that the client is evaluated with.
+        loss: `(params, state, local) -> a loss for each example`: [what a step
+            minimises](extending.md#a-loss-of-your-own-moon).
+        send: `(params, state, local) -> any pytree`, after `finish`. The rule finds it in
+            `update.message`.
+        cost: the work of a local step, in plain ones. Where steps take time, it multiplies a job's
+            duration. Each method multiplies it by its own.
         keeps_stats: each client has its own BatchNorm statistics, and sends none.
         for_layers: `layers -> Client`, which replaces this one once the model is known. It gets
             the model's `Layer`s in the order of their use.
@@ -102,6 +120,9 @@ class Client(Checked, Record):
     update_state: Annotated[Rule | None, FUNCTION, HOOK] = None
     finish: Annotated[Rule | None, FUNCTION, HOOK] = None
     personal: Annotated[Callable[[Tree, Tree], Tree] | None, FUNCTION, HOOK] = None
+    loss: Annotated[Rule | None, FUNCTION, HOOK] = None
+    send: Annotated[Rule | None, FUNCTION, HOOK] = None
+    cost: Annotated[float, errors.POSITIVE] = 1.0
     keeps_stats: Annotated[bool, BOOLEAN] = False
     for_layers: Callable[[list[Layer]], "Client"] | None = None
     traffic: Effect | None = dataclasses.field(default=None, compare=False)
@@ -114,9 +135,10 @@ class Client(Checked, Record):
 
         Args:
             name: if both keep a state, a client's is `{name: the method's, "own": this one's}`.
+                If both send a message, that has the same form.
             nest: gives it that form even if this one keeps none.
-            hooks: any of `init_state`, `begin`, `rule`, `update_state`, `finish`, `personal` and
-                `traffic`. Each sees the method's own state alone.
+            hooks: any of `init_state`, `begin`, `rule`, `update_state`, `finish`, `personal`,
+                `loss`, `send`, `cost` and `traffic`. Each sees the method's own state alone.
 
         Examples:
             >>> client = Client().wrap("decay", rule=lambda g, z, local: optax.tree.add(g, z))

@@ -6,6 +6,8 @@ import jax
 
 from afl_sim.base import errors, traffic
 from afl_sim.base.records import Tree
+from afl_sim.clients import hooks
+from afl_sim.models.passes import with_loss
 
 
 def compose(inner: Any, outer: Any, name: str, nest: bool) -> dict[str, Any]:
@@ -41,33 +43,46 @@ def compose(inner: Any, outer: Any, name: str, nest: bool) -> dict[str, Any]:
 
     def begin(params: Tree, state: Tree, local: Any) -> Tree:
         for _, hook, view in reversed(calls("begin", local)):
-            params = hook(params, view.state, view)
+            params = hooks.call("begin", hook, params, view.state, view)
         return params
 
     def rule(gradient: Tree, params: Tree, local: Any) -> Tree:
         for _, hook, view in calls("rule", local):
-            gradient = hook(gradient, params, view)
+            gradient = hooks.call("rule", hook, gradient, params, view, gradient=gradient)
         return gradient
 
     def update_state(params: Tree, state: Tree, local: Any) -> Tree:
         states = split(state)
         for place, hook, view in calls("update_state", local):
-            states[place] = hook(params, view.state, view)
+            given = params, view.state, view
+            states[place] = hooks.call("update_state", hook, *given, state=view.state)
         return join(states)
 
     def finish(params: Tree, state: Tree, local: Any) -> tuple[Tree, Tree]:
         states, delta = split(state), local.delta
         for place, hook, view in calls("finish", local):
-            delta, states[place] = hook(params, view.state, view.replace(delta=delta))
+            given, like = (params, view.state, view.replace(delta=delta)), {"state": view.state}
+            delta, states[place] = hooks.call("finish", hook, *given, delta=delta, **like)
         return delta, join(states)
+
+    def loss(params: Tree, state: Tree, local: Any) -> jax.Array:
+        seen = local.batch
+        for _, hook, view in calls("loss", local):
+            seen = with_loss(seen, hooks.losses(hook, params, view.state, view.replace(batch=seen)))
+        return seen.loss
+
+    def send(params: Tree, state: Tree, local: Any) -> Tree:
+        sent = [hooks.message(f, params, view.state, view) for _, f, view in calls("send", local)]
+        return {"own": sent[0], name: sent[1]} if sent[1:] else sent[0]
 
     def personal(params: Tree, state: Tree) -> Tree:
         base, method = split(state)
         return outer.personal(params, method) if outer.personal else inner.personal(params, base)
 
-    hooks = {f.__name__: f for f in (init_state, begin, rule, update_state, finish, personal)}
-    used = {k: hook for k, hook in hooks.items() if getattr(inner, k) or getattr(outer, k)}
-    return used | {"traffic": traffic.in_turn(effect_of(inner), effect_of(outer))}
+    both = init_state, begin, rule, update_state, finish, personal, loss, send
+    used = {f.__name__: f for f in both if getattr(inner, f.__name__) or getattr(outer, f.__name__)}
+    effect = traffic.in_turn(effect_of(inner), effect_of(outer))
+    return used | {"traffic": effect, "cost": inner.cost * outer.cost}
 
 
 def effect_of(client: Any) -> traffic.Effect | None:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from afl_sim.base import errors, records
 from afl_sim.base.records import Tree
@@ -20,28 +21,45 @@ from afl_sim.models.frozen import with_frozen
 from afl_sim.models.layer_order import find_layers
 from afl_sim.models.task import REAL, Task, example_losses, example_metrics
 
+_APART = 0.01  # the deviation of the noise between several models that would start alike
 
-def prepare(task: Task, data: Data, client: Client, seed: int) -> tuple[Training, Any, Any]:
-    """Also gives version 0: as it is stored, and in the types in which it computes."""
+
+def prepare(
+    task: Task, data: Data, client: Client, seed: int, models: int | None = None
+) -> tuple[Training, Any, Any]:
+    """Also gives version 0 as it is stored, and one model in the types in which it computes."""
     with jax.default_device(records.host()):
-        key = records.key(jnp.uint32(seed), Stream.INIT)
+        key, whole = records.key(jnp.uint32(seed), Stream.INIT), task
         model = records.as_arrays(tasks.initial_model(task, key))
         if task.check:
             given = Training(task, data, client)
-            task.check(*model, _batch(given), data, given.has_short_batches)
+            task.check(*model, batch_of(given), data, given.has_short_batches)
         task, model = with_frozen(task, model)
         task, wide = tasks.with_wide_copy(task, model)
-    _check(training := for_model(Training(task, data, client), wide), wide)
-    return training, wide, model
+        first = (_stacked(whole, wide[0], key, models), wide[1]) if models else wide
+    _check(training := for_model(Training(task, data, client, models=models), wide), wide)
+    return training, first, model
+
+
+def _stacked(task: Task, first: Tree, key: jax.Array, count: int) -> Tree:
+    """Where the seed changes nothing, as for given weights, noise sets the models apart."""
+    models = [first]
+    for other in (jax.random.fold_in(key, place) for place in range(1, count)):
+        drawn = records.as_arrays(tasks.initial_model(task, other))
+        params = records.widen(with_frozen(task, drawn)[1][0])
+        if jax.tree.all(jax.tree.map(np.array_equal, params, first)):
+            params = optax.tree.add_scale(params, _APART, optax.tree.random_like(other, params))
+        models.append(params)
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
 
 
 def for_model(training: Training, model: Any) -> Training:
     if not (choose := training.client.for_layers):
         return training
-    return training.replace(client=choose(find_layers(training.task, model, _batch(training))))
+    return training.replace(client=choose(find_layers(training.task, model, batch_of(training))))
 
 
-def _batch(training: Training) -> Any:
+def batch_of(training: Training) -> Any:
     with traced("The data's preprocess"):
         return jax.eval_shape(training.data.preprocess, training.batch_shapes())
 
@@ -52,6 +70,10 @@ def _check(training: Training, model: tuple[Tree, Tree]) -> None:
     for name in ("update_state", "personal"):
         if getattr(client, name) and not client.init_state:
             raise errors.InputError(f"client.{name} needs client.init_state.")
+    if training.models and not (client.begin and client.personal):
+        raise errors.InputError(
+            "algorithm.models needs client.begin and client.personal, each to choose one model."
+        )
 
     def scores(model: tuple[Tree, Tree], batch: Batch) -> Any:
         with traced("The data's preprocess"):

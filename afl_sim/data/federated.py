@@ -100,6 +100,11 @@ class Data:
         """N."""
         return len(self.sizes)
 
+    @property
+    def by_client(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices in `train`, client by client, and where each client's end."""
+        return self._order, self._ends
+
     def drawn(self, clients: np.ndarray, words: np.ndarray) -> np.ndarray:
         """The examples that `draw_steps` draws with each row of `words`, from that row's client."""
         sizes = self.sizes[clients, None]

@@ -1,6 +1,7 @@
 """What a driver gives, and the errors that follow from it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class Served(NamedTuple):
     events: list[Event]
     losses: Any  # the loss of each, and maybe for padding
     is_finite: Any = True  # the version that the last of them makes, if any
+    messages: Sequence[Any] = ()
 
 
 def checked_losses(served: Served) -> list[float]:

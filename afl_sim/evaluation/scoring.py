@@ -7,8 +7,9 @@ from typing import Any
 import jax
 
 from afl_sim.base import errors
-from afl_sim.base.records import Tree, conform, rows_like
+from afl_sim.base.records import Tree, rows_like
 from afl_sim.base.tracing import all_equations, traced
+from afl_sim.clients import hooks
 from afl_sim.clients.job import Kept, Training
 from afl_sim.core import CLIENTS, SERVER, Node, Spec
 from afl_sim.data.dataset import Batch
@@ -36,11 +37,11 @@ class Scorer:
             self.passes.append(CLIENT)
 
         def score(model: Tree, batch: Batch, kept: Kept | None, consts: Node) -> Scores:
-            params, stats = model
+            params, stats = training.one_model(model[0]), model[1]
             if kept and client.personal:
-                with traced("client.personal"):
-                    personal = client.personal(params, kept.state)
-                (params,) = conform("client.personal", (personal,), params=params)
+                params = hooks.call(
+                    "personal", client.personal, model[0], kept.state, params=params
+                )
             stats = kept.stats if kept and client.keeps_stats else stats
             with traced("The data's preprocess"):
                 batch = data.preprocess(batch)

@@ -1,6 +1,7 @@
 """Tasks from Flax models, NNX or Linen, and from PyTorch modules."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from afl_sim.base.records import Tree, names_of
 from afl_sim.base.tracing import traced
 from afl_sim.data import Data, samples
 from afl_sim.data.dataset import Batch
-from afl_sim.models import ends, linen_models, losses, modes, nnx_models, summaries
+from afl_sim.models import ends, linen_models, losses, modes, nnx_models, summaries, taps
 from afl_sim.models.losses import Score
 from afl_sim.models.predictor import Bound
 from afl_sim.models.task import LOGITS, Task
@@ -41,6 +42,7 @@ def flax_task(
     trainable: Any = None,
     class_weight: Sequence[float] | None = None,
     label_scale: tuple[Any, Any] | None = None,
+    features: str | None = None,
 ) -> Task:
     """The task of predicting a batch's `y` from its `x`. By default, classification.
 
@@ -66,10 +68,12 @@ def flax_task(
         class_weight: a factor for each class's training loss.
         label_scale: a mean and a deviation. The model learns labels that are standardised by
             them, while losses, metrics and predictions are in the labels' own units.
+        features: the layer whose input a hook gets as the features. By default the last.
 
     Examples:
         >>> task = flax_task(lambda rngs: nnx.Linear(64, 1, rngs=rngs), loss="mse")
     """
+    arguments = dict(locals())
     (losses.LOSS | errors.NONE).check(loss=loss)
     (IGNORED_LABEL | errors.NONE).check(ignore_label=ignore_label)
     (TRAINABLE | errors.NONE).check(trainable=trainable)
@@ -130,7 +134,24 @@ def flax_task(
                 score.check(shapes, samples.labels(data))
 
     task = supervised(init, apply, known, metrics, ignore_label, class_weight, label_scale)
-    return task.replace(trainable=trainable, module=module, check=check)
+    if takes_width(model):
+        task = task.replace(narrow=lambda width: _narrow(arguments, width))
+    return task.replace(trainable=trainable, module=module, check=check, features=features)
+
+
+def takes_width(model: Any) -> bool:
+    """Whether it is a function that makes a module, with a share of its units as `width`."""
+    is_module = isinstance(model, nnx.Module | modes.Foreign) or modes.is_torch(model)
+    if is_module or not _is_nnx(model):
+        return False
+    function = getattr(model, "func", model)
+    function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+    return "width" in inspect.signature(function).parameters
+
+
+def _narrow(arguments: dict[str, Any], width: float) -> Task:
+    narrow: Any = {"model": functools.partial(arguments["model"], width=width)}
+    return flax_task(**arguments | narrow)
 
 
 def _adapters(model: Any, init: modes.Init) -> frozenset[str]:
@@ -187,11 +208,14 @@ def supervised(
         objective = losses.ignoring("loss", objective, ignore_label)
         scores = {name: losses.ignoring(name, fn, ignore_label) for name, fn in scores.items()}
 
+    def adapted(outputs: Any) -> Any:
+        return taps.marked(loss.adapt(outputs) if loss.adapt else outputs)
+
     def train(params: Tree, stats: Tree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Tree]:
         with traced("model.module"):
             outputs, stats, sown = apply(params, stats, batch, key, True)
         with traced("model.loss"):
-            values = objective(loss.adapt(outputs) if loss.adapt else outputs, batch["y"])
+            values = objective(adapted(outputs), batch["y"])
         if loss.class_weight is not None:
             values = losses.as_weighted_mean(values, loss.class_weight, batch, ignore_label)
         for penalty in jax.tree.leaves(sown):
@@ -206,7 +230,8 @@ def supervised(
     def evaluate(params: Tree, stats: Tree, batch: Batch) -> dict[str, jax.Array]:
         with traced("model.module"):
             outputs = apply(params, stats, batch, jax.random.key(0), False).outputs
-        values, outputs = {}, postprocess(outputs) if postprocess else outputs
+        values, outputs = {}, adapted(outputs)
+        outputs = losses.in_units(outputs, *label_scale) if label_scale else outputs
         if of_set.keys() - {"perplexity"}:
             several = loss.name == "binary_cross_entropy"
             values[LOGITS] = losses.logits_of_set(outputs, batch["y"], several)
@@ -215,8 +240,11 @@ def supervised(
                 values[name] = score(outputs, batch["y"])
         return values
 
-    def weights(batch: Batch) -> jax.Array:
-        return losses.counts(batch["y"], ignore_label or 0).reshape(len(batch["y"]), -1).sum(axis=1)
+    def counted(batch: Batch) -> jax.Array:
+        return losses.counts(batch["y"], ignore_label or 0)
 
-    task = Task(init, train, evaluate, True, None if ignore_label is None else weights)
-    return task.replace(postprocess=postprocess, summaries=of_set)
+    def weights(batch: Batch) -> jax.Array:
+        return counted(batch).reshape(len(batch["y"]), -1).sum(axis=1)
+
+    task = Task(init, train, evaluate, True, postprocess=postprocess, summaries=of_set)
+    return task if ignore_label is None else task.replace(weights=weights, counted=counted)

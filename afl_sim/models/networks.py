@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from afl_sim.base import errors
+from afl_sim.models.widths import units
 
 Shape = tuple[int, ...]
 
@@ -37,12 +38,19 @@ class LogisticRegression(nnx.Module):
 
 
 class MLP(nnx.Module):
-    """Two hidden layers of 200: the 2NN of McMahan et al. 2017."""
+    """Two hidden layers of 200: the 2NN of McMahan et al. 2017.
 
-    def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
-        self.first = nnx.Linear(math.prod(input_shape), 200, rngs=rngs)
-        self.second = nnx.Linear(200, 200, rngs=rngs)
-        self.head = nnx.Linear(200, num_classes, rngs=rngs)
+    Args:
+        width: the share of each hidden layer's units that it has, rounded up.
+    """
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, *, width: float = 1.0
+    ) -> None:
+        hidden = units(200, width)
+        self.first = nnx.Linear(math.prod(input_shape), hidden, rngs=rngs)
+        self.second = nnx.Linear(hidden, hidden, rngs=rngs)
+        self.head = nnx.Linear(hidden, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.head(nnx.relu(self.second(nnx.relu(self.first(_flatten(x))))))
@@ -53,18 +61,25 @@ class CNN(nnx.Module):
 
     Args:
         normalize: if false, the network has no GroupNorm.
+        width: as in `MLP`.
     """
 
     def __init__(
-        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, normalize: bool = True
+        self,
+        input_shape: Shape,
+        num_classes: int,
+        rngs: nnx.Rngs,
+        normalize: bool = True,
+        *,
+        width: float = 1.0,
     ) -> None:
-        height, width, channels = image_shape(input_shape, smallest=8)
-        conv = NormedConv if normalize else _plain_conv
-        widths = itertools.pairwise([channels, 32, 64, 64])
-        self.blocks = nnx.List([conv(a, b, 3, rngs) for a, b in widths])
-        self.dense = nnx.Linear((height // 8) * (width // 8) * 64, 64, rngs=rngs)
+        rows, columns, channels = image_shape(input_shape, smallest=8)
+        conv, hidden = NormedConv if normalize else _plain_conv, units(64, width)
+        sizes = itertools.pairwise([channels, units(32, width), hidden, hidden])
+        self.blocks = nnx.List([conv(a, b, 3, rngs) for a, b in sizes])
+        self.dense = nnx.Linear((rows // 8) * (columns // 8) * hidden, hidden, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
-        self.head = nnx.Linear(64, num_classes, rngs=rngs)
+        self.head = nnx.Linear(hidden, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = images(x)
@@ -74,15 +89,22 @@ class CNN(nnx.Module):
 
 
 class McMahanCNN(nnx.Module):
-    """5x5 convolutions of 32 and 64, each pooled, and dense 512 (McMahan et al. 2017)."""
+    """5x5 convolutions of 32 and 64, each pooled, and dense 512 (McMahan et al. 2017).
 
-    def __init__(self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> None:
-        height, width, channels = image_shape(input_shape, smallest=4)
-        self.first = nnx.Conv(channels, 32, (5, 5), use_bias=False, rngs=rngs)
-        self.second = nnx.Conv(32, 64, (5, 5), use_bias=False, rngs=rngs)
-        self.first_bias, self.second_bias = nnx.Param(jnp.zeros(32)), nnx.Param(jnp.zeros(64))
-        self.dense = nnx.Linear((height // 4) * (width // 4) * 64, 512, rngs=rngs)
-        self.head = nnx.Linear(512, num_classes, rngs=rngs)
+    Args:
+        width: as in `MLP`.
+    """
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, *, width: float = 1.0
+    ) -> None:
+        rows, columns, channels = image_shape(input_shape, smallest=4)
+        first, second, hidden = (units(count, width) for count in (32, 64, 512))
+        self.first = nnx.Conv(channels, first, (5, 5), use_bias=False, rngs=rngs)
+        self.second = nnx.Conv(first, second, (5, 5), use_bias=False, rngs=rngs)
+        self.first_bias, self.second_bias = (nnx.Param(jnp.zeros(n)) for n in (first, second))
+        self.dense = nnx.Linear((rows // 4) * (columns // 4) * second, hidden, rngs=rngs)
+        self.head = nnx.Linear(hidden, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = max_pool(nnx.relu(self.first(images(x)) + self.first_bias[...]))
@@ -95,16 +117,25 @@ class ResNet18(nnx.Module):
 
     Args:
         normalize: if false, the network has no GroupNorm.
+        width: as in `MLP`.
     """
 
     def __init__(
-        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, normalize: bool = True
+        self,
+        input_shape: Shape,
+        num_classes: int,
+        rngs: nnx.Rngs,
+        normalize: bool = True,
+        *,
+        width: float = 1.0,
     ) -> None:
         conv = NormedConv if normalize else _plain_conv
-        self.stem = conv(image_shape(input_shape, smallest=1)[2], 64, 3, rngs)
-        widths = itertools.pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])
-        self.blocks = nnx.List([_Residual(a, b, conv, rngs) for a, b in widths])
-        self.head = nnx.Linear(512, num_classes, rngs=rngs)
+        self.stem = conv(image_shape(input_shape, smallest=1)[2], units(64, width), 3, rngs)
+        sizes = itertools.pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])
+        self.blocks = nnx.List(
+            [_Residual(units(a, width), units(b, width), b // a, conv, rngs) for a, b in sizes]
+        )
+        self.head = nnx.Linear(units(512, width), num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nnx.relu(self.stem(images(x)))
@@ -129,12 +160,13 @@ class LSTM(nnx.Module):
 
 
 class NormedConv(nnx.GroupNorm):
-    """A convolution without bias, and then GroupNorm with two groups."""
+    """A convolution without bias, and then GroupNorm with two groups, or one if they are odd."""
 
     def __init__(
         self, inputs: int, outputs: int, size: int, rngs: nnx.Rngs, stride: int = 1
     ) -> None:
-        super().__init__(outputs, num_groups=2, epsilon=1e-5, rngs=nnx.Rngs(0))  # draws nothing
+        groups = 2 - outputs % 2
+        super().__init__(outputs, num_groups=groups, epsilon=1e-5, rngs=nnx.Rngs(0))  # no draw
         shape = (size, size, inputs, outputs)
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape))
         self.strides, self.padding = (stride, stride), ((size // 2, size // 2),) * 2
@@ -154,8 +186,7 @@ def _plain_conv(inputs: int, outputs: int, size: int, rngs: nnx.Rngs, stride: in
 
 
 class _Residual(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, conv: Any, rngs: nnx.Rngs) -> None:
-        stride = outputs // inputs
+    def __init__(self, inputs: int, outputs: int, stride: int, conv: Any, rngs: nnx.Rngs) -> None:
         self.first = conv(inputs, outputs, 3, rngs, stride)
         self.second = conv(outputs, outputs, 3, rngs)
         self.shortcut = conv(inputs, outputs, 1, rngs, stride) if stride > 1 else None

@@ -37,6 +37,10 @@ class Task(Record):
             parameters are frozen: they are held once, and are no part of a state.
         module: `(params, stats) -> a Flax module` for `Simulation.predictor`.
         postprocess: `outputs -> predictions`, which a predictor applies after the module.
+        features: a substring of a parameter's path. The input of that layer is then a `Pass`'s
+            features, in place of the last layer's.
+        narrow: `width -> Task`, for `algorithm.widths`: this one with that share of its units.
+        counted: for afl_sim's own use. It tells which of a batch's labels are not ignored.
         summaries: for afl_sim's own use. They are the metrics of a whole set.
         frozen: for afl_sim's own use. If it is set, the functions take it as their last argument.
         check: for afl_sim's own use. It refuses a model that would not be trained as it is written.
@@ -59,6 +63,9 @@ class Task(Record):
     check: Callable[..., None] | None = dataclasses.field(default=None, compare=False, repr=False)
     postprocess: Callable[[Any], Any] | None = dataclasses.field(default=None, compare=False)
     summaries: Mapping[str, Summary] | None = dataclasses.field(default=None, compare=False)
+    features: str | None = None
+    narrow: Callable[[float], "Task"] | None = dataclasses.field(default=None, compare=False)
+    counted: Callable[[Batch], jax.Array] | None = dataclasses.field(default=None, compare=False)
 
 
 def initial_model(task: Task, key: jax.Array) -> tuple[Tree, Tree]:

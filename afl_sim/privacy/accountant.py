@@ -242,4 +242,5 @@ class Accountant:
         state = as_arrays(self._inner.init(params, self._population))
         shared = as_arrays(self._inner.share(state)) if self._inner.share else None
         update = Update(params, params, shared, stats, zero, ids[4], zero, index=0)
+        update = update.replace(settings=dict.fromkeys(self._schedule.number_names, zero))
         return state, update, Arrival(ids[0], ids[1], ids[2], ids[3], jax.random.key(0), time)

@@ -4,23 +4,27 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from afl_sim.aggregators import Aggregator, Population
 from afl_sim.aggregators.attacks import Attack, attacked, sees
 from afl_sim.algorithms.protocol import Algorithm, count_job_bytes, lacking, require_schedule
 from afl_sim.base import errors
+from afl_sim.base.records import Tree
 from afl_sim.clients.client import count_steps
 from afl_sim.clients.preparing import for_model, prepare
 from afl_sim.core import SERVER, Spec
 from afl_sim.data import Data
-from afl_sim.features import attacks, baselines, privacy, rounds, skipping, transfers
+from afl_sim.features import attacks, baselines, messages, privacy, rounds, skipping, transfers
 from afl_sim.features.options import Options
 from afl_sim.models.task import Task
 from afl_sim.privacy.accountant import Accountant
 from afl_sim.privacy.settings import NotPrivateError, Privacy
+from afl_sim.simulation import needs
+from afl_sim.simulation.needs import Needs
 from afl_sim.simulation.star import Star
-from afl_sim.timing.schedule import Schedule, for_workload, mean_latencies
+from afl_sim.timing.schedule import Schedule, clocks_of, for_workload, mean_latencies, setting_names
 from afl_sim.timing.workload import Workload
 
 
@@ -29,8 +33,9 @@ class Assembled(NamedTuple):
     data: Data  # and the algorithm, as a baseline has changed them
     algorithm: Algorithm
     attack: Attack | None
-    job_bytes: tuple[int, int] | None  # up and down, if they are counted
+    job_bytes: tuple[int, int] | None  # up and down for the widest client, if they are counted
     accountant: Accountant | None
+    needs: Needs
 
 
 def assemble(
@@ -49,20 +54,34 @@ def assemble(
     trained_on, seed = data, options.seed
     if attack:
         trained_on, schedule = attacks.rearranged(data, schedule, attack)
-    training, model, narrow = prepare(task, trained_on, algorithm.client, seed)
+    training, model, one = prepare(task, trained_on, algorithm.client, seed, algorithm.models)
+    work = _read_only(data.sizes), _read_only(count_steps(training.client, data.sizes))
+    workload = Workload(*work, training.batch_size)
+    names, latencies = setting_names(schedule, workload), mean_latencies(schedule)
+    training = needs.with_widths(training.replace(setting_names=names), algorithm, one, latencies)
     sizes = data.num_clients, schedule.buffer_size, len(data.clients), schedule.traits.rounds_vary
     # Without the transfers at first, whose size depends on what the rule shares.
-    population = Population(*sizes, mean_latencies(schedule))
-    star = Star(training, algorithm.aggregator, population, schedule, model, seed)
+    population = Population(*sizes, latencies)
+    star, needed = needs.met(
+        Star(training, algorithm.aggregator, population, schedule, model, seed)
+    )
+    training, population = star.training, star.population
+    needs.check_filler(star)
+    refusals = _check_method(star, algorithm, one, options, private, attack)
     features: list[Any] = [rounds.with_totals] * options.eval_totals
-    job_bytes = accountant = None
+    job_bytes = accountant = times = None
     if options.count_bytes or schedule.traits.has_transfers:
-        shared = star.spec.shapes[SERVER]["model"]["shared"]
-        job_bytes = count_job_bytes(algorithm.replace(client=training.client), narrow, shared)
-        features.append(lambda spec: transfers.counting(spec, *job_bytes))
-    work = _read_only(data.sizes), _read_only(count_steps(training.client, data.sizes))
-    times = job_bytes and transfers.times(schedule, *job_bytes)
-    workload = Workload(*work, training.batch_size, times, privacy.NO_QUESTIONS if private else "")
+        job_bytes, each = _job_bytes(star, algorithm, one, needed.message)
+        features.append(lambda spec: transfers.counting(spec, *each))
+        times = transfers.times(schedule, *each)
+    clocks, recorded = clocks_of(schedule), messages.recorded(needed.message)
+    slowdown = needs.slowdown(star, needed, clocks.steps is not None) if clocks else None
+    if not recorded:
+        refusals.setdefault("messages", messages.NOT_RECORDED)
+    elif schedule.traits.may_ask:
+        features.append(messages.recording)
+    workload = workload._replace(transfer_times=times, slowdown=slowdown, refusals=refusals)
+    workload = workload._replace(setting_names=names, messages=recorded)
     schedule = for_workload(schedule, workload)
     population = population.replace(mean_latencies=mean_latencies(schedule))
     star = star.replace(schedule=schedule, population=population)
@@ -80,7 +99,7 @@ def assemble(
         features.append(functools.partial(_extended, options.extend))
     features += [skipping.skipping] * options.skip_nonfinite
     star = star.replace(features=tuple(features))
-    return Assembled(star, data, algorithm, attack, job_bytes, accountant)
+    return Assembled(star, data, algorithm, attack, job_bytes, accountant, needed)
 
 
 def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
@@ -100,7 +119,48 @@ def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
             "own algorithm only. Build a simulation for each."
         )
     rule = attacked(rule, built.attack, star.schedule.traits.is_sync) if built.attack else rule
-    return star.replace(training=for_model(training, star.model), aggregator=rule)
+    for name in ("models", "widths", "rolling"):
+        if (given := getattr(algorithm, name)) != (ours := getattr(built.algorithm, name)):
+            raise errors.ArgumentError("algorithm", f"must have the {name} {ours}, not {given}.")
+    one = training.one_model(star.model[0]), star.model[1]
+    other, needed = needs.met(star.replace(training=for_model(training, one), aggregator=rule))
+    clocks, ours = clocks_of(star.schedule), (star.training.client.cost, *built.needs[1:])
+    if clocks and clocks.steps is not None and (other.training.client.cost, *needed[1:]) != ours:
+        problem = "costs another time than the plan's jobs take. Build a simulation with it."
+        raise errors.ArgumentError("algorithm", problem)
+    return other
+
+
+def _job_bytes(star: Star, algorithm: Algorithm, one: Any, message: Tree) -> tuple[Any, Any]:
+    """Up and down: for the widest client, and for all, as arrays if they differ."""
+    shared, widths = star.spec.shapes[SERVER]["model"]["shared"], star.training.widths
+    algorithm = algorithm.replace(client=star.training.client)
+    models = [narrow.shapes for narrow in widths.models] if widths else [one]
+    found = [count_job_bytes(algorithm, model, shared, message) for model in models]
+    return found[0], np.array(found)[widths.of_clients].T if widths else found[0]
+
+
+def _check_method(
+    star: Star, algorithm: Algorithm, one: Any, options: Options, private: Any, attack: Any
+) -> dict[str, str]:
+    """Gives the reasons why a policy may not make some of its calls."""
+    client, data = star.training.client, star.training.data
+    if private:
+        privacy.refuse_further_paths(client, algorithm)
+        return {name: privacy.NO_QUESTIONS.format(name) for name in ("losses", "probe", "messages")}
+    if (algorithm.models or 1) > 1 and jax.tree.leaves(one[1]) and not client.keeps_stats:
+        raise errors.InputError(
+            "Several models cannot share one set of BatchNorm's statistics: set client.keeps_stats."
+        )
+    if algorithm.baseline or not client.personal or needs.has_server_model(star.training, one):
+        return {}
+    refused = {"an attack": attack, "eval_train": options.eval_train}
+    refused["test_shared_model"] = options.test_shared_model
+    refused["test examples of clients that do not train"] = (data.test_clients < 0).any()
+    reason = "This method trains no single model at the server, so it cannot go with {}."
+    for name in (name for name, is_there in refused.items() if is_there):
+        raise errors.InputError(reason.format(name))
+    return {"probe": reason.format("server.probe")}
 
 
 def _check_parts(data: Data, schedule: Schedule, algorithm: Algorithm) -> None:

@@ -36,7 +36,7 @@ from afl_sim.privacy.settings import NotPrivateError
 from afl_sim.simulation import assembly, compatibility, plans, predicting, streaming
 from afl_sim.simulation.plans import Plan
 from afl_sim.simulation.scanning import Scanner
-from afl_sim.simulation.star import UPDATE_FIELDS, as_update
+from afl_sim.simulation.star import UPDATE_FIELDS
 from afl_sim.simulation.state import State, with_holders
 from afl_sim.timing import Event, Schedule
 from afl_sim.timing.schedule import event_before
@@ -137,7 +137,7 @@ class Simulation:
             raise errors.InputError(f"The link {event.link} sends no update. Use sim.step.")
         others = {name: value for name, value in message.items() if name not in UPDATE_FIELDS}
         beside = Result(others, {name: x for name, x in changes.items() if name != "kept"})
-        update = as_update(job, message, state.arrivals)
+        update = self._built.star.as_update(job, message, state.arrivals)
         return update.replace(kept=changes.get("kept"), beside=beside), event
 
     def server_step(self, state: State, update: Update) -> State:
@@ -155,7 +155,8 @@ class Simulation:
         # The update may have been edited since its job checked it.
         before = None if update.stats is None else state.stats, job.node.get("kept")
         conform("The update", (update.kept,), kept=before[1])
-        loss = checked_loss(update.delta, before, (update.stats, update.kept), update.loss)
+        sent = update.delta, update.message
+        loss = checked_loss(sent, before, (update.stats, update.kept), update.loss)
         others, changes = update.beside or Result({})
         message = others | {name: getattr(update, name) for name in UPDATE_FIELDS} | {"loss": loss}
         changes = changes | ({"kept": update.kept} if update.kept else {})

@@ -24,6 +24,7 @@ class Facts:
         self.summaries = list(scorer.summaries)  # the metrics of the whole set
         self.eval_batch_size = scorer.batch_size
         self.job_bytes, self.attack = built.job_bytes, built.attack
+        self.passes = built.needs[1:]  # over a client's examples, in a job and in a step
         self.may_amplify = bool(built.accountant and built.accountant.may_amplify)
 
 

@@ -38,6 +38,7 @@ class Outline(Record):
         start, end: the ledgers before and after it.
         wanted: the segment's rows after which the model is evaluated. -1 is its start.
         counts: of the slots, which stacked plans have more of than their segments.
+        largest: the most examples of one client.
     """
 
     star: Star
@@ -48,6 +49,7 @@ class Outline(Record):
     wanted: tuple[int, ...]
     counts: tuple[int, ...]
     is_on_grid: bool
+    largest: int
     is_stacked: bool = False
 
 
@@ -67,6 +69,7 @@ class Plan(Record):
     examples: dict[str, Batch] | None  # preprocessed, if stacked plans differ in them
     num_examples: Any
     mean_latencies: Any
+    by_client: Any
     outline: Outline = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
@@ -85,7 +88,7 @@ def make(
         if events and events[-1].question:
             raise UnansweredError
     except UnansweredError:
-        reason = "schedule.policy asks for losses, so its arrivals cannot be planned"
+        reason = "schedule.policy asks for losses or messages, so its arrivals cannot be planned"
         raise _host_only(reason) from None
     if not events:
         raise errors.InputError("There is no arrival to plan within those limits.")
@@ -107,11 +110,11 @@ def make(
     columns = {k: x.astype(float) if k.startswith("bytes_") else x for k, x in columns.items()}
     row_ends = np.cumsum(list(map(len, segment.events)))
     wanted = tuple((row_ends.searchsorted(places, side="right") - 1).tolist())
-    on_grid = bool(scorer.settings.eval_interval)
-    outline = Outline(star, start, end, segment, layout, wanted, segment.counts, on_grid)
+    on_grid, largest = bool(scorer.settings.eval_interval), int(data.sizes.max())
+    outline = Outline(star, start, end, segment, layout, wanted, segment.counts, on_grid, largest)
     clients = {TEST: data.test_clients, VALIDATION: data.validation_clients}
     owners = {name: _owners(x, segment) for name, x in clients.items() if x is not None}
-    population = len(data.clients), star.population.mean_latencies
+    population = len(data.clients), star.population.mean_latencies, data.by_client
     indices = {group: np.array([-1, *slots]) for group, slots in segment.nodes.items()}
     return Plan(arrays, spec.model, indices, owners, columns, None, *population, outline)
 
@@ -196,7 +199,8 @@ def stack_plans(plans: Sequence[Plan]) -> Plan:
         len(set(steps)) > 1 or any(layout.steps_vary for layout in layouts),
     )
     counts = tuple(np.max([outline.counts for outline in outlines], axis=0).tolist())
-    outline = first.replace(layout=layout, counts=counts, is_stacked=True)
+    largest = max(outline.largest for outline in outlines)
+    outline = first.replace(layout=layout, counts=counts, largest=largest, is_stacked=True)
     return jax.tree.map(_stack, *(plan.replace(outline=outline) for plan in plans))
 
 
@@ -221,9 +225,13 @@ def require_alike(star: Star, other: Star) -> None:
             "steps, epochs or batch_size. For full batches, give them one data.seed": training.work,
             "server's examples. Give them one data.seed": _as_bytes(training.data.server),
             "extension's constants or first nodes": _as_bytes(_added_arrays(star)),
+            "clients' widths. Give them one schedule.seed": _as_bytes(
+                star.spec.consts.get("widths")
+            ),
+            "settings that their policies give": training.setting_names,
             "validation examples": training.data.validation is None,
             "task. If that is fitted to the data, give them one data.seed": sharing.identity(
-                trace_loss(training.task, star.model, batch)
+                trace_loss(training.task, (training.one_model(star.model[0]), star.model[1]), batch)
             ),
         }
 
@@ -247,7 +255,8 @@ def _as_bytes(tree: Tree) -> list[bytes]:
 
 def _algorithm_key(star: Star, first: Star) -> Any:
     """Traced on the first's data, so that only the algorithm can differ."""
-    training = first.training.replace(client=star.training.client)
+    largest = star.training.largest and int(first.training.data.sizes.max())
+    training = first.training.replace(client=star.training.client, largest=largest)
     spec = star.replace(training=training, population=first.population).spec
     traced = *traces.of_rules(spec), *traces.of_workers(spec)
     return tuple(sharing.identity(trace.jaxpr) for trace in traced)

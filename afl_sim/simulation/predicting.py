@@ -29,6 +29,8 @@ def model(
     if missing := weights.by_name(*initial).keys() - arrays.keys():
         raise errors.InputError(f"The trained model lacks {min(missing)!r}, which this one has.")
     params, stats = weights.filled(initial, arrays, "The trained model")
+    if training.models and not kept:
+        raise errors.InputError("The server has several models. Name a client, to get its own.")
     if kept:
         params = client.personal(params, kept.state) if client.personal else params
         stats = kept.stats if client.keeps_stats else stats

@@ -12,6 +12,7 @@ from afl_sim import core
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree
+from afl_sim.clients.examples import Holdings
 from afl_sim.core import CLIENTS, SERVER, Row, Sparse, Spec
 from afl_sim.drivers import memory
 from afl_sim.drivers.machines import host_memory_limit
@@ -34,6 +35,7 @@ class _Static(NamedTuple):
     settings: Options
     layout: Layout
     wanted: tuple[int, ...]
+    largest: int
 
 
 class Scanner:
@@ -51,11 +53,13 @@ class Scanner:
         state = _start(star, plan, given, has_other_rule=bool(other))
         _check_memory(star.spec, outline.counts)
         dense, losses, metrics = (_run if other else self._compiled)(
-            _Static(star, outline.star, self._settings, outline.layout, outline.wanted),
+            _Static(
+                star, outline.star, self._settings, outline.layout, outline.wanted, outline.largest
+            ),
             states.to_dense(star.spec, state, outline.segment, outline.counts),
             plan.replace(outline=None),
             plan.examples or plans.examples_of(outline.star),
-            star.spec.placed(star.spec.consts),
+            star.spec.placed(star.spec.consts | {"holdings": None}),
         )
         metrics = {name: jnp.asarray(values) for name, values in plan.columns.items()} | metrics
         return _last_state(star.spec, state, dense, outline, losses), metrics
@@ -97,9 +101,12 @@ def _run(static: _Static, dense: Any, plan: Plan, examples: Any, consts: Tree) -
     if plan.examples is not None:
         data.preprocess = lambda batch: batch
     mean_size = plan.num_examples / data.num_clients
-    training = static.star.training.replace(data=data, mean_size=mean_size)
+    largest = static.star.training.largest and static.largest
+    training = static.star.training.replace(data=data, mean_size=mean_size, largest=largest)
     spec, scorer = static.star.replace(training=training).spec, Scorer(training, static.settings)
     sets = traced.Sets(jax.tree.map(jnp.asarray, examples), plan.owners, plan.num_examples)
+    if largest:
+        consts = consts | {"holdings": Holdings(sets.examples[traced.TRAIN], *plan.by_client)}
     train, drawn_from = sets.examples[traced.TRAIN], memory.examples_of(spec)
     of_links = {name: train if x is data.train else x for name, x in drawn_from.items()}
 
@@ -120,7 +127,8 @@ def _last_state(spec: Spec, state: State, dense: Any, outline: Outline, losses: 
         nodes = state.nodes | {SERVER: dense.nodes[SERVER]}
         return State(versions, nodes, with_holders(outline.end, ()))
     rows, log = outline.segment.events, state.ledger.losses
-    if log is not None and not isinstance(losses, jax.core.Tracer):
+    has_messages = outline.star.training.client.send
+    if log is not None and not (has_messages or isinstance(losses, jax.core.Tracer)):
         used = np.arange(losses.shape[1]) < np.array(list(map(len, rows)))[:, None]
         log = log.plus(np.asarray(losses)[used])
     else:

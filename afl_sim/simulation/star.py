@@ -19,7 +19,14 @@ from afl_sim.features import hyperparameters, rounds, statistics
 from afl_sim.simulation.state import with_lookup
 from afl_sim.timing import Schedule
 
-UPDATE_FIELDS = "delta", "stats", "loss", "steps", "learning_rate"  # that a message holds
+UPDATE_FIELDS = (
+    "delta",
+    "stats",
+    "loss",
+    "steps",
+    "learning_rate",
+    "message",
+)  # that a message holds
 _FAR_APART = 0x9E3779B9  # the seeds of two receivers
 
 
@@ -70,7 +77,8 @@ class Star(Record):
     def _add(self, server: Node, client: Node, message: Node, job: Job) -> tuple[Node, Node]:
         ids, state, memory = job.ids, server["aggregator"], client.get("memory")
         gradient = self.training.server_gradient(message.get("stats"), job.consts)
-        update = as_update(job, message, jnp.int32(ids.place)).replace(server_gradient=gradient)
+        update = self.as_update(job, message, jnp.int32(ids.place))
+        update = update.replace(server_gradient=gradient)
         with traced("algorithm.aggregator's add"):
             result = self.aggregator.add(state, memory, update, _arrival(ids))
         state, memory = conform("The aggregator's add", result, state=state, memory=memory)
@@ -91,11 +99,11 @@ class Star(Record):
         with traced("algorithm.aggregator's share"):
             return as_arrays(self.aggregator.share(state)) if self.aggregator.share else None
 
-
-def as_update(job: Job, message: Node, index: Any) -> Update:
-    """What an aggregator sees of a message."""
-    fields: Any = {name: message.get(name) for name in UPDATE_FIELDS}
-    return Update(start=job.start["params"], shared=job.start["shared"], index=index, **fields)
+    def as_update(self, job: Job, message: Node, index: Any) -> Update:
+        """What an aggregator sees of a message."""
+        fields: Any = {name: message.get(name) for name in UPDATE_FIELDS}
+        fields |= {"settings": self.training.settings(job), "mask": self.training.mask(job)}
+        return Update(start=job.start["params"], shared=job.start["shared"], index=index, **fields)
 
 
 def _arrival(ids: Ids) -> Arrival:

@@ -124,11 +124,17 @@ def always_busy(clocks: Clocks, workload: Workload | None) -> Iterator[tuple[flo
 def job_means(clocks: Clocks, workload: Workload | None) -> np.ndarray:
     """The mean of what `job_ends` draws. Transfers count once their size is known."""
     transfers = workload and workload.transfer_times
-    return clocks.means() + (0 if transfers is None else transfers)
+    return _of_training(clocks, workload) + (0 if transfers is None else transfers)
+
+
+def _of_training(clocks: Clocks, workload: Workload | None) -> np.ndarray:
+    slowdown = workload and workload.slowdown
+    return clocks.means() if slowdown is None else clocks.means() * slowdown
 
 
 def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
-    latency, mean, rng = clocks.latency, clocks.means().item, Stream.LATENCY.rng(clocks.seed)
+    latency, rng = clocks.latency, Stream.LATENCY.rng(clocks.seed)
+    mean = _of_training(clocks, workload).item
     transfer, steps = None, None if clocks.steps is None else np.asarray(clocks.steps).item
     if has_transfers(clocks):
         transfer = np.asarray(known(workload, "The time of a transfer").transfer_times).item

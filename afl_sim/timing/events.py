@@ -11,10 +11,11 @@ from afl_sim.base.logs import Log
 
 IDLE = -1  # in place of a version: the client has no job
 
-START, ARRIVE, DISCARD, COMMIT, LOSE, ASK, GO_ON = range(7)
+START, ARRIVE, DISCARD, COMMIT, LOSE, ASK, GO_ON, SET, CUT = range(9)
 # Kind, time, client, and a detail or None: the steps that a job is started with, the time at which
 # one that was held back had ended, or the question. GO_ON starts a job from the version of the
 # client's last one, which ended no earlier than the last arrival. Its detail is (version, steps).
+# SET gives a job that has just started its settings, and CUT a running one its lower steps.
 Action = tuple[int, float, int, Any]
 Assignment = tuple[int, int]  # client, version
 OF_CLIENTS = "clients"  # the name of the link over which they send
@@ -32,11 +33,12 @@ class UnansweredError(errors.InputError):
 
 @dataclasses.dataclass(eq=False)
 class Question:
-    """A policy waits for a loss for each subject: a client if it probes, or else an arrival."""
+    """A policy waits for a loss for each subject: a client if it probes, or else an entry."""
 
     subjects: list[int]
     probes: bool
     power: float = 1  # of the mean over a probed client's examples
+    read: Any = np.asarray  # from those numbers to what the policy gets
     answer: np.ndarray | None = None
 
     def hear(self, answers: Log, heard: int) -> int:
@@ -133,7 +135,8 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
     version = discarded = lost = started = 0
     # The fields of the arrival so far. A record for each action would take most of the time.
     arrival, before, after = _OPENING, list[Assignment](), list[Assignment]()
-    counts: tuple[Any, ...] = (0, 0, None)
+    counts: tuple[Any, ...] = (0, 0, None, ())
+    numbers = dict[int, Any]()
     commit, changes, holders, dropped = _NO_COMMIT, list[Assignment](), Holders(), tuple[int, ...]()
 
     def event(question: Question | None) -> Event:
@@ -145,7 +148,7 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
             committed, counts[0], list(before) if question else before,
             list(after) if question else after, counts[1], counts[2], commit[0], commit[1],
             question, version + 1 - committed, len(holders), dropped, OF_CLIENTS, 0, arrival[3],
-            version if committed else None, (),
+            version if committed else None, counts[3],
             np.array(held, np.int32) if arrival is _OPENING and not question else None,
         )  # fmt: skip
         return tuple.__new__(Event, arrival + rest)
@@ -166,6 +169,8 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
             holders[version] = 1
         elif kind == ASK:
             yield event(detail)
+        elif kind > GO_ON:
+            (numbers if kind == SET else steps)[client] = detail
         elif kind == GO_ON:
             (held[client], steps[client]), started = detail, started + 1
             holders[held[client]] += 1
@@ -178,7 +183,9 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
             if kind == ARRIVE:
                 yield event(None)
                 arrival = time, client, jobs[client], held[client], version - held[client]
-                counts, commit, dropped = (discarded, lost, chosen_steps), _NO_COMMIT, ()
+                given = tuple(numbers.pop(client, {}).values()) if numbers else ()
+                counts = discarded, lost, chosen_steps, given
+                commit, dropped = _NO_COMMIT, ()
                 before, after = [], []
                 changes = before
             discarded, lost = (0, 0) if kind == ARRIVE else (discarded + 1, lost + (kind == LOSE))

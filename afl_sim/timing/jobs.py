@@ -19,7 +19,7 @@ class Job:
 
     Attributes:
         client: who trains.
-        steps: the number of local steps.
+        steps: the number of local steps, which `interrupt` lowers.
         start_version: the version that it trains from.
         start_time: when it was started or, for a client that was offline then, when that returns.
         end_time: when it ended, or None while it runs.
@@ -34,6 +34,7 @@ class Job:
     end_time: float | None = None
     lost: bool | None = None
     arrival: int | None = None
+    _planned_end: float = dataclasses.field(default=0.0, repr=False)
 
 
 class Running(Sequence[Job]):

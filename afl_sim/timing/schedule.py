@@ -1,6 +1,7 @@
 """A lazily extended sequence of arrivals."""
 
 import array
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -14,7 +15,7 @@ from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
 from afl_sim.timing.clocks import Clocks, job_means
 from afl_sim.timing.cursors import Cursors
-from afl_sim.timing.events import ASK, OF_CLIENTS, Action, Event, UnansweredError, fold
+from afl_sim.timing.events import ASK, OF_CLIENTS, SET, START, Action, Event, UnansweredError, fold
 from afl_sim.timing.workload import Workload
 
 Play = Callable[[Workload | None], Any]  # gives the actions
@@ -71,8 +72,6 @@ class Schedule:
         traits: for afl_sim's own use. They may change in any release.
     """
 
-    number_names: tuple[str, ...] = ()  # of its events' `numbers`
-
     def __init__(
         self,
         play: Play,
@@ -88,7 +87,7 @@ class Schedule:
         self.num_clients, self.buffer_size = num_clients, buffer_size
         self.names, self.ending, self.traits = names, ending, traits
         self._play, self._clocks, self._workload, self._answers = play, clocks, workload, EMPTY
-        self._fold = fold
+        self._fold, self.number_names = fold, workload.setting_names if workload else ()
         self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
         self._opening: Event | None = None  # kept if it depends on no answer
         self._last_used: Schedule | None = None
@@ -136,7 +135,8 @@ class Schedule:
 
 def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
     """The schedule as it goes in a simulation. That is the same one, if it depends on none."""
-    if not (schedule.traits.is_custom or schedule.traits.has_transfers):
+    is_slowed = workload.slowdown is not None
+    if not (schedule.traits.is_custom or schedule.traits.has_transfers or is_slowed):
         return schedule
     last = schedule._last_used  # so that the cells of a sweep play it once
     if not (last and _is_same(last._workload, workload)):
@@ -144,6 +144,23 @@ def for_workload(schedule: Schedule, workload: Workload) -> Schedule:
         last = Schedule(schedule._play, *arguments, schedule.traits, schedule._clocks, workload)
         schedule._last_used = last
     return last
+
+
+def setting_names(schedule: Schedule, workload: Workload) -> tuple[str, ...]:
+    """Those that the policy gives to its first job. Any question before that is answered with 1."""
+    if not (schedule.traits.is_custom and schedule.traits.may_set_steps):
+        return ()
+    has_started, blank = False, workload._replace(transfer_times=np.zeros(schedule.num_clients))
+    with contextlib.suppress(Exception):  # which the real playing reports
+        for kind, _, _, detail in schedule._play(blank):
+            if kind == SET:
+                return tuple(detail)
+            if has_started:
+                break
+            if kind == ASK:
+                detail.answer = np.ones(len(detail.subjects))
+            has_started = kind == START
+    return ("learning_rate",)
 
 
 def replayed(schedule: Schedule, edit: Callable[[Iterator[Action]], Iterator[Action]]) -> Schedule:

@@ -15,16 +15,29 @@ from numpy.typing import ArrayLike
 from afl_sim.base import errors
 from afl_sim.base.seeding import Stream
 from afl_sim.timing.clocks import Clocks, draw_weights, job_ends, job_means
-from afl_sim.timing.events import ARRIVE, ASK, COMMIT, DISCARD, GO_ON, LOSE, START, Action, Question
+from afl_sim.timing.events import (
+    ARRIVE,
+    ASK,
+    COMMIT,
+    CUT,
+    DISCARD,
+    GO_ON,
+    LOSE,
+    SET,
+    START,
+    Action,
+    Question,
+)
 from afl_sim.timing.jobs import Job, PolicyError, Request, Running
 from afl_sim.timing.pool import Pool
-from afl_sim.timing.workload import Workload, known
+from afl_sim.timing.workload import Messages, Workload, known
 
 Policy = Callable[["Server"], Generator[Any, Any, None]]
 
 # Calls between two arrivals, after which a policy is taken to go round in circles.
 _MAX_CALLS, _MAX_CALLS_FOR_A_CLIENT = 100_000, 100
 _ALL = "all"
+_SETTING = errors.number(-3e38, 3e38)
 
 
 class _NobodyReturnsError(Exception):
@@ -32,7 +45,7 @@ class _NobodyReturnsError(Exception):
 
 
 class Server:
-    """What a policy drives. The policy yields the results of `wait`, `losses` and `probe`.
+    """What a policy drives. The policy yields the results of `wait` and of its questions.
 
     The schedule makes it, and you never construct one.
 
@@ -64,6 +77,8 @@ class Server:
         self._clocks, self._just_held = clocks, dict[int, int]()  # versions, since the last take
         self._actions: list[Action] = []
         self._request: Request | None = None
+        self._setting_names = workload.setting_names if workload else ()
+        self._messages = workload.messages if workload else None
         self._waited_in_vain, self._max_calls = False, _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * count
         self._started = self._started_by_last_take = self._arrivals = self._calls = 0
 
@@ -144,7 +159,14 @@ class Server:
         self._resting[client := self._checked(client)] = self._version + rounds
         self._rests_ending.setdefault(self._version + rounds, []).append(client)
 
-    def start(self, client: int, steps: int | None = None, *, version: int | None = None) -> Job:
+    def start(
+        self,
+        client: int,
+        steps: int | None = None,
+        *,
+        version: int | None = None,
+        **settings: float,
+    ) -> Job:
         """A job from the current version. It takes time in proportion to its steps.
 
         An offline client gets the version now, and begins when it returns.
@@ -154,6 +176,8 @@ class Server:
             steps: in place of the client's usual number.
             version: that of the client's last job, to go on without a new model. The client holds
                 it until the policy takes another client's job or asks for losses.
+            settings: numbers for `local.settings` and `update.settings`. Every job must get the
+                same names, but for `learning_rate`, which replaces the client's.
         """
         self._count_call()
         client, share = self._checked(client), 1.0
@@ -183,7 +207,27 @@ class Server:
             self._actions.append((START, self._time, client, steps))
         else:
             self._actions.append((GO_ON, self._time, client, (job.start_version, steps)))
+        if settings or self._setting_names:
+            self._actions.append((SET, self._time, client, self._numbers(settings)))
         return job
+
+    def interrupt(self, job: Job) -> None:
+        """Ends a running `job` now, with the whole steps that it has made. You may then take it.
+
+        Its steps are taken to be equally long, and to leave time for its transfers. It is lost if
+        it has made none, or if its client is offline.
+        """
+        self._check_job(job, "interrupts")
+        if not self._is_open(job) or job.end_time is not None:
+            self._refuse(f"interrupts a job of client {job.client} that is not running")
+        self._time_new_jobs()
+        transfers, steps = known(self._workload, "server.interrupt").transfer_times, job.steps or 0
+        begun = job.start_time + (0 if transfers is None else transfers.item(job.client))
+        share = (self._time - begun) / (job._planned_end - begun) if self._time > begun else 0
+        job.steps = min(steps, math.floor(steps * share * (1 + 1e-12)))  # despite rounding
+        if 0 < job.steps < steps:
+            self._actions.append((CUT, self._time, job.client, job.steps))
+        self._end(self._open[job.client][0], job.steps > 0 and self.is_online(job.client))
 
     def wait(self, until: float | None = None, *, online: bool = False) -> Any:
         """To be yielded. It advances to the next job's end, and gives that job.
@@ -248,14 +292,21 @@ class Server:
 
     def losses(self, jobs: Iterable[Job]) -> Any:
         """To be yielded. It gives an array of the training losses of taken `jobs`."""
-        arrivals = []
-        for job in self._listed(jobs, "losses", "jobs"):
-            self._check_job(job, "asks for the loss of")
-            if job.arrival is None:
-                cause = "was lost" if job.lost else "it has not taken"
-                self._refuse(f"asks for the loss of a job of client {job.client} that {cause}")
-            arrivals.append(job.arrival)
-        return self._ask("losses", lambda: Question(arrivals, probes=False))
+        entries = self._entries(jobs, "losses", "loss")
+        return self._ask("losses", lambda: Question(entries, probes=False))
+
+    def messages(self, jobs: Iterable[Job]) -> Any:
+        """To be yielded. It gives what `client.send` gave in taken `jobs`, with a row for each."""
+        firsts = self._entries(jobs, "messages", "message")
+
+        def question() -> Question:
+            size, read = known(self._workload, "server.messages").messages or Messages(
+                0, np.asarray
+            )
+            entries = [first + 1 + place for first in firsts for place in range(size)]
+            return Question(entries, False, read=lambda x: read(x.reshape(len(firsts), size)))
+
+        return self._ask("messages", question)
 
     def probe(self, clients: Iterable[int], power: float = 1) -> Any:
         """To be yielded. It gives the current version's training loss for each of `clients`.
@@ -269,6 +320,29 @@ class Server:
     @functools.cached_property
     def _pool(self) -> Pool:
         return Pool(self._weights, self._sampling_rng, self._next_online)
+
+    def _entries(self, jobs: Iterable[Job], name: str, what: str) -> list[int]:
+        """Where the record has those jobs' losses, each of which its message follows."""
+        entries, length = [], 1 + (self._messages.size if self._messages else 0)
+        for job in self._listed(jobs, name, "jobs"):
+            self._check_job(job, f"asks for the {what} of")
+            if job.arrival is None:
+                cause = "was lost" if job.lost else "it has not taken"
+                self._refuse(f"asks for the {what} of a job of client {job.client} that {cause}")
+            entries.append(job.arrival * length)
+        return entries
+
+    def _numbers(self, settings: dict[str, Any]) -> dict[str, float]:
+        """The learning rate comes first, and is -1 if the client's own holds."""
+        for name, value in settings.items():
+            accepts = errors.NON_NEGATIVE if name == "learning_rate" else _SETTING
+            if not accepts.test(value := np.asarray(value)[()]):
+                self._refuse(f"gives a job {name}={value}, which is not {accepts.words}")
+        numbers = {"learning_rate": -1.0} | {k: float(settings[k]) for k in sorted(settings)}
+        if tuple(numbers) != (names := self._setting_names or tuple(numbers)):
+            odd = min({*names} ^ {*numbers})
+            self._refuse(f"gives {odd} to some jobs only. Give it to the first and every other")
+        return numbers
 
     def _advance(self, until: float, online: bool) -> Job | None:
         self._time_new_jobs()
@@ -300,6 +374,7 @@ class Server:
         for number, job, share in self._untimed:
             if number in self._running and job.start_time < math.inf:
                 end = self._job_end(job.start_time, job.client, share)
+                job._planned_end = end
                 heapq.heappush(self._ends, (end, job.client, number))
         self._untimed.clear()
 
@@ -327,8 +402,8 @@ class Server:
 
     def _ask(self, name: str, result: Callable[[], Any]) -> Request:
         self._count_call()
-        if name != "wait" and self._workload and self._workload.no_questions:
-            raise PolicyError(self._workload.no_questions.format(name))
+        if self._workload and name in (refusals := self._workload.refusals or {}):
+            raise PolicyError(refusals[name])
         self._request = Request(name, result)
         return self._request
 
@@ -400,7 +475,7 @@ def play(policy: Policy, server: Server) -> Iterator[Action]:
             server._just_held.clear()
             if question.subjects:
                 yield ASK, server._time, 0, question
-            result = question.answer if question.subjects else np.zeros(0)
+            result = question.read(question.answer if question.subjects else np.zeros(0))
     if server._request is not None:
         server._request.complain()
     yield from server._actions

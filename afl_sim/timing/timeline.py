@@ -1,10 +1,20 @@
 """A schedule job by job, for files and pictures."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from afl_sim.base import errors
-from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, GO_ON, LOSE, START, UnansweredError
+from afl_sim.timing.events import (
+    ARRIVE,
+    COMMIT,
+    CUT,
+    DISCARD,
+    GO_ON,
+    LOSE,
+    SET,
+    START,
+    UnansweredError,
+)
 from afl_sim.timing.schedule import Schedule, actions
 
 ARRIVED, DISCARDED, RUNNING, LOST, COMMITTED = "arrived discarded running lost committed".split()  # noqa: SIM905
@@ -23,7 +33,7 @@ class Span(NamedTuple):
     steps: int | None  # if a policy chose them
 
 
-def spans(schedule: Schedule, rounds: int) -> Iterator[Span]:
+def spans(schedule: Schedule, rounds: int, on_settings: Any = None) -> Iterator[Span]:
     """Those of the first rounds in the order of their outcomes, and last the jobs still running."""
     errors.ROUNDS.check(rounds=rounds)
     if not schedule.traits.is_star:
@@ -39,6 +49,11 @@ def spans(schedule: Schedule, rounds: int) -> Iterator[Span]:
                 held[client] = version, now, detail
             elif kind == GO_ON:
                 held[client] = detail[0], now, detail[1]
+            elif kind == CUT:
+                held[client] = *held[client][:2], detail
+            elif kind == SET:
+                if on_settings and list(detail.values()) != [-1]:
+                    on_settings()
             elif kind == COMMIT:
                 yield Span(COMMITTED, now, last, version, now, now, None)
                 version += 1

@@ -32,13 +32,17 @@ def export(schedule: Schedule, path: tables.Path, rounds: int) -> None:
     """
     names, varies = client_names(schedule.num_clients, schedule.names), schedule.traits.rounds_vary
     rows = [["time", "client", "start_version", "outcome", *["steps"] * varies]]
-    for span in timeline.spans(schedule, rounds):
+    for span in timeline.spans(schedule, rounds, _refuse_settings):
         if varies or span.outcome != timeline.COMMITTED:
             outcome = timeline.DISCARDED if span.outcome == timeline.LOST else span.outcome
             row = span.time, names[span.client], span.start_version, outcome
             rows.append(list(map(str, [*row, *[span.steps or 0] * varies])))
     with open(path, "w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(rows)
+
+
+def _refuse_settings() -> None:
+    raise errors.InputError("The policy gives settings to its jobs, which a CSV cannot replay.")
 
 
 def replay(

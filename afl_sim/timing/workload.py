@@ -1,10 +1,16 @@
 """What a schedule needs to know of the simulation that it is part of."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from afl_sim.base import errors
+
+
+class Messages(NamedTuple):
+    size: int  # the numbers in one, which follow its arrival's loss in the record
+    read: Callable[[np.ndarray], Any]  # from a row of those for each job to a pytree
 
 
 class Workload(NamedTuple):
@@ -12,7 +18,10 @@ class Workload(NamedTuple):
     steps: np.ndarray  # in each client's job, unless a policy chooses
     batch_size: int
     transfer_times: np.ndarray | None = None  # that each client's job takes beside its training
-    no_questions: str = ""  # why a policy may not ask for losses, with {} for the name of its call
+    slowdown: np.ndarray | None = None  # a factor on the time of each client's training
+    refusals: dict[str, str] | None = None  # why a policy may not make those calls
+    setting_names: tuple[str, ...] = ()  # of the numbers that each job has
+    messages: Messages | None = None
 
 
 def known(workload: Workload | None, need: str) -> Workload:

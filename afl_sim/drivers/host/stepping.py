@@ -43,14 +43,17 @@ def serve(engine: Engine, state: State, arrivals: list[tuple[Event, Job, Result]
     state, is_finite = _commit(engine, state, last, jobs[-1].packed_ids)
     if dropped := [version for event in events for version in event.dropped]:
         state = state.replace(versions=state.versions.without(dropped))
-    return Served(state, events, losses, is_finite)
+    is_asked = state.ledger.losses is not None
+    return Served(state, events, losses, is_finite, [r.message for r in results if is_asked])
 
 
 def settle(engine: Engine, before: State, served: Served, probe: Probe) -> tuple[Any, list[Event]]:
     """Waits for the losses, answers the policy, and counts. The events are then complete."""
     ledger, losses, events = before.ledger, checked_losses(served), served.events
     if ledger.losses is not None:
-        ledger = ledger.replace(losses=ledger.losses.plus(losses))
+        for loss, message in zip(losses, served.messages, strict=True):
+            further = [x for leaf in message.get("recorded", ()) for x in leaf.tolist()]
+            ledger = ledger.replace(losses=(ledger.losses or EMPTY).plus([loss, *further]))
     state = served.state
     if events[-1].question:
         place = ledger.arrivals + len(events) - 1

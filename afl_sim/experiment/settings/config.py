@@ -158,8 +158,8 @@ def resolved(config: Config) -> Config:
     if config.stop.patience:
         config.data.validation_fraction = config.data.validation_fraction or VALIDATION_FRACTION
     for name, setting in methods.settings(algorithm.name, algorithm.methods).items():
-        if ROUND_SIZE in setting.tags and size and not algorithm.aggregator:
-            setattr(algorithm, name, getattr(algorithm, name) or size)
+        if ROUND_SIZE in setting.tags and setting.default is None and not algorithm.aggregator:
+            setattr(algorithm, name, getattr(algorithm, name) or size or None)
     if config.model.name == "transformers" and not (config.model.module or config.model.task):
         config.data.standardize = False  # the model has its own figures
     if config.data.name == "quadratic" and not (config.data.path or config.model.task):

@@ -71,13 +71,26 @@ class _Maker:
     def _converted(self, shape: tuple[int, ...], outputs: int) -> Any:
         from afl_sim.pytorch.seeds import seeded
 
-        kinds = [p.kind for p in inspect.signature(self.function).parameters.values()]
+        parameters = inspect.signature(self.function).parameters
+        kinds = [p.kind for p in parameters.values() if p.name != "width" or p.default is p.empty]
         made, count = [], 2 if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2 else 3
         with seeded(self._seed):
             jax.eval_shape(
                 lambda: made.append(self.function(*(shape, outputs, nnx.Rngs(0))[:count]))
             )
         return self._convert(made[0]) if modes.is_torch(made[0]) else None
+
+
+def makes_narrow_torch(model: ModelConfig) -> bool:
+    maker = model.module
+    return isinstance(maker, _Maker) and "width" in inspect.signature(maker.function).parameters
+
+
+def narrow_torch(model: ModelConfig, width: float) -> ModelConfig:
+    maker, narrow = model.module, copy.copy(model)
+    function = functools.partial(maker.function, width=width)
+    narrow.module = _Maker(function, maker._convert, maker._seed)
+    return narrow
 
 
 def _needs_no_arguments(function: Any) -> bool:

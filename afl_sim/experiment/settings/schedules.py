@@ -29,7 +29,7 @@ def make(
 ) -> timing.Schedule:
     """`fast` are the clients that have the attack's speed."""
     inputs = [*values(config.schedule), config.seed, data, config.algorithm.name]
-    inputs += client.steps, client.epochs, client.batch_size, fast, config.attack.speed
+    inputs += client.steps, client.epochs, client.batch_size, client.cost, fast, config.attack.speed
     inputs += map(settings(config).get, tagged(ROUND_SIZE))
     make_anew = functools.partial(_make, config, dataset, data, client, fast)
     return reuse.stage("schedule", inputs, lambda _: make_anew(), Notes())
@@ -73,11 +73,14 @@ def _of_bundled_policy(config: Config, clocks: timing.Clocks) -> timing.Schedule
         raise errors.InputError(f"The algorithm {config.algorithm.name} needs the policy {needed}.")
     policy, cap = methods.POLICIES[schedule.policy], schedule.buffer_size
     given = {k: v for k in declared(policy) if (v := getattr(schedule, k)) is not None}
-    for name in inspect.signature(policy).parameters:  # which it may share with its algorithm
-        if f"algorithm.{name}" in tagged(ROUND_SIZE):
-            given[name] = getattr(config.algorithm, name) or cap
+    for name, argument in inspect.signature(policy).parameters.items():
+        if f"algorithm.{name}" in tagged(ROUND_SIZE):  # which it shares with its algorithm
+            usual = argument.default if argument.kind is argument.KEYWORD_ONLY else cap
+            given[name] = getattr(config.algorithm, name) or usual
     if waits_for_all(schedule.policy):
         cap = UNBOUNDED
+    elif trait(policy, "takes_more"):
+        cap = given["round_size"] + clocks.num_clients
     elif trait(policy, "may_take_all") and cap > 1:  # a buffer of 1 stays, as some rules need
         cap = max(cap, clocks.num_clients)
     return timing.custom(clocks, functools.partial(policy, **given), cap)
@@ -116,7 +119,7 @@ def _clocks(
         rate_sigma=schedule.rate_sigma,
         mean_latencies=means,
         slowness=slowness,
-        work=steps if schedule.one_draw_per_job else None,
+        work=steps * client.cost if steps is not None and schedule.one_draw_per_job else None,
         steps=None if schedule.one_draw_per_job else steps,
         latency=latency,
         availability=availability,

@@ -65,6 +65,7 @@ _AVAILABILITY = one_of(["on_off", "day_night"]) | FUNCTION
 _SAMPLING, _POLICY = one_of(["uniform", "size"]), one_of(methods.POLICIES) | FUNCTION
 _MODEL_NAME = one_of([*MODELS, "transformers"])
 _MODULE = Accepts("a Flax or PyTorch module, or a function that makes one", callable)
+_LAYER = Accepts("a part of a parameter's path", lambda v: isinstance(v, str) and v != "")
 _TASK = Accepts("an afl.Task", lambda v: isinstance(v, Task))
 _NO_TASK, _NO_DELAYS = Unused("with model.task"), Unused("with schedule.delays")
 _BUNDLED = _NO_TASK, Unused("with model.module")
@@ -246,6 +247,8 @@ class ModelConfig(Section):
         transfer: Start from `model.initial` although it has learnt other classes or features.
         pretrained: For `gpt2` and `transformers`: a name on Hugging Face, or a folder. For `gpt2`,
             by default `distilbert/distilgpt2`.
+        features: The layer whose input a client's hook gets as [the
+            features](extending.md#what-a-hook-can-see), by a part of its path. By default the last.
         lora_rank: For those two: the rank of the adapters, which are then all that is trained
             beside a new head.
         torch_seed: Draws the weights of a PyTorch module or of a new head, in place of `seed`.
@@ -266,6 +269,7 @@ class ModelConfig(Section):
     pretrained: Annotated[str | None, PATH, _PRETRAINED] = None
     lora_rank: Annotated[int | None, errors.whole(1, 4096), _PRETRAINED] = None
     torch_seed: Annotated[int | None, errors.SEED] = None
+    features: Annotated[str | None, _LAYER, _NO_TASK] = None
 
 
 @_section(Client)

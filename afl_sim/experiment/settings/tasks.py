@@ -142,8 +142,11 @@ def _flax_task(model: ModelConfig, signature: Signature) -> Task:
         input_dtype=signature["dtype"],
         further_inputs=signature.get("further"),
         trainable=model.trainable,
+        features=model.features,
         **{name: signature[name] for name in ("ignore_label", "label_scale", "class_weight")},
     )
+    if modules.makes_narrow_torch(model):
+        task = task.replace(narrow=lambda x: _flax_task(modules.narrow_torch(model, x), signature))
     # Jitted, so that the cells of a sweep trace the model once.
     return task.replace(loss=jax.jit(task.loss), metrics=task.metrics and jax.jit(task.metrics))
 

@@ -48,6 +48,7 @@ class ArrivalDigest:
             if varies:
                 numbers += event.steps or 0, event.committed
                 self._time_sum += event.commit_time or 0
+                self._time_sum += sum(number for number in event.numbers if number != -1)
         self._hash.update(struct.pack(f"<{len(numbers)}q", *numbers))
 
     def as_json(self) -> dict[str, Any]:

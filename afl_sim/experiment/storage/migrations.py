@@ -37,6 +37,8 @@ def _as_format_4(description: dict[str, Any], folder: pathlib.Path) -> dict[str,
     is_per_step = old["schedule.latency_per_step"] or old["schedule.devices"]
     if is_per_step and not old["schedule.arrivals"]:
         kept["schedule.one_draw_per_job"] = True
+    if is_per_step and old["algorithm.name"] == "ditto":
+        kept["client.cost"] = 0.5  # its second gradient took no time
     stops = (old[f"stop.{name}"] for name in ("time", "accuracy", "patience"))
     if old["stop.rounds"] == _OLD_ROUNDS and any(stop is not None for stop in stops):
         kept["stop.rounds"] = _OLD_ROUNDS

@@ -72,8 +72,9 @@ class Trained:
         task = tasks.from_signature(config, inputs["model"]).replace(check=None)
         if run.frozen and config.model.initial is not None:
             task = initial.starting_from(task, config.model, Dataset(example, example), Notes())
-        self._client = make_algorithm(self._config).client
-        self._training, self._initial, _ = prepare(task, data, self._client, config.seed)
+        self._client = (method := make_algorithm(self._config)).client
+        prepared = prepare(task, data, self._client, config.seed, method.models)
+        self._training, self._initial, _ = prepared
 
     def predictor(self, client: Any) -> Predictor:
         return predicting.predictor(self._training, self._initial, self._model, self._kept(client))

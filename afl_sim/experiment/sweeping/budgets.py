@@ -8,8 +8,8 @@ from typing import Any
 from afl_sim.base import errors
 from afl_sim.base.declarations import KEEPS_ROUNDS, ROUND_SIZE
 from afl_sim.experiment.settings import idle
-from afl_sim.experiment.settings.build import assemble
-from afl_sim.experiment.settings.config import Config, is_given, tagged
+from afl_sim.experiment.settings.build import assemble, make_algorithm
+from afl_sim.experiment.settings.config import Config, clone, is_given, tagged
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import as_json
 from afl_sim.experiment.sweeping.cells import Cell
@@ -30,7 +30,7 @@ def check(cells: Sequence[Cell], against: str, reuse: Reuse) -> None:
         raise errors.InputError("The cells differ in eval_interval. Give all of them the same.")
     if against == "round":  # which is then the budget that was asked for
         return
-    questions = [*_of_rounds(cells, against, reuse), *_of_local_work(cells, against)]
+    questions = [*_of_rounds(cells, against, reuse), *_of_local_work(cells, against, reuse)]
     if questions:
         listed = "; and in ".join(questions)
         raise errors.InputError(f'The cells differ in {listed}. Or use `against="round"`.')
@@ -45,6 +45,8 @@ def _differing(facts: Sequence[dict[str, Any]]) -> str | None:
 def _of_rounds(cells: Sequence[Cell], against: str, reuse: Reuse) -> Iterator[str]:
     kinds = list({(cell.name, cell.tuned): cell for cell in cells}.values())
     path = _differing([_round(cell.used, against) for cell in kinds])
+    if not path and against == "time":
+        path = _differing([_time_of_work(cell, reuse) for cell in kinds])
     by_rounds = [cell for cell in cells if cell.used.stop.rounds is not None]
     has_bandwidth = any(idle.has_bandwidth(cell.used) for cell in kinds)
     if not path and against == "time" and by_rounds and has_bandwidth:
@@ -99,9 +101,11 @@ def _may_end_by_rounds(cell: Cell, reuse: Reuse) -> bool:
         return False
 
 
-def _of_local_work(cells: Sequence[Cell], against: str) -> Iterator[str]:
+def _of_local_work(cells: Sequence[Cell], against: str, reuse: Reuse) -> Iterator[str]:
     """More of it may come for free, or not, and that decides who wins."""
-    if against != "time" or not (path := _differing([_local_work(cell.used) for cell in cells])):
+    kinds = {(cell.name, cell.tuned): cell for cell in cells}.values()
+    facts = (_local_work(cell.used) | _extra_work(cell, reuse) for cell in kinds)
+    if against != "time" or not (path := _differing(list(facts))):
         return
     for schedule in (cell.config.schedule for cell in cells):
         is_fixed = schedule.arrivals or schedule.delays is not None
@@ -114,6 +118,24 @@ def _of_local_work(cells: Sequence[Cell], against: str) -> Iterator[str]:
             continue
         yield f"{path}: set schedule.latency_per_step to {choice}"
         return
+
+
+def _time_of_work(cell: Cell, reuse: Reuse) -> dict[str, Any]:
+    schedule, found = cell.used.schedule, dict[str, Any]()
+    with contextlib.suppress(errors.InputError):  # the cell will report that itself
+        found["algorithm.widths"] = make_algorithm(clone(cell.used)).widths
+    return found | (
+        _extra_work(cell, reuse) if schedule.latency_per_step or schedule.devices else {}
+    )
+
+
+def _extra_work(cell: Cell, reuse: Reuse) -> dict[str, Any]:
+    with contextlib.suppress(errors.InputError):  # the cell will report that itself
+        client, passes = make_algorithm(clone(cell.used)).client, (0.0, 0.0)
+        if client.begin or client.finish or client.send or client.loss:
+            passes = inspection.Facts(assemble(cell.config, reuse).simulation).passes
+        return {"client.cost": client.cost, "their passes over a client's examples": passes}
+    return {}
 
 
 def _local_work(config: Config) -> dict[str, Any]:

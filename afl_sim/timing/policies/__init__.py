@@ -12,7 +12,7 @@ Examples:
 
 from afl_sim.timing.policies.compass import fedcompass
 from afl_sim.timing.policies.grace import async_diloco
-from afl_sim.timing.policies.restarts import ringmaster
+from afl_sim.timing.policies.restarts import port, ringmaster
 from afl_sim.timing.policies.selection import oort, power_of_choice
 from afl_sim.timing.policies.tables import basgd, malenia, ringleader
 
@@ -22,6 +22,7 @@ __all__ = [
     "fedcompass",
     "malenia",
     "oort",
+    "port",
     "power_of_choice",
     "ringleader",
     "ringmaster",

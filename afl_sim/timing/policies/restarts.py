@@ -1,4 +1,4 @@
-"""Async mode that gives up jobs which have become too stale."""
+"""Async mode that gives up or cuts short the jobs which have become too stale."""
 
 import collections
 import math
@@ -32,3 +32,26 @@ def ringmaster(
             if not (stale := oldest_first.popleft()).end_time:
                 server.cancel(stale)
                 oldest_first.append(server.start(stale.client))
+
+
+@with_traits(takes_more=True)
+def port(
+    server: Server, round_size: int, *, staleness_bound: int = 10
+) -> Generator[Any, Any, None]:
+    """Async, but a round also takes the steps so far of each job at the bound (Su and Li 2022).
+
+    A round ends with `round_size` arrivals, and so may hold N more. No update is staler than
+    `staleness_bound`. In a config, both are settings of `algorithm`.
+    """
+    oldest_first = collections.deque(map(server.start, range(server.num_clients)))
+    while True:
+        server.take(job := (yield server.wait()))
+        idle, due = [job.client], server.version - staleness_bound
+        if server.buffered >= round_size:
+            while oldest_first and oldest_first[0].start_version <= due:
+                if (stale := oldest_first.popleft()).end_time is None:
+                    server.interrupt(stale)
+                    server.take(stale)
+                    idle.append(stale.client)
+            server.commit()
+        oldest_first.extend(map(server.start, idle))
