@@ -49,6 +49,8 @@ SCENARIOS = {
 
 RATE, SERVER_RATE = "client.learning_rate", "algorithm.server_learning_rate"
 WITHOUT_SHARED_MODEL = ["centralized", "ditto", "fedbn", "fedper", "local"]
+WITHOUT_SHARED_MODEL += ["fedproto", "ifca", "per_fedavg", "pfedme"]
+UNSCORED = ["fedlc", "fedntd", "heterofl", "moon", "port", "qfedavg"]  # as the page says
 SYNC = {"schedule.mode": "sync", "schedule.buffer_size": "all"}
 VARIANTS = {
     "fedavg, sync": SYNC,
@@ -236,7 +238,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=pathlib.Path, default="runs/leaderboard")
     parser.add_argument("--processes", type=int, default=min(8, os.cpu_count()))
     options = parser.parse_args()
-    names = (name for name in afl.algorithms.__all__ if name not in WITHOUT_SHARED_MODEL)
+    names = (name for name in afl.algorithms.__all__ if name not in WITHOUT_SHARED_MODEL + UNSCORED)
     methods: list[Method] = [options.add] if options.add else sorted({*names, *VARIANTS})
     try:
         stored = pd.read_csv(STORED) if options.add else None

@@ -37,6 +37,15 @@ def in_turn(server):
         server.commit()
 
 
+def telling(server):
+    for turn in itertools.count():
+        server.start(turn % 6, factor=1 + turn % 3)
+        server.start((turn + 1) % 6, factor=0.5, learning_rate=0.1 / (1 + turn))
+        for _ in range(2):
+            server.take((yield server.wait()))
+        server.commit()
+
+
 def spoiled(delta, arrival):
     return optax.tree.scale(jnp.where(arrival.client == 2, jnp.nan, 1), delta)
 
@@ -113,6 +122,16 @@ FEATURES["delays"] = {
     "algorithm__name": "delay_adaptive",
     "schedule__delays": 4,
     "client__batch_size": None,
+}
+for rule in "moon fedlc fedntd fedproto per_fedavg pfedme qfedavg ifca port".split():  # noqa: SIM905
+    FEATURES[rule] = {"algorithm__name": rule, "model__module": normed, "count_bytes": True}
+FEATURES["port"] |= {"algorithm__staleness_bound": 1, "schedule__buffer_size": 2}
+FEATURES["fedproto"] |= {"client__epochs": 1, "schedule__mode": "sync"}
+FEATURES["heterofl"] = {"algorithm__name": "heterofl", "model__name": "mlp", "count_bytes": True}
+FEATURES["rolling"] = FEATURES["heterofl"] | {"algorithm__rolling": True, "schedule__upload": 1e5}
+FEATURES["settings"] = {
+    "schedule__policy": telling,
+    "client__rule": lambda g, z, local: optax.tree.scale(local.settings["factor"], g),
 }
 
 

@@ -80,7 +80,9 @@ def test_an_unfair_entry_is_refused(board, tmp_path, argument, line, message):
 def test_the_page_shows_the_stored_scores_of_every_method(board):
     scores = pd.read_csv(board.STORED)
     assert board.table(scores) in (ROOT / "docs/leaderboard.md").read_text()
-    assert {*scores.method, *board.WITHOUT_SHARED_MODEL} >= set(afl.algorithms.__all__)
+    missing = set(afl.algorithms.__all__) - {*scores.method, *board.WITHOUT_SHARED_MODEL}
+    assert missing == set(board.UNSCORED)
+    assert all(f"`{name}`" in (ROOT / "docs/leaderboard.md").read_text() for name in missing)
     assert board.TUNING_SEED not in set(scores.seed)
 
 

@@ -31,7 +31,7 @@ def call(name: str, hook: Callable[..., Any], *args: Any, **like: Tree) -> Any:
     return fitted if len(like) > 1 else fitted[0]
 
 
-def losses(hook: Callable[..., Any], params: Tree, state: Tree, local: Any) -> jax.Array:
+def losses(hook: Any, params: Tree, state: Tree, local: Any) -> jax.Array:
     """Exactly one for each example, since a sum of a row and a column would pass for a mean."""
     found, shape = call("loss", hook, params, state, local), local.batch.loss.shape
     if not isinstance(found, jax.Array) or found.shape != shape:

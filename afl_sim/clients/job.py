@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from afl_sim.base import errors, records
+from afl_sim.base import records
 from afl_sim.base.records import Record, Tree
 from afl_sim.base.seeding import Stream
 from afl_sim.base.tracing import traced
-from afl_sim.clients import examples, hooks
+from afl_sim.clients import hooks
 from afl_sim.clients.batches import Draw
-from afl_sim.clients.client import Client, LocalStep, count_steps
+from afl_sim.clients.client import Client, count_steps
 from afl_sim.clients.examples import Holdings
 from afl_sim.clients.submodels import Widths
+from afl_sim.clients.views import View, plain_loss
 from afl_sim.core import Ids, Job, Node, Result, Sampler, Worker
 from afl_sim.data.dataset import Batch
 from afl_sim.data.federated import Data
-from afl_sim.models import passes
-from afl_sim.models.task import REAL, Task, example_losses, example_weights
+from afl_sim.models.task import Task
 
 _RATE_ADVICE = "Write it as in jnp.where(version < 2, 0.1, 0.01), or use one of optax's schedules."
 
@@ -121,12 +121,13 @@ class Training(Record):
 
     def begin(self, job: Job) -> Progress:
         client, params, kept = self.client, job.start["params"], job.node.get("kept")
-        state, stats = kept and kept.state, self._first_stats(job)
+        state, stats = kept and kept.state, self.first_stats(job)
         if client.begin:
-            local = self._local(job, Progress(params, stats, None, 0, 0, state), Stream.BEGIN)  # type: ignore[arg-type]
+            blank = Progress(params, stats, None, jnp.float32(0), jnp.int32(0), state)
+            local = View(self, job, blank).local(Stream.BEGIN)
             like = self.one_model(params)
             params = hooks.call("begin", client.begin, params, state, local, params=like)
-        rate, start = self._learning_rate(job), params if self.models else None
+        rate, start = self.learning_rate(job), params if self.models else None
         with traced("client.optimizer"):
             optimizer = _with_fresh_keys(client.optimizer(rate).init(params), job.ids)
         if kept and client.keep_optimizer_state:
@@ -139,26 +140,23 @@ class Training(Record):
         client, params, state, ids = self.client, progress.params, progress.state, job.ids
         key = records.key(ids.seed, Stream.JOB, ids.sender, ids.job, progress.steps)
         augment_key, loss_key, rule_key = jax.random.split(key, 3)
-        batch = self._prepared(batch, augment_key)
-        if count is not None:
-            batch = {**batch, REAL: jnp.arange(self.batch_size) < count}
-        local = self._local(job, progress, Stream.JOB, differentiate, (batch, loss_key))
-        at = functools.partial(self._at, job, progress, batch, loss_key)
-        (value, after), gradient = at(differentiate, params)
+        view = View(self, job, progress, differentiate)
+        view = view.with_batch(batch, count, augment_key, loss_key)
+        (value, after), gradient = view.at(differentiate, params)
         stats, reported = after if client.loss else (after, value)
         if client.rule:
-            given = gradient, params, local.replace(key=rule_key)
+            given = gradient, params, view.local(Stream.JOB, key=rule_key)
             gradient = hooks.call("rule", client.rule, *given, gradient=gradient)
         if client.update_state:
-            given = params, state, local.replace(key=jax.random.fold_in(key, 3))
+            given = params, state, view.local(Stream.JOB, key=jax.random.fold_in(key, 3))
             state = hooks.call("update_state", client.update_state, *given, state=state)
         if isinstance(client.weight_decay, jax.Array) or client.weight_decay:
             gradient = optax.tree.add_scale(gradient, client.weight_decay, params)
-        rate = self._learning_rate(job)
+        rate = self.learning_rate(job)
         with traced("client.optimizer"):
             optimizer = optax.with_extra_args_support(client.optimizer(rate))
             extra = {"value": value, "grad": gradient}
-            extra["value_fn"] = functools.partial(at, lambda loss, *given: loss(*given)[0])
+            extra["value_fn"] = functools.partial(view.at, lambda loss, *given: loss(*given)[0])
             updates, moments = optimizer.update(gradient, progress.optimizer, params, **extra)
         params = optax.apply_updates(params, updates)
         moments = records.cast_like(moments, progress.optimizer)
@@ -170,7 +168,7 @@ class Training(Record):
         delta = optax.tree.sub(params, progress.start if self.models else job.start["params"])
         delta = jax.tree.map(jnp.multiply, delta, self.mask(job)) if self.widths else delta
         if client.finish:
-            given = params, state, self._local(job, progress, Stream.FINISH).replace(delta=delta)
+            given = params, state, View(self, job, progress).local(Stream.FINISH, delta=delta)
             delta, state = hooks.call("finish", client.finish, *given, delta=delta, state=state)
         further = self.message(job, progress._replace(state=state), delta)
         before = job.start["stats"], job.node.get("kept")
@@ -179,13 +177,13 @@ class Training(Record):
         kept = before[1] and Kept(state, held, optimizer)
         loss = checked_loss((delta, further), before, (sent, kept), progress.loss / steps)
         message = {"delta": delta, "stats": sent, "loss": loss, "steps": steps, "message": further}
-        message["learning_rate"] = self._learning_rate(job)
+        message["learning_rate"] = self.learning_rate(job)
         return Result(message, {"kept": kept} if kept else {})
 
     def message(self, job: Job, progress: Progress, delta: Tree) -> Tree:
         if not self.client.send:
             return None
-        local = self._local(job, progress, Stream.SEND).replace(delta=delta)
+        local = View(self, job, progress).local(Stream.SEND, delta=delta)
         return hooks.message(self.client.send, progress.params, progress.state, local)
 
     def mask(self, job: Job) -> Tree:
@@ -205,60 +203,12 @@ class Training(Record):
 
         def loss(params: Tree) -> jax.Array:
             batch = self.data.preprocess(jax.tree.map(jnp.asarray, consts["server"]))
-            return self._loss(self.task, stats, consts["frozen"], params, batch, key)[0]
+            return plain_loss(self, self.task, stats, consts["frozen"], params, batch, key)[0]
 
         key = jax.random.key(0)
         return jax.grad(loss) if self.data.server else None
 
-    def _at(
-        self, job: Job, progress: Progress, batch: Batch, key: Any, how: Any, params: Tree
-    ) -> Any:
-        """`how(loss, params, batch, key)`, with the loss of the job's own width."""
-
-        def with_task(task: Task) -> Any:
-            if self.client.loss:
-                return how(functools.partial(self._hooked, task, job, progress), params, batch, key)
-            loss = functools.partial(self._loss, task, progress.stats, job.consts["frozen"])
-            return how(loss, params, batch, key)
-
-        return self.widths.choose(job, with_task) if self.widths else with_task(self.task)
-
-    def _loss(
-        self, task: Task, stats: Tree, frozen: Tree, params: Tree, batch: Batch, key: jax.Array
-    ) -> tuple[jax.Array, Tree]:
-        counted, batch = batch.get(REAL), self._for_task(batch)
-        weights = example_weights(task, batch)
-        losses, stats = example_losses(task, params, stats, batch, key, frozen)
-        return _mean(losses, weights, counted), stats
-
-    def _hooked(
-        self, task: Task, job: Job, progress: Progress, params: Tree, batch: Batch, key: jax.Array
-    ) -> tuple[jax.Array, Tree]:
-        """Rows and policies get the task's own loss, so that it compares between methods."""
-        weights, given = self._weights(batch), (progress.stats, job.consts["frozen"])
-        seen, stats = passes.in_training(task, params, *given, self._for_task(batch), weights, key)
-        local = self.replace(task=task)._local(job, progress, Stream.JOB, None, (batch, key))
-        local = local.replace(batch=seen, key=jax.random.fold_in(key, 2**22))
-        losses = hooks.losses(self.client.loss, params, progress.state, local)  # type: ignore[arg-type]
-        mean = functools.partial(_mean, weights=weights, counted=weights > 0)
-        return mean(losses), (stats, mean(seen.loss))
-
-    def _for_task(self, batch: Batch) -> Batch:
-        if self.client.epochs and self.task.has_stats:
-            return batch
-        return {name: array for name, array in batch.items() if name != REAL}
-
-    def _weights(self, batch: Batch) -> jax.Array:
-        given = example_weights(self.task, self._for_task(batch))
-        ones = jnp.ones(len(jax.tree.leaves(batch)[0])) * batch.get(REAL, 1)
-        return ones if given is None else ones * given
-
-    def _prepared(self, batch: Batch, key: jax.Array) -> Batch:
-        with traced("The data's augment or preprocess"):
-            batch = self.data.augment(batch, key) if self.data.augment else batch
-            return self.data.preprocess(batch)
-
-    def _first_stats(self, job: Job) -> Tree:
+    def first_stats(self, job: Job) -> Tree:
         kept = job.node.get("kept")
         return kept.stats if kept and self.client.keeps_stats else job.start["stats"]
 
@@ -266,105 +216,18 @@ class Training(Record):
         """Stands for a batch, by default a local step's, where a function is only traced."""
         return records.rows_like(self.data.train, size or self.batch_size)
 
-    def _local(
-        self,
-        job: Job,
-        progress: Progress,
-        stream: Stream,
-        differentiate: Any = Worker.gradient,
-        on_batch: tuple[Batch, jax.Array] | None = None,
-    ) -> LocalStep:
-        ids, start = job.ids, job.start["params"] if progress.start is None else progress.start
-        size, frozen = jnp.asarray(ids.size, int), job.consts["frozen"]
-
-        def rows(places: jax.Array) -> Batch:
-            return job.consts["holdings"].rows(ids.sender, size, places)
-
-        def evaluated(params: Tree, batch: Batch, weights: jax.Array) -> passes.Pass:
-            is_start = params is start or params is job.start["params"]
-            stats = self._first_stats(job) if is_start else progress.stats
-            batch = {name: array for name, array in batch.items() if name != REAL}
-            return passes.in_evaluation(self.task, params, stats, frozen, batch, weights)
-
-        def gradient(params: Tree, key: jax.Array | None = None) -> Tree:
-            if not differentiate:
-                raise errors.InputError("client.loss cannot use local.gradient, which is its own.")
-            if key is None:
-                return self._at(
-                    job, progress, *_needed(on_batch, "gradient"), differentiate, params
-                )[1]
-            draw, augment, loss = jax.random.split(key, 3)
-            self.watch(False)
-            batch = self._prepared(
-                rows(jax.random.randint(draw, (self.batch_size,), 0, size)), augment
-            )
-            return self._at(job, progress, batch, loss, differentiate, params)[1]
-
-        def forward(params: Tree) -> passes.Pass:
-            batch, _ = _needed(on_batch, "forward")
-            return evaluated(params, batch, self._weights(batch))
-
-        def mean(function: Callable[[passes.Pass], Tree], params: Tree) -> Tree:
-            def pass_over(places: jax.Array, with_model: bool) -> passes.Pass:
-                batch = self.data.preprocess(rows(places))
-                weights = self._weights(batch) * (places < size)
-                if with_model:
-                    return evaluated(params, batch, weights)
-                return passes.Pass(self.task, batch, weights, None)
-
-            sizes = size, self.largest or 1, self.batch_size
-            found, with_model = examples.mean(function, pass_over, *sizes)
-            self.watch(with_model)
-            return found
-
-        return LocalStep(
-            start=start,
-            shared=job.start["shared"],
-            memory=job.node.get("memory"),
-            client=jnp.asarray(ids.sender, int),
-            version=jnp.asarray(ids.version, int),
-            step=jnp.asarray(progress.steps, jnp.int32),
-            key=records.key(ids.seed, stream, ids.sender, ids.job),
-            gradient=gradient,
-            state=progress.state,
-            size=size,
-            relative_size=self._relative_size(job),
-            learning_rate=self._learning_rate(job),
-            forward=forward,
-            mean=mean,
-            settings=hooks.Settings(self.settings(job)),
-            models=job.start["params"] if self.models else None,
-        )
-
-    def _learning_rate(self, job: Job) -> jax.Array:
+    def learning_rate(self, job: Job) -> jax.Array:
         rate = self.settings(job)["learning_rate"] if self.setting_names else self._usual_rate(job)
-        return rate * self._relative_size(job) if self.client.scale_by_size else rate
+        return rate * self.relative_size(job) if self.client.scale_by_size else rate
 
     def _usual_rate(self, job: Job) -> jax.Array:
         version, given = jnp.asarray(job.ids.version, int), self.client.learning_rate
         with traced("client.learning_rate", _RATE_ADVICE):
             return jnp.asarray(given(version) if callable(given) else given, float)
 
-    def _relative_size(self, job: Job) -> jax.Array:
+    def relative_size(self, job: Job) -> jax.Array:
         mean = len(self.data.clients) / self.data.num_clients
         return jnp.asarray(job.ids.size, int) / (mean if self.mean_size is None else self.mean_size)
-
-
-def _mean(losses: jax.Array, weights: jax.Array | None, counted: jax.Array | None) -> jax.Array:
-    if weights is None and counted is None:
-        return losses.mean()
-    weights = jnp.ones_like(losses) if weights is None else weights
-    total = weights.sum(where=counted)
-    return (weights * losses).sum(where=counted) / jnp.where(total > 0, total, 1)
-
-
-def _needed(on_batch: tuple[Batch, jax.Array] | None, name: str) -> tuple[Batch, jax.Array]:
-    if on_batch is None:
-        raise errors.InputError(
-            f"local.{name} needs a batch, so client.begin, finish and send cannot use it. "
-            "client.rule and client.update_state can, and every hook can use local.mean."
-        )
-    return on_batch
 
 
 def _with_fresh_keys(optimizer: Tree, ids: Ids) -> Tree:

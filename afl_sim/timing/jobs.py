@@ -13,6 +13,10 @@ class PolicyError(errors.InputError):
     """A policy has asked for something that cannot be done."""
 
 
+class FirstStartError(Exception):
+    """Ends a playing that was only to find the names of a job's settings, which are its `args`."""
+
+
 @dataclasses.dataclass(eq=False)
 class Job:
     """One local training run, as a policy sees it.

@@ -15,7 +15,8 @@ from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY, Log
 from afl_sim.timing.clocks import Clocks, job_means
 from afl_sim.timing.cursors import Cursors
-from afl_sim.timing.events import ASK, OF_CLIENTS, SET, START, Action, Event, UnansweredError, fold
+from afl_sim.timing.events import ASK, OF_CLIENTS, Action, Event, UnansweredError, fold
+from afl_sim.timing.jobs import FirstStartError
 from afl_sim.timing.workload import Workload
 
 Play = Callable[[Workload | None], Any]  # gives the actions
@@ -87,7 +88,7 @@ class Schedule:
         self.num_clients, self.buffer_size = num_clients, buffer_size
         self.names, self.ending, self.traits = names, ending, traits
         self._play, self._clocks, self._workload, self._answers = play, clocks, workload, EMPTY
-        self._fold, self.number_names = fold, workload.setting_names if workload else ()
+        self._fold, self.number_names = fold, (workload and workload.setting_names) or ()
         self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
         self._opening: Event | None = None  # kept if it depends on no answer
         self._last_used: Schedule | None = None
@@ -150,16 +151,14 @@ def setting_names(schedule: Schedule, workload: Workload) -> tuple[str, ...]:
     """Those that the policy gives to its first job. Any question before that is answered with 1."""
     if not (schedule.traits.is_custom and schedule.traits.may_set_steps):
         return ()
-    has_started, blank = False, workload._replace(transfer_times=np.zeros(schedule.num_clients))
+    blank = workload._replace(transfer_times=np.zeros(schedule.num_clients), setting_names=None)
     with contextlib.suppress(Exception):  # which the real playing reports
-        for kind, _, _, detail in schedule._play(blank):
-            if kind == SET:
-                return tuple(detail)
-            if has_started:
-                break
-            if kind == ASK:
-                detail.answer = np.ones(len(detail.subjects))
-            has_started = kind == START
+        try:
+            for kind, _, _, question in schedule._play(blank):
+                if kind == ASK:
+                    question.answer = np.ones(len(question.subjects))
+        except FirstStartError as first:
+            return first.args
     return ("learning_rate",)
 
 

@@ -28,7 +28,7 @@ from afl_sim.timing.events import (
     Action,
     Question,
 )
-from afl_sim.timing.jobs import Job, PolicyError, Request, Running
+from afl_sim.timing.jobs import FirstStartError, Job, PolicyError, Request, Running
 from afl_sim.timing.pool import Pool
 from afl_sim.timing.workload import Messages, Workload, known
 
@@ -207,6 +207,8 @@ class Server:
             self._actions.append((START, self._time, client, steps))
         else:
             self._actions.append((GO_ON, self._time, client, (job.start_version, steps)))
+        if self._setting_names is None:
+            raise FirstStartError(*self._numbers(settings))
         if settings or self._setting_names:
             self._actions.append((SET, self._time, client, self._numbers(settings)))
         return job

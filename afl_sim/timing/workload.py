@@ -20,7 +20,7 @@ class Workload(NamedTuple):
     transfer_times: np.ndarray | None = None  # that each client's job takes beside its training
     slowdown: np.ndarray | None = None  # a factor on the time of each client's training
     refusals: dict[str, str] | None = None  # why a policy may not make those calls
-    setting_names: tuple[str, ...] = ()  # of the numbers that each job has
+    setting_names: tuple[str, ...] | None = ()  # of each job's numbers; None to find them out
     messages: Messages | None = None
 
 

@@ -32,6 +32,8 @@ def test_the_table_is_complete():
     with_state = {"ditto", "fedbn", "feddyn", "fednova", "fedper", "qafel"}  # test_client_state.py
     baselines = {"local", "centralized"}  # test_predictions.py
     elsewhere = {*METHODS, *DEFENCES, *ASYNC_DEFENCES}
+    elsewhere |= {"moon", "fedlc", "fedntd", "fedproto", "per_fedavg"}  # test_float64_loops.py
+    elsewhere |= {"pfedme", "qfedavg", "ifca", "heterofl", "port"}
     assert set(RULES) | with_state | baselines | elsewhere == set(afl.algorithms.__all__)
 
 

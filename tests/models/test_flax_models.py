@@ -298,15 +298,15 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
 
     jax.clear_caches()  # a program chooses its precision before it traces anything
     table = jax.tree.map(np.copy, TABLE)
-    names = set(afl.algorithms.__all__) - {"fedper", "fedbn"}  # which need other models
+    names = set(afl.algorithms.__all__) - {"fedper", "fedbn", "heterofl"}  # which need other models
     with jax.enable_x64(x64):
         for name in sorted(names):
             data = afl.Data(table, table, np.arange(6), server=table)
             schedule = generated("sync", 6, 1 if name == "fedasync" else 5)
             if name in afl.timing.policies.__all__:
-                schedule = afl.timing.custom(
-                    afl.timing.Clocks(6), getattr(afl.timing.policies, name), 99
-                )
+                policy = getattr(afl.timing.policies, name)
+                policy = functools.partial(policy, round_size=2) if name == "port" else policy
+                schedule = afl.timing.custom(afl.timing.Clocks(6), policy, 99)
             algorithm = getattr(afl.algorithms, name)(afl.Client(steps=2, batch_size=2))
             sim = afl.Simulation(afl.flax_task(model), data, schedule, algorithm)
             _, add, commit = traces.of_rules(sim.spec)

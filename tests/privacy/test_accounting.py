@@ -258,7 +258,8 @@ def normalised(shape, outputs, rngs):
     return nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
 
 
-REFUSED = {"feddyn": "more than one sum"}
+REFUSED = {"feddyn": "more than one sum", "port": "not"}
+REFUSED |= dict.fromkeys(["fedproto", "qfedavg", "ifca"], "a message would carry")
 REFUSED |= dict.fromkeys(["area", "mifa", "ca2fl", "fedvarp", "scaffold"], "memory of each client")
 REFUSED |= dict.fromkeys(["median", "trimmed_mean", "krum"], "not plainly a sum")
 REFUSED |= dict.fromkeys(
@@ -291,7 +292,13 @@ def test_a_config_that_would_make_the_figure_false_is_refused(settings, message,
 
 
 def test_all_other_algorithms_are_taken(tmp_path):
-    for name in set(afl.algorithms.__all__) - {*REFUSED, "zeno", "local", "centralized"}:
+    for name in set(afl.algorithms.__all__) - {
+        *REFUSED,
+        "heterofl",
+        "zeno",
+        "local",
+        "centralized",
+    }:
         config = private_config(tmp_path, privacy__clip=1, privacy__noise_multiplier=1)
         config.algorithm.name, config.schedule.buffer_size = name, 1
         config.model.module = normalised if name in ("fedbn", "fedper") else None

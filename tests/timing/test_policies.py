@@ -108,7 +108,7 @@ def at_random(server):
 
 
 CUSTOM = [ten_lines, on_the_hour, when_surprised]
-CHECKED_ELSEWHERE = ("async_diloco", "basgd", "malenia", "ringleader")  # in tests/algorithms
+CHECKED_ELSEWHERE = ("async_diloco", "basgd", "malenia", "port", "ringleader")  # with their rules
 BUNDLED = [getattr(policies, name) for name in policies.__all__ if name not in CHECKED_ELSEWHERE]
 
 
