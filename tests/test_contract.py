@@ -27,6 +27,11 @@ def normed(shape, outputs, rngs):
     return nnx.Sequential(*layers, nnx.Linear(6, outputs, rngs=rngs))
 
 
+def dropping(shape, outputs, rngs):
+    layers = nnx.Linear(4, 6, rngs=rngs), nnx.tanh, nnx.Dropout(0.2, rngs=rngs)
+    return nnx.Sequential(*layers, nnx.Linear(6, outputs, rngs=rngs))
+
+
 def in_turn(server):
     """A policy that asks nothing, and chooses the steps."""
     for turn in itertools.count():
@@ -125,6 +130,8 @@ FEATURES["delays"] = {
 }
 for rule in "moon fedlc fedntd fedproto per_fedavg pfedme qfedavg ifca port".split():  # noqa: SIM905
     FEATURES[rule] = {"algorithm__name": rule, "model__module": normed, "count_bytes": True}
+for rule in ("moon", "pfedme", "fedproto"):  # which magnify BatchNorm's rounding on tiny batches
+    FEATURES[rule]["model__module"] = dropping
 FEATURES["port"] |= {"algorithm__staleness_bound": 1, "schedule__buffer_size": 2}
 FEATURES["fedproto"] |= {"client__epochs": 1, "schedule__mode": "sync"}
 FEATURES["heterofl"] = {"algorithm__name": "heterofl", "model__name": "mlp", "count_bytes": True}

@@ -94,7 +94,7 @@ class Client(Checked, Record):
             default, delta is `params - local.start`.
         personal: `(params, state) -> params`: the model that the client is evaluated with.
         loss: `(params, state, local) -> a loss for each example`: [what a step
-            minimises](extending.md#a-loss-of-your-own-moon).
+            minimises](extending.md#a-loss-of-your-own).
         send: `(params, state, local) -> any pytree`, after `finish`. The rule finds it in
             `update.message`.
         cost: the work of a local step, in plain ones. Where steps take time, it multiplies a job's

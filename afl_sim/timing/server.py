@@ -338,7 +338,7 @@ class Server:
         """The learning rate comes first, and is -1 if the client's own holds."""
         for name, value in settings.items():
             accepts = errors.NON_NEGATIVE if name == "learning_rate" else _SETTING
-            if not accepts.test(value := np.asarray(value)[()]):
+            if not accepts.test(value := np.asarray(value).tolist()):
                 self._refuse(f"gives a job {name}={value}, which is not {accepts.words}")
         numbers = {"learning_rate": -1.0} | {k: float(settings[k]) for k in sorted(settings)}
         if tuple(numbers) != (names := self._setting_names or tuple(numbers)):

@@ -258,7 +258,7 @@ def normalised(shape, outputs, rngs):
     return nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
 
 
-REFUSED = {"feddyn": "more than one sum", "port": "not"}
+REFUSED = {"feddyn": "more than one sum", "port": "a weight or a divisor depends"}
 REFUSED |= dict.fromkeys(["fedproto", "qfedavg", "ifca"], "a message would carry")
 REFUSED |= dict.fromkeys(["area", "mifa", "ca2fl", "fedvarp", "scaffold"], "memory of each client")
 REFUSED |= dict.fromkeys(["median", "trimmed_mean", "krum"], "not plainly a sum")

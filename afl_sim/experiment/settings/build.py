@@ -118,6 +118,8 @@ def _naming_the_rule(config: Config) -> Iterator[None]:
     try:
         yield
     except NotPrivateError as error:
+        if error.subject == "client.send" and not config.client.send:
+            raise NotPrivateError(f"algorithm.name={config.algorithm.name}", error.reason) from None
         if error.subject != RULE:
             raise
         if (rule := config.algorithm).aggregator:

@@ -68,6 +68,9 @@ class _Maker:
         self.function, self._convert, self._seed = function, convert, seed
         self.converted = functools.cache(self._converted)
 
+    def of_width(self, width: float) -> "_Maker":
+        return _Maker(functools.partial(self.function, width=width), self._convert, self._seed)
+
     def _converted(self, shape: tuple[int, ...], outputs: int) -> Any:
         from afl_sim.pytorch.seeds import seeded
 
@@ -87,9 +90,8 @@ def makes_narrow_torch(model: ModelConfig) -> bool:
 
 
 def narrow_torch(model: ModelConfig, width: float) -> ModelConfig:
-    maker, narrow = model.module, copy.copy(model)
-    function = functools.partial(maker.function, width=width)
-    narrow.module = _Maker(function, maker._convert, maker._seed)
+    narrow = copy.copy(model)
+    narrow.module = model.module.of_width(width)
     return narrow
 
 
