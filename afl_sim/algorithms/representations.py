@@ -64,9 +64,9 @@ class Prototypes(NamedTuple):
 def fedproto(client: Client, *, mu: Pull = 1.0) -> Algorithm:
     """Clients keep their own models, and send only each class's mean features (Tan et al. 2022).
 
-    The server's P_y is the mean of the round's, and the loss gains mu mean((h - P_y)^2). We take a
-    client's means after its job, and score it by its outputs. The authors take them during the job,
-    and also score by the nearest prototype.
+    The server's P_y is their mean in the last round that had the class, and the loss gains
+    mu mean((h - P_y)^2). We take a client's means after its job, and score it by its outputs. The
+    authors take them during the job, and also score by the nearest prototype.
 
     Args:
         mu: the weight of that term, which the paper calls lambda. At 0 each client learns alone.

@@ -146,7 +146,8 @@ def takes_width(model: Any) -> bool:
         return False
     function = getattr(model, "func", model)
     function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
-    return "width" in inspect.signature(function).parameters
+    width = inspect.signature(function).parameters.get("width")
+    return width is not None and width.default in (1, width.empty)
 
 
 def _narrow(arguments: dict[str, Any], width: float) -> Task:

@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 
 from afl_sim.models.networks import Shape, image_shape, images
+from afl_sim.models.widths import units
 
 # Each stage's expansion, channels, blocks and first stride.
 _STAGES = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1)]
@@ -20,22 +21,29 @@ class MobileNetV2(nnx.Module):
 
     Args:
         normalize: if false, the network has no GroupNorm.
+        width: as in `MLP`.
     """
 
     def __init__(
-        self, input_shape: Shape, num_classes: int, rngs: nnx.Rngs, normalize: bool = True
+        self,
+        input_shape: Shape,
+        num_classes: int,
+        rngs: nnx.Rngs,
+        normalize: bool = True,
+        *,
+        width: float = 1.0,
     ) -> None:
-        height, width, channels = image_shape(input_shape, smallest=1)
-        stride, inputs, blocks = 1 + (max(height, width) > _SMALL_SIDE), 32, []
-        unit = functools.partial(_Unit, normalize, rngs)
+        rows, columns, channels = image_shape(input_shape, smallest=1)
+        stride, inputs, blocks = 1 + (max(rows, columns) > _SMALL_SIDE), units(32, width), []
+        unit, hidden = functools.partial(_Unit, normalize, rngs), units(1280, width)
         self.stem = unit(channels, inputs, 3, stride)
         for expansion, outputs, count, first_stride in _STAGES:
             for stride in [first_stride, *[1] * (count - 1)]:
-                blocks.append(_Inverted(inputs, outputs, expansion, stride, unit))
-                inputs = outputs
-        self.blocks, self.last = nnx.List(blocks), unit(inputs, 1280, 1)
+                blocks.append(_Inverted(inputs, units(outputs, width), expansion, stride, unit))
+                inputs = units(outputs, width)
+        self.blocks, self.last = nnx.List(blocks), unit(inputs, hidden, 1)
         self.dropout = nnx.Dropout(0.2, rngs=rngs)
-        self.head = nnx.Linear(1280, num_classes, rngs=rngs)
+        self.head = nnx.Linear(hidden, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nnx.relu6(self.stem(images(x)))

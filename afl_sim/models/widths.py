@@ -1,19 +1,21 @@
 """Narrower models, whose parameters are parts of the whole one's."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from afl_sim.base import errors
 from afl_sim.base.records import Record, Tree, cast_like, names_of
 from afl_sim.data.dataset import Batch
 from afl_sim.models.layer_order import find_layers
-from afl_sim.models.task import Task, initial_model
+from afl_sim.models.task import Task, example_metrics, initial_model
 
 WIDTHS = errors.Accepts(
     "a list of fractions above 0 and up to 1",
@@ -78,28 +80,58 @@ class Narrow(Record):
 
 
 def _cut(x: jax.Array, axes: list[_Axis], first: Any) -> jax.Array:
-    for place, whole, held, outer, inner in axes:
-        before, after = x.shape[:place], x.shape[place + 1 :]
-        x = x.reshape(*before, outer, whole, inner, *after)
-        if first is None:
-            x = jax.lax.slice_in_dim(x, 0, held, axis=place + 1)
-        else:
-            x = jnp.take(x, (first + jnp.arange(held)) % whole, place + 1, mode="clip")
-        x = x.reshape(*before, -1, *after)
+    for axis in axes:
+        pick: Any = functools.partial(jax.lax.slice_in_dim, start_index=0, limit_index=axis.held)
+        if first is not None:
+            window = (first + jnp.arange(axis.held)) % axis.whole
+            pick = functools.partial(jnp.take, indices=window, mode="clip")
+        x = _of_units(x, axis, pick)
     return x
 
 
+def _of_units(x: jax.Array, axis: _Axis, pick: Callable[..., jax.Array]) -> jax.Array:
+    before, after = x.shape[: axis.place], x.shape[axis.place + 1 :]
+    by_unit = x.reshape(*before, axis.outer, axis.whole, axis.inner, *after)
+    return pick(by_unit, axis=axis.place + 1).reshape(*before, -1, *after)
+
+
 def narrowed(task: Task, model: Any, batch: Batch, widths: Sequence[float]) -> list[Narrow]:
-    """`batch` is preprocessed."""
+    """`batch` has a few preprocessed examples."""
     if not task.narrow or task.frozen:
         raise errors.InputError(
-            "algorithm.widths needs mlp, cnn, mcmahan_cnn, resnet18, or a function for the model "
-            "that takes `width`, and no frozen parameters."
+            "algorithm.widths needs mlp, cnn, mcmahan_cnn, resnet18, mobilenet_v2, or a function "
+            "for the model that takes `width`, and no frozen parameters."
         )
     layers = [layer.params for layer in find_layers(task, model, batch)]
     if _shapes(_initial(task.narrow(1.0))) != _shapes(model):
         raise errors.InputError("For algorithm.widths, width=1 must give the whole model.")
-    return [_fitted(width, task.narrow(width), model, layers) for width in widths]
+    found = [_fitted(width, task.narrow(width), model, layers) for width in widths]
+    _check_units(task, model, batch, min(found, key=lambda narrow: narrow.width))
+    return found
+
+
+def _check_units(task: Task, model: Any, batch: Batch, narrow: Narrow) -> None:
+    """If the axes are understood, the model stays the same when two units trade places in each."""
+
+    def swap(x: jax.Array, axes: list[_Axis]) -> jax.Array:
+        for axis in axes:
+            order = jnp.arange(axis.whole).at[:2].set(jnp.array([1, 0]))
+            x = _of_units(x, axis, functools.partial(jnp.take, indices=order))
+        return x
+
+    @jax.jit
+    def losses(params: Tree, stats: Tree, batch: Batch) -> list[jax.Array]:
+        noise = optax.tree.random_like(jax.random.key(0), params)  # since biases start alike
+        leaves, structure = jax.tree.flatten(optax.tree.add_scale(params, 0.05, noise))
+        both = (jax.tree.unflatten(structure, x) for x in (leaves, map(swap, leaves, narrow.axes)))
+        return [example_metrics(task, cast_like(x, params), stats, batch)["loss"] for x in both]
+
+    with jax.default_matmul_precision("highest"):
+        if not np.allclose(*losses(*model, batch), 1e-4, 1e-5):
+            raise errors.InputError(
+                "For algorithm.widths, each layer must take the units of one earlier layer, and "
+                "this model splits or joins them, as fused gates or attention heads do."
+            )
 
 
 def _initial(task: Task) -> tuple[Tree, Tree]:

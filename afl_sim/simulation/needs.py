@@ -41,7 +41,8 @@ def with_widths(training: Training, algorithm: Algorithm, model: Any, latencies:
     if not algorithm.widths:
         return training
     shares = sorted(algorithm.widths, reverse=True)
-    models = narrowed(training.task, model, batch_of(training), shares)
+    batch = training.data.preprocess({key: x[:8] for key, x in training.data.train.items()})
+    models = narrowed(training.task, model, batch, shares)
     of_clients = dealt(len(shares), training.data.num_clients, latencies)
     return training.replace(widths=Widths(models, of_clients, algorithm.rolling))
 

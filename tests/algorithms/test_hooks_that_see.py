@@ -239,6 +239,31 @@ def test_a_narrow_client_computes_less_in_less_time_and_sends_less(tmp_path):
     assert narrow < wide / 2
 
 
+class Gated(nnx.Module):
+    def __init__(self, shape, outputs, rngs, width=1.0):
+        self.both = nnx.Linear(4, 2 * int(8 * width), rngs=rngs)
+        self.head = nnx.Linear(int(8 * width), outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.glu(self.both(x)))
+
+
+@slow
+def test_widths_take_the_bundled_convolutions_and_refuse_units_that_are_not_understood(tmp_path):
+    config = small_config(tmp_path, algorithm__name="heterofl", model__module=Gated)
+    with pytest.raises(afl.InputError, match=r"splits or joins|no layer's units"):
+        afl.build(config)
+    np.savez(tmp_path / "blobs.npz", **blobs(shape=(16, 16, 1)))
+    config.model.module, config.algorithm.widths = None, (0.25,)
+    for config.model.name in ("cnn", "mcmahan_cnn"):
+        sim = afl.build(config)
+        update, _ = sim.client_step(sim.init())
+        held = update.mask["dense"]["kernel"]
+        channels = held.reshape(-1, 64, held.shape[1])  # by pixel
+        assert channels[:, :16, : held.shape[1] // 4].all() and held.mean() == 1 / 16
+        assert not (update.delta["dense"]["kernel"] * (1 - held)).any()
+
+
 def test_a_message_s_bytes_count():
     client = afl.Client(send=lambda z, s, local: (jnp.zeros(7), jnp.zeros(2, jnp.int8)))
     sims = (simulation(each, count_bytes=True) for each in (client, afl.Client()))

@@ -41,7 +41,8 @@ def port(
     """Async, but a round also takes the steps so far of each job at the bound (Su and Li 2022).
 
     A round ends with `round_size` arrivals, and so may hold N more. No update is staler than
-    `staleness_bound`. In a config, both are settings of `algorithm`.
+    `staleness_bound`. In a config, both are settings of `algorithm`. The clients whose jobs end a
+    round get the new version.
     """
     oldest_first = collections.deque(map(server.start, range(server.num_clients)))
     while True:
