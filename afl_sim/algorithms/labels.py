@@ -27,8 +27,10 @@ def fedlc(client: Client, *, server_learning_rate: ServerRate = 1.0, tau: Pull =
         logits, classes = local.batch.outputs, classes_of(local.batch)
         shares = local.mean(lambda seen: jax.nn.one_hot(labels_of(seen), classes), params)
         margins = tau * (local.size * shares).clip(1e-8) ** -0.25
-        is_binary = logits.size == len(logits)  # one logit, that of class 1 over class 0
-        return local.batch.loss_of(logits - (margins[1] - margins[0] if is_binary else margins))
+        if logits.size == len(logits):  # one logit, that of class 1 over class 0
+            return local.batch.loss_of(logits - (margins[1] - margins[0]))
+        # Normalised, since a loss such as PyTorch's NLLLoss takes them as they are.
+        return local.batch.loss_of(jax.nn.log_softmax(logits - margins))
 
     return fedavg(client.wrap("fedlc", loss=loss), server_learning_rate=server_learning_rate)
 
@@ -54,6 +56,8 @@ def fedntd(
         seen = local.batch
         if seen.y.dtype.kind not in "iu" or seen.outputs.shape[:-1] != seen.y.shape:
             raise errors.InputError("fedntd needs whole labels, and an output for each class.")
+        if seen.outputs.shape[-1] < 3:
+            raise errors.InputError("fedntd needs three classes: with two it would be fedavg.")
         others = jnp.arange(seen.outputs.shape[-1] - 1)
         others = others + (others >= seen.y[..., None])
 

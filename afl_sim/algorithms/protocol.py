@@ -60,6 +60,11 @@ class Algorithm(Record):
         (WIDTHS | errors.NONE).check(widths=self.widths)
         if self.models and self.widths:
             raise errors.ArgumentError("widths", "cannot go with several models.")
+        if self.rolling and not self.widths:
+            raise errors.ArgumentError("rolling", "needs widths.")
+        if self.widths and max(self.widths) < 1 and not self.rolling:
+            problem = "must include 1, or the server's model would be scored with untrained units."
+            raise errors.ArgumentError("widths", problem)
 
 
 def message_of(client: Client, name: str) -> Callable[[Tree], Tree]:

@@ -38,7 +38,7 @@ def moon(
 
     def loss(params: Tree, previous: Tree, local: LocalStep) -> jax.Array:
         def cosine(other: Tree) -> jax.Array:
-            features = local.batch.features, local.forward(other).features
+            features = local.batch.learnt_features, local.forward(other).features
             return optax.cosine_similarity(*features, epsilon=1e-8)
 
         contrast = jax.nn.softplus((cosine(previous) - cosine(local.start)) / tau)
@@ -73,7 +73,7 @@ def fedproto(client: Client, *, mu: Pull = 1.0) -> Algorithm:
     """
 
     def loss(params: Tree, state: Tree, local: LocalStep) -> jax.Array:
-        y, h = labels_of(local.batch), local.batch.features
+        y, h = labels_of(local.batch), local.batch.learnt_features
         distance = ((h.reshape(len(h), -1) - local.shared.features[y]) ** 2).mean(axis=1)
         return local.batch.loss + mu * (local.shared.counts[y] > 0) * distance
 

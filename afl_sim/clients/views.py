@@ -91,7 +91,7 @@ class View(Record):
 
     def _hooked(self, task: Task, params: Tree, batch: Batch, key: Any) -> tuple[jax.Array, Tree]:
         """Rows and policies get the task's own loss, so that it compares between methods."""
-        training, weights = self.training.replace(task=task), self._weights(batch)
+        training, weights = self.training.replace(task=task, widths=None), self._weights(batch)
         given = self.progress.stats, self.job.consts["frozen"], _for_task(training, batch)
         seen, stats = passes.in_training(task, params, *given, weights, key)
         within = View(training, self.job, self.progress, None, batch, key)
@@ -117,6 +117,13 @@ class View(Record):
 
     def _mean(self, function: Callable[[Pass], Tree], params: Tree) -> Tree:
         training = self.training
+
+        def with_task(task: Task) -> Tree:
+            narrow = self.replace(training=training.replace(task=task, widths=None))
+            return narrow._mean(function, params)
+
+        if training.widths:
+            return training.widths.choose(self.job, with_task)
 
         def pass_over(places: jax.Array, with_model: bool) -> Pass:
             batch = training.data.preprocess(self._rows(places))

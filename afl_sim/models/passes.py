@@ -59,12 +59,23 @@ class Pass:
     @property
     def features(self) -> Any:
         """The input of the model's last layer."""
-        if (features := self._result.features(self._task.features)) is None:
+        if (features := self._result.features(self._task.features)[0]) is None:
             raise errors.InputError(
                 "A hook needs the model's features, which cannot be found. Set model.features to "
                 f"the layer that takes them, or {_NAME_IT.format('h', 'features')}."
             )
         return widen(features)
+
+    @property
+    def learnt_features(self) -> Any:
+        """The same, for a term that is to move them. It is refused if training cannot do that."""
+        features = self.features
+        if not self._result.features(self._task.features)[1]:
+            raise errors.InputError(
+                "This method moves the model's features, but no trained layer makes them, so it "
+                "would do nothing. Try model.name=mlp."
+            )
+        return features
 
     @property
     def loss(self) -> jax.Array:

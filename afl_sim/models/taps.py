@@ -39,16 +39,17 @@ class _Source(NamedTuple):
     weights: frozenset[str] = frozenset()  # the paths of parameters, if it has no examples
     layers: frozenset[int] = frozenset()  # the last ones before it
     is_product: bool = False  # it comes straight from a layer, as an adapter's inner rows do
+    is_learnt: bool = False  # it depends on a trained parameter
 
 
 class _Layer(NamedTuple):
     input: Any
     weights: frozenset[str]
-    follows_a_product: bool
+    source: _Source
 
 
 class Tap:
-    """Evaluates `function(weights, batch)`, with any named values `replaced`."""
+    """Evaluates `function((params, frozen), batch)`, with any named values `replaced`."""
 
     def __init__(
         self, function: Callable[..., Any], weights: Tree, batch: Tree, replaced: Mapping[str, Any]
@@ -57,7 +58,11 @@ class Tap:
         self._replaced, self._size = replaced, len(jax.tree.leaves(batch)[0])
         self._layers: list[_Layer] = []
         self._named: dict[str, tuple[Any, _Source]] = {}
-        sources = [_Source(weights=frozenset([name])) for name in names_of(weights)]
+        sources = [
+            _Source(weights=frozenset([name]), is_learnt=is_learnt)
+            for tree, is_learnt in zip(weights, (True, False), strict=True)
+            for name in names_of(tree)
+        ]
         sources += [_Source(has_examples=True)] * len(jax.tree.leaves(batch))
         given = list(zip(jax.tree.leaves((weights, batch)), sources, strict=True))
         values = [value for value, _ in self._run(jaxpr, given)]
@@ -70,21 +75,25 @@ class Tap:
         several = {k: x for k, (x, _) in self._named.items() if k.startswith(f"{OUTPUTS}/")}
         return {name.partition("/")[2]: x for name, x in several.items()} or None
 
-    def features(self, layer: str | None) -> Any:
-        """The input of the first layer with `layer` in a path, or else of the last one; or None."""
+    def features(self, layer: str | None) -> tuple[Any, bool]:
+        """A row for each example, or None, and whether they depend on a trained parameter."""
+        found = self._taking_features(layer)
+        return (self._by_example(found.input), found.source.is_learnt) if found else (None, False)
+
+    def _taking_features(self, layer: str | None) -> _Layer | None:
+        """The first with `layer` in a path, or else the last."""
         if layer:
             part = layer.replace(".", "/")
-            found = [x for x in self._layers if any(part in k.replace(".", "/") for k in x.weights)]
-            return self._by_example(found[0].input) if found else None
+            found = (x for x in self._layers if any(part in k.replace(".", "/") for k in x.weights))
+            return next(found, None)
         if FEATURES in self._named:
-            return self._by_example(self._named[FEATURES][0])
+            value, source = self._named[FEATURES]
+            return _Layer(value, frozenset(), source)
         ends = [source for name, (_, source) in self._named.items() if name.startswith(OUTPUTS)]
         places = frozenset[int]().union(*(source.layers for source in ends))
-        if _HIDDEN in places:
-            return None
-        last = [self._layers[place] for place in places]
-        last = [x for x in last if not x.follows_a_product] or last
-        return self._by_example(last[0].input) if len({id(x.input) for x in last}) == 1 else None
+        last = [] if _HIDDEN in places else [self._layers[place] for place in places]
+        last = [x for x in last if not x.source.is_product] or last
+        return last[0] if len({id(x.input) for x in last}) == 1 else None
 
     def _by_example(self, rows: Any) -> Any:
         """PyTorch flattens the positions of a sequence into the batch."""
@@ -118,15 +127,17 @@ class Tap:
     def _source(self, equation: Any, operands: list[tuple[Any, _Source]]) -> _Source:
         sources, name = [source for _, source in operands], equation.primitive.name
         weights = frozenset[str]().union(*(source.weights for source in sources))
+        is_learnt = any(source.is_learnt for source in sources)
+        found = _Source(has_examples=True, is_learnt=is_learnt)
         if not any(source.has_examples for source in sources):
-            return _Source(weights=weights)
+            return _Source(weights=weights, is_learnt=is_learnt)
         if weights and name in _PRODUCTS:
             side = int(sources[1].has_examples)
             summed = equation.params["dimension_numbers"][0][side] if name == _PRODUCTS[0] else ()
             rows = None if 0 in summed else operands[side][0]
-            self._layers.append(_Layer(rows, weights, sources[side].is_product))
-            return _Source(True, layers=frozenset([len(self._layers) - 1]), is_product=True)
+            self._layers.append(_Layer(rows, weights, sources[side]))
+            return found._replace(layers=frozenset([len(self._layers) - 1]), is_product=True)
         if weights and interpreter.has(equation, _PRODUCTS):
-            return _Source(True, layers=frozenset([_HIDDEN]))
+            return found._replace(layers=frozenset([_HIDDEN]))
         layers = frozenset[int]().union(*(source.layers for source in sources))
-        return _Source(True, layers=layers, is_product=name == "reshape" and sources[0].is_product)
+        return found._replace(layers=layers, is_product=name == "reshape" and sources[0].is_product)

@@ -122,12 +122,15 @@ def _check_units(task: Task, model: Any, batch: Batch, narrow: Narrow) -> None:
     @jax.jit
     def losses(params: Tree, stats: Tree, batch: Batch) -> list[jax.Array]:
         noise = optax.tree.random_like(jax.random.key(0), params)  # since biases start alike
-        leaves, structure = jax.tree.flatten(optax.tree.add_scale(params, 0.05, noise))
-        both = (jax.tree.unflatten(structure, x) for x in (leaves, map(swap, leaves, narrow.axes)))
-        return [example_metrics(task, cast_like(x, params), stats, batch)["loss"] for x in both]
+        leaves, structure = jax.tree.flatten(moved := optax.tree.add_scale(params, 0.05, noise))
+        swapped = jax.tree.unflatten(structure, map(swap, leaves, narrow.axes))
+        rounded = optax.tree.add_scale(moved, 1e-7, noise)
+        variants = (cast_like(variant, params) for variant in (moved, swapped, rounded))
+        return [example_metrics(task, variant, stats, batch)["loss"] for variant in variants]
 
     with jax.default_matmul_precision("highest"):
-        if not np.allclose(*losses(*model, batch), 1e-4, 1e-5):
+        same, swapped, rounded = losses(*model, batch)
+        if not np.allclose(swapped, same, 1e-4, 1e-5 + 10 * np.abs(rounded - same).max()):
             raise errors.InputError(
                 "For algorithm.widths, each layer must take the units of one earlier layer, and "
                 "this model splits or joins them, as fused gates or attention heads do."
@@ -168,7 +171,8 @@ def _fitted(width: float, task: Task, model: Any, layers: list[tuple[str, ...]])
                     made.append((name, pair))
         kernels = [name for name, _ in made if len(whole[name]) > 1]
         has_norm = any(name.endswith("scale") for name in layer)  # which the bias then belongs to
-        hidden.update(kernels if has_norm or not kernels else dict(made))
+        is_bias = all(name.endswith("bias") for name in layer)  # of a layer that is kept apart
+        hidden.update(dict(made) if is_bias or (kernels and not has_norm) else kernels)
         earlier += [pair for _, pair in made]
     return Narrow(width, task, shapes, [axes[k] for k in whole], [k in hidden for k in whole])
 

@@ -11,6 +11,7 @@ import numpy as np
 from afl_sim.core import CLIENTS, Row
 from afl_sim.drivers import memory, traces
 from afl_sim.features.skipping import skipping
+from afl_sim.simulation import needs
 from afl_sim.simulation.facade import Simulation
 from afl_sim.simulation.state import State
 
@@ -25,6 +26,7 @@ class Facts:
         self.eval_batch_size = scorer.batch_size
         self.job_bytes, self.attack = built.job_bytes, built.attack
         self.passes = built.needs[1:]  # over a client's examples, in a job and in a step
+        self.has_server_model = needs.has_server_model(built.star.training, self.model)
         self.may_amplify = bool(built.accountant and built.accountant.may_amplify)
 
 

@@ -60,12 +60,13 @@ def met(star: Star) -> tuple[Star, Needs]:
     reads.clear()
     progress = jax.eval_shape(lambda job: training.begin(job), job)
     message = jax.eval_shape(lambda *given: training.finish(*given), job, progress).message
-    passes, worker = sum(reads), training.worker
+    passes, worker = float(sum(reads)), training.worker
     if training.client.loss or training.client.rule or training.client.update_state:
         jax.eval_shape(
             lambda *given: worker.step(*given, None, worker.gradient), job, progress, batch
         )
-    in_a_step = (sum(reads) - passes) / (len(training.widths.models) if training.widths else 1)
+    branches = len(training.widths.models) if training.widths else 1  # of which a job takes one
+    passes, in_a_step = passes / branches, (sum(reads) - passes) / branches
     if reads and mapped.is_among(data.train):
         raise errors.InputError(
             "A hook reads a client's examples, which it cannot while they are mapped from disk."

@@ -38,6 +38,7 @@ class Clocks:
         seed: of all the above.
         upload: bytes per unit of time, for all or for each client. It adds to a job's latency.
         download: the same for the model that a job starts from.
+        one_draw: with `steps`, a job has one draw for all of them.
     """
 
     num_clients: int
@@ -54,6 +55,7 @@ class Clocks:
     seed: int = 0
     upload: ArrayLike | None = None
     download: ArrayLike | None = None
+    one_draw: bool = False
 
     def __post_init__(self) -> None:
         errors.CLIENTS.check(num_clients=self.num_clients)
@@ -135,7 +137,8 @@ def _of_training(clocks: Clocks, workload: Workload | None) -> np.ndarray:
 def job_ends(clocks: Clocks, workload: Workload | None) -> Callable[..., float]:
     latency, rng = clocks.latency, Stream.LATENCY.rng(clocks.seed)
     mean = _of_training(clocks, workload).item
-    transfer, steps = None, None if clocks.steps is None else np.asarray(clocks.steps).item
+    is_summed, transfer = clocks.steps is not None and not clocks.one_draw, None
+    steps = np.asarray(clocks.steps).item if is_summed else None
     if has_transfers(clocks):
         transfer = np.asarray(known(workload, "The time of a transfer").transfer_times).item
 

@@ -82,9 +82,10 @@ class Server:
         self._waited_in_vain, self._max_calls = False, _MAX_CALLS + _MAX_CALLS_FOR_A_CLIENT * count
         self._started = self._started_by_last_take = self._arrivals = self._calls = 0
 
-    time, version = property(attrgetter("_time")), property(attrgetter("_version"))
-    num_clients = property(attrgetter("_num_clients"))
-    buffer_size = property(attrgetter("_buffer_size"))
+    time = property(attrgetter("_time"), doc="The present simulated time.")
+    version = property(attrgetter("_version"), doc="The number of commits so far.")
+    num_clients = property(attrgetter("_num_clients"), doc="N.")
+    buffer_size = property(attrgetter("_buffer_size"), doc="The most updates in a round.")
 
     @property
     def buffered(self) -> int:

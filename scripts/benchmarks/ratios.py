@@ -104,6 +104,10 @@ def costs(folder: str, repeats: int) -> dict[str, float]:
         keeping = rounds_of(with_mean_of_buffer(config_for(model, folder, **settings)), rounds)
         name = f"`buffered` over `fedbuff` (`{model}`, B = 100)"
         figures[name] = ratio(keeping, summing, repeats)
+    plain = rounds_of(config_for("mlp", folder, **{"algorithm.name": "fedavg"}), 10)
+    for method in ("moon", "pfedme", "heterofl"):
+        hooked = rounds_of(config_for("mlp", folder, **{"algorithm.name": method}), 10)
+        figures[f"`{method}` over `fedavg` (`mlp`)"] = ratio(hooked, plain, repeats)
     sim = afl.build(config_for("logreg", folder))
     early = sim.init()
     late = advance(sim, early, 40_000 // job.BUFFER)

@@ -14,14 +14,18 @@ from helpers import (
     assert_same_bits,
     blobs,
     generated,
+    refused,
     small_config,
+    small_flags,
     steps,
+    succeeds,
     through_checkpoint,
 )
 from jax.ad_checkpoint import checkpoint_name
 
 import afl_sim as afl
-from afl_sim.aggregators import Aggregator
+from afl_sim import sweep
+from afl_sim.aggregators import Aggregator, median
 from afl_sim.algorithms import fedavg, fedbuff, fedprox, moon
 from afl_sim.drivers import traces
 from afl_sim.drivers.cost import count_operations
@@ -218,6 +222,8 @@ def test_extra_work_takes_time_wherever_steps_do(name, cost, passes, tmp_path):
     expected = 3 * cost + passes * sim.data.sizes / 4 / 3  # three steps of batch 4
     assert_close(np.array([times[client] for client in range(6)]), expected)
     assert set(constant_times(tmp_path, name)[1].values()) == {1}
+    at_once = {"schedule__latency_per_step": True, "schedule__one_draw_per_job": True}
+    assert_close(constant_times(tmp_path, name, **at_once)[1], times)
 
 
 @slow
@@ -254,7 +260,9 @@ def test_widths_take_the_bundled_convolutions_and_refuse_units_that_are_not_unde
     with pytest.raises(afl.InputError, match=r"splits or joins|no layer's units"):
         afl.build(config)
     np.savez(tmp_path / "blobs.npz", **blobs(shape=(16, 16, 1)))
-    config.model.module, config.algorithm.widths = None, (0.25,)
+    config.model.module, config.algorithm.widths = None, (1, 0.25)
+    config.schedule.mean_latencies, config.schedule.mode = [1, 1, 1, 9, 9, 9], "sync"
+    config.schedule.weights, config.schedule.buffer_size = [0, 0, 0, 1, 1, 1], 3
     for config.model.name in ("cnn", "mcmahan_cnn"):
         sim = afl.build(config)
         update, _ = sim.client_step(sim.init())
@@ -281,6 +289,10 @@ def test_a_message_s_bytes_count():
         ({"algorithm__name": "ifca", "eval_train": True}, "no single model .* eval_train"),
         ({"algorithm__name": "fedproto", "schedule__policy": "power_of_choice"}, "server.probe"),
         ({"algorithm__name": "heterofl", "model__name": "logreg"}, "takes `width`"),
+        ({"algorithm__name": "heterofl", "algorithm__widths": (0.5,)}, "must include 1"),
+        ({"algorithm__name": "moon", "model__name": "logreg"}, "would do nothing"),
+        ({"algorithm__name": "fedproto", "model__trainable": "head"}, "would do nothing"),
+        ({"algorithm__name": "ifca", "algorithm__aggregator": median()}, "several models"),
     ],
 )
 def test_what_would_be_scored_wrongly_or_leak_is_refused(settings, message, tmp_path):
@@ -336,9 +348,9 @@ def test_a_method_takes_vmap_and_grad(name, tmp_path):
 def test_a_pytorch_model_trains_resumes_and_predicts(name, tmp_path):
     nn = pytest.importorskip("torch").nn
 
-    def model(shape, outputs, width=1.0):
+    def model(width=1.0):
         hidden = int(8 * width)
-        return nn.Sequential(nn.Linear(4, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+        return nn.Sequential(nn.Linear(4, hidden), nn.ReLU(), nn.Linear(hidden, 3))
 
     config = small_config(tmp_path, algorithm__name=name, model__module=model, stop__rounds=30)
     whole = afl.run_experiment(config, tmp_path / "whole")
@@ -347,6 +359,34 @@ def test_a_pytorch_model_trains_resumes_and_predicts(name, tmp_path):
     assert_same_bits(resumed.params, whole.params)
     assert whole.metrics["test_accuracy"].iloc[-1] > 0.8
     assert whole.predictor(config, client=0)(X).shape == (23, 3)
+
+
+@slow
+def test_fedlc_is_the_same_for_pytorch_s_two_forms_of_the_cross_entropy(tmp_path):
+    nn = pytest.importorskip("torch").nn
+
+    def trained(name, loss, *last):
+        module = nn.Sequential(layer, *last)
+        settings = {"algorithm__name": name, "model__module": module, "model__loss": loss}
+        sim = afl.build(small_config(tmp_path, **settings))
+        return sim.run(sim.init(), 3)[0].params["0.bias"]
+
+    layer = nn.Linear(4, 3)
+    found = trained("fedlc", nn.NLLLoss(), nn.LogSoftmax(1))
+    assert_close(found, trained("fedlc", nn.CrossEntropyLoss()))
+    assert np.abs(found - trained("fedavg", nn.CrossEntropyLoss())).max() > 1e-3
+
+
+@slow
+def test_a_sweep_varies_widths_and_no_run_starts_from_an_untrained_server(tmp_path):
+    flags = [*small_flags(tmp_path), "--config.model.name=mlp", "--config.stop.rounds=1"]
+    varied = "--config.algorithm.name=heterofl", "--vary=algorithm.widths=(1,),[1,0.5]"
+    succeeds(*flags, *varied, "--against=round", f"--workdir={tmp_path}/sweep", module=sweep)
+    runs = map(afl.load_run, (file.parent for file in tmp_path.glob("sweep/*/config.json")))
+    assert sorted(len(run.config.algorithm.widths) for run in runs) == [1, 2]
+    succeeds(*flags, "--config.algorithm.name=fedproto", f"--workdir={tmp_path}/first")
+    initial = f"--config.model.initial={tmp_path}/first"
+    assert "no single model" in refused(*flags, initial, f"--workdir={tmp_path}/second")
 
 
 PROBLEM = Quadratics(np.ones((3, 1)), np.array([[2.0], [4.0], [8.0]]), np.ones(3, int))

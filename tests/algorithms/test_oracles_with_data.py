@@ -283,8 +283,11 @@ def test_a_narrow_client_takes_the_step_of_a_really_narrower_network(network, no
         return cross_entropy(outputs, arrays["y_train"]).mean()
 
     shape, units = (4,) if network is Dense else (3, 4, 2), (np.arange(4) + 4 * rolling) % 6
-    algorithm = algorithms.heterofl(one_step(0.25), widths=(0.6,), rolling=rolling)
-    sim, arrays = on_blobs(algorithm, together(1), model, [9], shape), blobs(9, shape)
+    algorithm = algorithms.heterofl(one_step(0.25), widths=(1, 0.6), rolling=rolling)
+    clocks = afl.timing.Clocks(2, mean_latencies=[1, 2])
+    only_the_slow = afl.timing.synchronous(clocks, 1, weights=[0, 1])
+    sim = on_blobs(algorithm, only_the_slow, model, [1, 9], shape)
+    arrays = {name: array[1:] for name, array in blobs(10, shape).items()}
     update, _ = sim.client_step(steps(sim, sim.init(), 4))
     start, delta = jax.tree.map_with_path(part, jax.device_get((update.start, update.delta)))
     value, gradient = jax.jit(jax.value_and_grad(loss))(jax.tree.leaves(start))

@@ -296,6 +296,10 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
     def model(rngs):
         return nnx.Linear(4, 3, param_dtype=jnp.dtype(dtype), rngs=rngs)
 
+    def deeper(rngs):
+        first = nnx.Linear(4, 4, param_dtype=jnp.dtype(dtype), rngs=rngs)
+        return nnx.Sequential(first, nnx.tanh, model(rngs))
+
     jax.clear_caches()  # a program chooses its precision before it traces anything
     table = jax.tree.map(np.copy, TABLE)
     names = set(afl.algorithms.__all__) - {"fedper", "fedbn", "heterofl"}  # which need other models
@@ -308,11 +312,13 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
                 policy = functools.partial(policy, round_size=2) if name == "port" else policy
                 schedule = afl.timing.custom(afl.timing.Clocks(6), policy, 99)
             algorithm = getattr(afl.algorithms, name)(afl.Client(steps=2, batch_size=2))
-            sim = afl.Simulation(afl.flax_task(model), data, schedule, algorithm)
+            task = afl.flax_task(deeper if name in ("moon", "fedproto") else model)
+            sim = afl.Simulation(task, data, schedule, algorithm)
             _, add, commit = traces.of_rules(sim.spec)
             kinds = {leaf.dtype.name for leaf in jax.tree.leaves((add.out_info, commit.out_info))}
             assert "bfloat16" not in kinds
-            assert commit.out_info["model"]["params"]["bias"].dtype.itemsize >= 4
+            params = jax.tree.leaves(commit.out_info["model"]["params"])
+            assert min(leaf.dtype.itemsize for leaf in params) >= 4
             if name in ("fedadam", "scaffold", "median"):
                 state, _ = sim.run(start := sim.init(), 8)
                 assert sim.evaluate(state)["test_loss"] < sim.evaluate(start)["test_loss"]

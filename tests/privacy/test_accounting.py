@@ -302,6 +302,7 @@ def test_all_other_algorithms_are_taken(tmp_path):
         config = private_config(tmp_path, privacy__clip=1, privacy__noise_multiplier=1)
         config.algorithm.name, config.schedule.buffer_size = name, 1
         config.model.module = normalised if name in ("fedbn", "fedper") else None
+        config.model.name = "mlp" if name == "moon" else "logreg"
         config.client.keeps_stats = name == "fedper"
         assert afl.build(config).privacy
 

@@ -193,6 +193,9 @@ def _algorithm(whole: Config, client: Client) -> Algorithm:
                 f"{config.name} sets client.{name} itself, unseen by the settings and by a sweep. "
                 f'Leave it, and write @afl.with_defaults({{"client.{name}": {value}}}).'
             )
+    if config.aggregator and algorithm.models:
+        problem = f"cannot replace that of {config.name}, which moves each of several models."
+        raise errors.ArgumentError("aggregator", problem)
     rule = config.aggregator or algorithm.aggregator
     if config.error_feedback:
         algorithm = algorithm.replace(client=error_feedback(algorithm.client, config.transform))

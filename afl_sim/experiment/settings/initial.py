@@ -22,6 +22,11 @@ def starting_from(task: Task, model: ModelConfig, dataset: Dataset, notes: Notes
     if not arrays:
         raise errors.InputError(f"{subject} holds no array.")
     facts = read_facts(source)
+    if not facts.get("has_server_model", True):
+        raise errors.InputError(
+            f"{subject} has trained no single model at its server. Give a client's, from "
+            "run.export(file, client=...)."
+        )
     frozen = facts.get("frozen") or {}
     for kind, ours, theirs in (
         ("classes or characters", dataset.class_names or dataset.vocabulary, "class_names"),

@@ -15,6 +15,7 @@ from afl_sim.experiment.settings.config import Config
 from afl_sim.experiment.settings.datasets import pretrained_source
 from afl_sim.experiment.settings.sections import MODELS, ModelConfig
 from afl_sim.models import modes, sequences
+from afl_sim.models.flax_tasks import takes_width
 from afl_sim.models.gpt2 import GPT2, load_gpt2
 
 BUILT = (nnx.Module, linen.Module, modes.Foreign)
@@ -77,6 +78,7 @@ class _Maker:
         parameters = inspect.signature(self.function).parameters
         kinds = [p.kind for p in parameters.values() if p.name != "width" or p.default is p.empty]
         made, count = [], 2 if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2 else 3
+        count *= not _needs_no_arguments(self.function)
         with seeded(self._seed):
             jax.eval_shape(
                 lambda: made.append(self.function(*(shape, outputs, nnx.Rngs(0))[:count]))
@@ -85,8 +87,7 @@ class _Maker:
 
 
 def makes_narrow_torch(model: ModelConfig) -> bool:
-    maker = model.module
-    return isinstance(maker, _Maker) and "width" in inspect.signature(maker.function).parameters
+    return isinstance(model.module, _Maker) and takes_width(model.module.function)
 
 
 def narrow_torch(model: ModelConfig, width: float) -> ModelConfig:
@@ -110,7 +111,7 @@ def _maybe_torch(module: Any, config: Config, has_channels: bool, seed: int) -> 
         return convert(config._redraw(module, seed) if config._redraw else module)
     if isinstance(module, type) and not modes.is_torch_class(module):
         return module
-    if _needs_no_arguments(module):
+    if _needs_no_arguments(module) and (isinstance(module, type) or not takes_width(module)):
         with seeded(seed):
             return convert(made) if modes.is_torch(made := module()) else module
     if isinstance(module, type):

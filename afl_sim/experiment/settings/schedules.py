@@ -29,7 +29,7 @@ def make(
 ) -> timing.Schedule:
     """`fast` are the clients that have the attack's speed."""
     inputs = [*values(config.schedule), config.seed, data, config.algorithm.name]
-    inputs += client.steps, client.epochs, client.batch_size, client.cost, fast, config.attack.speed
+    inputs += client.steps, client.epochs, client.batch_size, fast, config.attack.speed
     inputs += map(settings(config).get, tagged(ROUND_SIZE))
     make_anew = functools.partial(_make, config, dataset, data, client, fast)
     return reuse.stage("schedule", inputs, lambda _: make_anew(), Notes())
@@ -48,7 +48,7 @@ def _make(
         return timing.delayed(count, size, schedule.delays, seed=_seed(config))
     clocks = _clocks(config, dataset, data, client, names)
     if fast:
-        work = np.ones(count) if clocks.work is None else np.array(clocks.work, float)
+        work = np.ones(count)
         work[fast] /= config.attack.speed
         clocks = dataclasses.replace(clocks, work=work)
     if callable(schedule.policy):
@@ -119,8 +119,8 @@ def _clocks(
         rate_sigma=schedule.rate_sigma,
         mean_latencies=means,
         slowness=slowness,
-        work=steps * client.cost if steps is not None and schedule.one_draw_per_job else None,
-        steps=None if schedule.one_draw_per_job else steps,
+        steps=steps,
+        one_draw=schedule.one_draw_per_job,
         latency=latency,
         availability=availability,
         dropout=schedule.dropout,

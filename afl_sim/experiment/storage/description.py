@@ -100,6 +100,7 @@ def describe(built: Built, given: Config, stored: Description | None) -> Descrip
         "contents": contents,
         "data_stamp": provenance.stamp(source) if source and "data" in contents else None,
         "frozen": weights.digests(inspection.Facts(sim).frozen),
+        "has_server_model": inspection.Facts(sim).has_server_model,
         "computations": computations.digest_all(sim, objects_among(values), earlier),
         "report_source": _source_of(config.report),
         "code_changes": [],

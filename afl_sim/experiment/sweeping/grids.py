@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -59,7 +60,8 @@ def _parse(flag: str, texts: Sequence[str]) -> list[_Grid]:
 
 
 def _split(text: str) -> list[str]:
-    return [value.strip() for value in text.split(",")] if text else []
+    """A comma within brackets belongs to its value, as in `(1,),(1,0.5)`."""
+    return [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", text)] if text else []
 
 
 def _check(varied: list[_Grid], tuned: list[_Grid]) -> None:
