@@ -70,9 +70,7 @@ def pfedme(
             pulled = optax.tree.add_scale(local.gradient(v), mu, optax.tree.sub(v, params))
             return optax.tree.add_scale(v, -inner_rate, pulled)
 
-        v = optax.tree.where(local.step > 0, v, params)
-        # Unrolled, so that XLA finds v once for both hooks.
-        return jax.lax.fori_loop(0, inner_steps, step, v, unroll=inner_steps <= 10)
+        return jax.lax.fori_loop(0, inner_steps, step, optax.tree.where(local.step > 0, v, params))
 
     def pull(gradient: Tree, params: Tree, local: LocalStep) -> Tree:
         return optax.tree.scale(mu, optax.tree.sub(params, solve(params, local.state, local)))

@@ -44,7 +44,7 @@ def ifca(
 
     def finish(params: Tree, choice: Any, local: LocalStep) -> tuple[Tree, Any]:
         distance = jax.vmap(lambda model: optax.tree.norm(optax.tree.sub(model, local.start)))
-        return local.delta, jnp.int32(distance(local.models).argmin())
+        return local.delta, distance(local.models).argmin()
 
     def mask(update: Update) -> Tree:
         chosen = jnp.arange(models) == ours(update.message)

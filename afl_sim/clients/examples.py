@@ -17,6 +17,10 @@ from afl_sim.models.passes import NotRunError, Pass
 _ROWS_WITHOUT_A_MODEL = 1024  # at a time
 
 
+class NotHeldError(Exception):
+    """A hook reads examples beyond its batch, and the simulation was put together without them."""
+
+
 class Holdings(NamedTuple):
     """All training examples, and which of them each client holds."""
 

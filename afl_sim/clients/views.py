@@ -149,6 +149,8 @@ class View(Record):
         return jnp.asarray(self.job.ids.size, int)
 
     def _rows(self, places: jax.Array) -> Batch:
+        if "holdings" not in self.job.consts:
+            raise examples.NotHeldError
         return self.job.consts["holdings"].rows(self.job.ids.sender, self._size, places)
 
     def _weights(self, batch: Batch) -> jax.Array:

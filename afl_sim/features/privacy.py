@@ -10,7 +10,6 @@ from afl_sim.algorithms.protocol import Algorithm
 from afl_sim.base import errors
 from afl_sim.base.records import Tree, known
 from afl_sim.base.tracing import all_equations, propagate
-from afl_sim.clients.client import Client
 from afl_sim.clients.job import Training
 from afl_sim.core import SERVER, Counter, Ledger, Row, Spec, State
 from afl_sim.drivers import traces
@@ -29,8 +28,8 @@ NO_QUESTIONS = (
 _ARRIVALS_TRIED = 1000
 
 
-def refuse_further_paths(client: Client, algorithm: Algorithm) -> None:
-    if client.send:
+def refuse_further_paths(algorithm: Algorithm) -> None:
+    if algorithm.client.send:
         raise NotPrivateError("client.send", "a message would carry a client's data past the noise")
     if algorithm.models or algorithm.widths:
         name = "algorithm.models" if algorithm.models else "algorithm.widths"

@@ -46,6 +46,7 @@ def assemble(
     options: Options,
     private: Privacy | None,
     attack: Attack | None,
+    reads_examples: bool,
 ) -> Assembled:
     _check_parts(data, schedule, algorithm)
     _check_features(algorithm, options, private, attack)
@@ -62,9 +63,8 @@ def assemble(
     sizes = data.num_clients, schedule.buffer_size, len(data.clients), schedule.traits.rounds_vary
     # Without the transfers at first, whose size depends on what the rule shares.
     population = Population(*sizes, latencies)
-    star, needed = needs.met(
-        Star(training, algorithm.aggregator, population, schedule, model, seed)
-    )
+    star = Star(training, algorithm.aggregator, population, schedule, model, seed)
+    star, needed = needs.met(star, reads_examples)
     training, population = star.training, star.population
     needs.check_filler(star)
     refusals = _check_method(star, algorithm, one, options, private, attack)
@@ -146,7 +146,7 @@ def _check_method(
     """Gives the reasons why a policy may not make some of its calls."""
     client, data = star.training.client, star.training.data
     if private:
-        privacy.refuse_further_paths(client, algorithm)
+        privacy.refuse_further_paths(algorithm.replace(client=client))  # after `for_layers`
         return {name: privacy.NO_QUESTIONS.format(name) for name in ("losses", "probe", "messages")}
     if (algorithm.models or 1) > 1 and jax.tree.leaves(one[1]) and not client.keeps_stats:
         raise errors.InputError(
@@ -177,6 +177,8 @@ def _check_parts(data: Data, schedule: Schedule, algorithm: Algorithm) -> None:
 
 
 def _check_features(algorithm: Algorithm, options: Options, private: Any, attack: Any) -> None:
+    if private:
+        privacy.refuse_further_paths(algorithm)
     if algorithm.baseline and private:
         raise errors.InputError(f"{algorithm.baseline} sends no updates to make private.")
     if algorithm.baseline and attack:

@@ -16,6 +16,7 @@ from afl_sim.algorithms.protocol import lacking, require_schedule
 from afl_sim.base import errors
 from afl_sim.base.logs import EMPTY
 from afl_sim.base.records import Tree, as_arrays, conform, widen
+from afl_sim.clients.examples import NotHeldError
 from afl_sim.clients.job import checked_loss
 from afl_sim.core import CLIENTS, Job, Result, Row
 from afl_sim.data import Data
@@ -84,18 +85,26 @@ class Simulation:
         **options: Any,
     ) -> None:
         settings = Options(**options)
-        built = assembly.assemble(task, data, schedule, algorithm, settings, privacy, attack)
-        self._built, self.task, self.data, self.algorithm = built, task, built.data, built.algorithm
-        self.spec, self.privacy = built.star.spec, built.accountant and built.accountant.privacy
-        self.schedule: Schedule = self.spec.schedule
-        scorer = scoring.fitted(built.star.training, settings, self.spec)
-        self._engine = Engine(self.spec, execution or Execution(), (data.test, data.validation))
-        self._evaluator, self._loop = Evaluator(scorer, self._engine), Loop(self._engine)
-        self._scanner = Scanner(built.star, scorer.settings)
+        parts = task, data, schedule, algorithm, settings, privacy, attack
+        try:
+            self._set_up(assembly.assemble(*parts, reads_examples=False), settings, execution)
+        except NotHeldError:
+            self._set_up(assembly.assemble(*parts, reads_examples=True), settings, execution)
+        self.task = task
         if attack or settings.extend:
             _ = self._engine.rules_have_effects  # which finds a fault in a user's function
         if settings.report:
             self._try_report()
+
+    def _set_up(self, built: assembly.Assembled, settings: Options, execution: Any) -> None:
+        self._built, self.data, self.algorithm = built, built.data, built.algorithm
+        self.spec, self.privacy = built.star.spec, built.accountant and built.accountant.privacy
+        self.schedule: Schedule = self.spec.schedule
+        scorer = scoring.fitted(built.star.training, settings, self.spec)
+        held_out = self.data.test, self.data.validation
+        self._engine = Engine(self.spec, execution or Execution(), held_out)
+        self._evaluator, self._loop = Evaluator(scorer, self._engine), Loop(self._engine)
+        self._scanner = Scanner(built.star, scorer.settings)
 
     def init(self, params: Tree = None) -> State:
         """The state before any arrival. `params` replaces the task's initial parameters.

@@ -27,7 +27,7 @@ from afl_sim.models.task import trace_loss
 from afl_sim.models.widths import narrowed
 from afl_sim.simulation.star import Star
 
-_HOOKS = "begin", "rule", "update_state", "finish", "loss", "send"
+HOOKS = "begin", "rule", "update_state", "finish", "loss", "send"
 _FORWARD = 1 / 3  # of a step's work, of which the backward pass is the rest
 
 
@@ -47,9 +47,13 @@ def with_widths(training: Training, algorithm: Algorithm, model: Any, latencies:
     return training.replace(widths=Widths(models, of_clients, algorithm.rolling))
 
 
-def met(star: Star) -> tuple[Star, Needs]:
-    """With the examples that its hooks read, and a blank message for its rule."""
-    if not any(getattr(star.training.client, name) for name in _HOOKS):
+def met(star: Star, of_all_hooks: bool = True) -> tuple[Star, Needs]:
+    """With the examples that its hooks read, and a blank message for its rule.
+
+    Most hooks read none, so a first attempt spares them this further trace.
+    """
+    names = HOOKS if of_all_hooks else ("loss", "send")
+    if not any(getattr(star.training.client, name) for name in names):
         return star, Needs()
     reads, data = list[bool](), star.training.data
     training = star.training.replace(largest=int(data.sizes.max()), watch=reads.append)

@@ -32,6 +32,7 @@ def opposed(tmp_path):
 
 @pytest.mark.parametrize("name", ["fedper", "ditto"])
 def test_a_method_is_scored_by_the_models_that_its_clients_use(name, opposed, tmp_path):
+    opposed.schedule.latency_per_step = False  # or a sweep asks, as ditto's steps cost more
     personal = copy.deepcopy(opposed)
     personal.algorithm.name, opposed.algorithm.name = name, "fedavg"
     cells = afl.run_sweep({"fedavg": opposed, name: personal}, tmp_path / "sweep")

@@ -14,6 +14,7 @@ from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.storage.description import as_json
 from afl_sim.experiment.sweeping.cells import Cell
 from afl_sim.simulation import inspection
+from afl_sim.simulation.needs import HOOKS
 from afl_sim.timing.events import UnansweredError
 
 
@@ -132,7 +133,7 @@ def _time_of_work(cell: Cell, reuse: Reuse) -> dict[str, Any]:
 def _extra_work(cell: Cell, reuse: Reuse) -> dict[str, Any]:
     with contextlib.suppress(errors.InputError):  # the cell will report that itself
         client, passes = make_algorithm(clone(cell.used)).client, (0.0, 0.0)
-        if client.begin or client.finish or client.send or client.loss:
+        if any(getattr(client, name) for name in HOOKS):
             passes = inspection.Facts(assemble(cell.config, reuse).simulation).passes
         return {"client.cost": client.cost, "their passes over a client's examples": passes}
     return {}
