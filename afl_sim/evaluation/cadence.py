@@ -25,8 +25,8 @@ class Cadence(NamedTuple):
         The events follow the time `now`, and the grid goes on to `end` if that is after them.
         """
         if not self.interval:
-            ends = ((place, event) for place, event in enumerate(events, 1) if event.committed)
-            return [(place, {}) for place, event in ends if event.round % self.every == 0]
+            every, numbered = self.every, enumerate(events, 1)
+            return [(place, {}) for place, e in numbered if e.committed and not e.round % every]
         times = [event.commit_time or event.time for event in events]
         grid = moments(self.interval, now, max([end, *times[-1:]]))
         places = np.searchsorted(times, grid, side="right").tolist()

@@ -20,6 +20,7 @@ Action = tuple[int, float, int, Any]
 Assignment = tuple[int, int]  # client, version
 OF_CLIENTS = "clients"  # the name of the link over which they send
 _OPENING: tuple[Any, ...] = (0.0, IDLE, 0, 0, 0)
+_ENDS = ARRIVE, DISCARD, LOSE
 _NO_COMMIT: tuple[Any, ...] = (None, 0)
 
 
@@ -122,8 +123,13 @@ class Holders(dict[int, int]):
 
     def purge(self) -> tuple[int, ...]:
         """Those that have been let go of since the last call, and not been taken up again."""
-        dropped, self.released = self.released, []
-        return tuple([v for v in dropped if self.get(v) == 0 and not self.pop(v)])
+        dropped = []
+        for version in self.released:
+            if self.get(version) == 0:
+                del self[version]
+                dropped.append(version)
+        self.released = []
+        return tuple(dropped)
 
 
 def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
@@ -167,10 +173,23 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
             holders.release(version)
             commit, version, changes = (time, started), version + 1, after
             holders[version] = 1
+        elif kind in _ENDS:
+            chosen_steps = steps.pop(client, None) if steps else None
+            if kind == ARRIVE:
+                yield event(None)
+                arrival = time, client, jobs[client], held[client], version - held[client]
+                given = tuple(numbers.pop(client, {}).values()) if numbers else ()
+                counts, discarded, lost = (discarded, lost, chosen_steps, given), 0, 0
+                commit, dropped, before, after = _NO_COMMIT, (), [], []
+                changes = before
+            else:
+                discarded, lost = discarded + 1, lost + (kind == LOSE)
+            holders.release(held[client])
+            jobs[client] += 1
+            held[client] = IDLE
+            changes.append((client, IDLE))
         elif kind == ASK:
             yield event(detail)
-        elif kind > GO_ON:
-            (numbers if kind == SET else steps)[client] = detail
         elif kind == GO_ON:
             (held[client], steps[client]), started = detail, started + 1
             holders[held[client]] += 1
@@ -179,18 +198,5 @@ def fold(actions: Iterable[Action], num_clients: int) -> Iterator[Event]:
             del release[-1 - release[::-1].index((client, IDLE))]
             changes.append((client, held[client]))
         else:
-            chosen_steps = steps.pop(client, None)
-            if kind == ARRIVE:
-                yield event(None)
-                arrival = time, client, jobs[client], held[client], version - held[client]
-                given = tuple(numbers.pop(client, {}).values()) if numbers else ()
-                counts = discarded, lost, chosen_steps, given
-                commit, dropped = _NO_COMMIT, ()
-                before, after = [], []
-                changes = before
-            discarded, lost = (0, 0) if kind == ARRIVE else (discarded + 1, lost + (kind == LOSE))
-            holders.release(held[client])
-            jobs[client] += 1
-            held[client] = IDLE
-            changes.append((client, IDLE))
+            (numbers if kind == SET else steps)[client] = detail
     yield event(None)

@@ -56,8 +56,9 @@ def follow(
             rows[-1].append(event)
         else:
             rows.append([event])
-        if event.dropped:
-            free += (versions[version] for version in event.dropped if version in versions)
+        for version in event.dropped:
+            if version in versions:
+                free.append(versions[version])
         if event.made is not None:
             versions[event.made] = free.pop() if free else next(unused)
         is_open = event.made is None and place not in cuts
