@@ -31,6 +31,7 @@ from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
 from afl_sim.simulation import Simulation, State
 from afl_sim.simulation.plans import Plan, stack_plans
+from afl_sim.topologies.settings import Topology
 
 __all__ = [
     "Algorithm",
@@ -51,6 +52,7 @@ __all__ = [
     "Simulation",
     "State",
     "Task",
+    "Topology",
     "aggregators",
     "algorithms",
     "build",

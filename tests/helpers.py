@@ -213,4 +213,6 @@ def write_config(path, *lines):
 def state_contents(state):
     clients = range(len(state.asm.lookup))
     own = [(state.memory(client), state.client_state(client)) for client in clients]
+    for store in (store for store in state.nodes.values() if "model" in store.default):
+        own += [store.get(index)["model"] for index in clients]  # of edges or peers
     return dict(state.versions.entries), own, state.asm.lookup, state.skipped_updates, state.time

@@ -140,6 +140,27 @@ FEATURES["settings"] = {
     "schedule__policy": telling,
     "client__rule": lambda g, z, local: optax.tree.scale(local.settings["factor"], g),
 }
+FEATURES["edges"] = {
+    "topology__edges": [0, 0, 1, 1, 1, 0],
+    "topology__cloud_mode": "async",
+    "topology__cloud_algorithm": "mifa",
+    "topology__edge_latency": 0.2,
+    "model__module": normed,
+    "algorithm__name": "scaffold",
+    "algorithm__transform": spoiled,
+    "skip_nonfinite": True,
+}
+FEATURES["unequal edges"] = FEATURES["deadline"] | {"topology__edges": 4, "count_bytes": True}
+FEATURES["unequal edges"] |= {"schedule__buffer_size": "all"}
+FEATURES["edges' policy"] = FEATURES["port"] | {"topology__edges": 2, "topology__edge_keeps": 0.5}
+FEATURES["dsgd"] = {"topology__graph": "ring", "topology__mix": "median", "attack__name": "ipm"}
+FEATURES["dsgd"] |= {"algorithm__name": "dsgd", "count_bytes": True}
+FEATURES["adpsgd"] = FEATURES["composed"] | {"algorithm__name": "adpsgd", "schedule__dropout": 0.2}
+FEATURES["adpsgd"] |= {
+    "topology__graph": "torus",
+    "model__module": normed,
+    "client__keeps_stats": True,
+}
 
 
 QUICK = "memory", "skipping", "privacy"

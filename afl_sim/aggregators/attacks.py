@@ -26,8 +26,8 @@ CLIENTS = errors.Accepts(
         and len(set(v)) == len(v)
     ),
 )
-_MAX_SEEN = 200  # by a function, which is compiled for each count
-_NOBODY = np.iinfo(np.int32).max
+MAX_SEEN = 200  # by a function, which is compiled for each count
+NOBODY = np.iinfo(np.int32).max
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,30 +75,33 @@ class AttackedState(NamedTuple):
     owners: jax.Array  # of those rows
 
 
-def attacked(rule: Aggregator, attack: Attack, is_sync: bool) -> Aggregator:
-    """The rule, its transforms included, gets the attackers' deltas as if they were honest."""
-    strength = STRENGTHS.get(str(attack.name), 0) if attack.strength is None else attack.strength
+def attacked(rule: Aggregator, attack: Attack, is_sync: bool, places: Any = None) -> Aggregator:
+    """The rule, its transforms included, gets the attackers' deltas as if they were honest.
+
+    `places` has each client's within its population, if that is not its index.
+    """
     if attack.name == "sign_flip":
-        return transformed(rule, flip_sign(attack.clients, strength))
+        return transformed(rule, flip_sign(attack.clients, _strength(attack)))
     if not sees(attack):
         return rule
-    attackers, forge = np.array(attack.clients, np.int32), _forgery(attack.name, strength)
+    attackers, forge = np.array(attack.clients, np.int32), forgery(attack)
 
     def init(params: Tree, population: Population) -> AttackedState:
         count = population.buffer_size if is_sync else population.num_clients
-        if callable(attack.name) and count > _MAX_SEEN:
-            problem = f"can see up to {_MAX_SEEN} updates as a function, not {count:,}."
+        if callable(attack.name) and count > MAX_SEEN:
+            problem = f"can see up to {MAX_SEEN} updates as a function, not {count:,}."
             raise errors.ArgumentError("attack.name", problem)
         honest = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), params)
-        return AttackedState(rule.init(params, population), honest, jnp.full(count, _NOBODY))
+        return AttackedState(rule.init(params, population), honest, jnp.full(count, NOBODY))
 
     def add(state: AttackedState, memory: Tree, update: Update, arrival: Arrival) -> Tree:
-        is_attacker, count = (attackers == arrival.client).any(), (state.owners != _NOBODY).sum()
+        is_attacker, count = (attackers == arrival.client).any(), (state.owners != NOBODY).sum()
         # An attacker writes to a row too, which is simpler, but leaves it without an owner.
-        place = count if is_sync else arrival.client
+        place = arrival.client if places is None else jnp.asarray(places)[arrival.client]
+        place = count if is_sync else place
         honest = jax.tree.map(lambda rows, x: rows.at[place].set(x), state.honest, update.delta)
-        owners = state.owners.at[place].set(jnp.where(is_attacker, _NOBODY, arrival.client))
-        key = jax.random.fold_in(arrival.key, _NOBODY)
+        owners = state.owners.at[place].set(jnp.where(is_attacker, NOBODY, arrival.client))
+        key = jax.random.fold_in(arrival.key, NOBODY)
         delta = jax.lax.cond(
             is_attacker & (count > 0), lambda: forge(honest, owners, key), lambda: update.delta
         )
@@ -107,7 +110,7 @@ def attacked(rule: Aggregator, attack: Attack, is_sync: bool) -> Aggregator:
 
     def commit(state: AttackedState, params: Tree, key: jax.Array) -> tuple[Tree, AttackedState]:
         params, inner = rule.commit(state.rule, params, key)
-        owners = jnp.full_like(state.owners, _NOBODY) if is_sync else state.owners
+        owners = jnp.full_like(state.owners, NOBODY) if is_sync else state.owners
         return params, AttackedState(inner, state.honest, owners)
 
     share = rule.share
@@ -115,14 +118,20 @@ def attacked(rule: Aggregator, attack: Attack, is_sync: bool) -> Aggregator:
     return rule.replace(init=init, add=add, commit=commit, share=shared)
 
 
-def _forgery(name: Any, strength: float) -> Callable[[Tree, jax.Array, jax.Array], Tree]:
+def _strength(attack: Attack) -> float:
+    return STRENGTHS.get(str(attack.name), 0) if attack.strength is None else attack.strength
+
+
+def forgery(attack: Attack) -> Callable[[Tree, jax.Array, jax.Array], Tree]:
+    """`(rows of updates, their honest owners or NOBODY, key) -> what an attacker sends`."""
+    name, strength = attack.name, _strength(attack)
     if callable(name):
         return functools.partial(_by_function, name)
 
     def leaf(rows: jax.Array, owners: jax.Array) -> jax.Array:
         if name == "mimic":
             return rows[owners.argmin()]
-        seen = (owners != _NOBODY).astype(rows.dtype)
+        seen = (owners != NOBODY).astype(rows.dtype)
         mean = jnp.tensordot(seen / seen.sum(), rows, 1, precision="highest")
         if name == "ipm":
             return -strength * mean
@@ -149,4 +158,4 @@ def _by_function(function: Any, honest: Tree, owners: jax.Array, key: jax.Array)
 
     order = jnp.argsort(owners)
     cases = [functools.partial(with_count, count + 1) for count in range(len(owners))]
-    return jax.lax.switch((owners != _NOBODY).sum() - 1, cases)
+    return jax.lax.switch((owners != NOBODY).sum() - 1, cases)

@@ -26,6 +26,8 @@ from afl_sim.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, f
 from afl_sim.algorithms.compression import qafel
 from afl_sim.algorithms.drift import feddyn, fednova, fedprox, scaffold
 from afl_sim.algorithms.fairness import qfedavg
+from afl_sim.algorithms.gossip import adpsgd, dsgd, sgp
+from afl_sim.algorithms.hierarchies import fedat, halos
 from afl_sim.algorithms.labels import fedlc, fedntd
 from afl_sim.algorithms.low_communication import async_diloco, diloco
 from afl_sim.algorithms.parallel_sgd import (
@@ -54,6 +56,7 @@ from afl_sim.algorithms.robust_async import basgd, latest_median, zeno
 from afl_sim.algorithms.urgency import port
 
 __all__ = [
+    "adpsgd",
     "area",
     "asgd",
     "async_diloco",
@@ -65,10 +68,12 @@ __all__ = [
     "delay_adaptive",
     "diloco",
     "ditto",
+    "dsgd",
     "fadas",
     "fedadagrad",
     "fedadam",
     "fedasync",
+    "fedat",
     "fedavg",
     "fedavgm",
     "fedbn",
@@ -83,6 +88,7 @@ __all__ = [
     "fedvarp",
     "fedyogi",
     "geometric_median",
+    "halos",
     "heterofl",
     "ifca",
     "krum",
@@ -104,9 +110,11 @@ __all__ = [
     "ringleader",
     "ringmaster",
     "scaffold",
+    "sgp",
     "trimmed_mean",
     "zeno",
 ]
 
 # Of a config that names none. The first scales its steps, which a user's rule would not expect.
 DEFAULT, DEFAULT_FOR_A_RULE = plain, fedavg
+DEFAULTS_ON_A_GRAPH = {"sync": dsgd, "async": adpsgd}

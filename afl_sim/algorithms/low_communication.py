@@ -59,10 +59,16 @@ def async_diloco(
     Args:
         momentum: beta.
     """
+    rule = delayed_nesterov(server_learning_rate, momentum)
+    return Algorithm(client.replace(keep_optimizer_state=True), rule)
+
+
+def delayed_nesterov(rate: float, momentum: float, delay: int | None = None) -> Aggregator:
+    """The `delay` is by default N."""
 
     def init(params: Tree, population: Population) -> _DelayedNesterov:
         step, total, moment = (optax.tree.zeros_like(params) for _ in range(3))
-        clients = jnp.int32(population.num_clients)
+        clients = jnp.int32(delay or population.num_clients)
         return _DelayedNesterov(step, total, moment, jnp.int32(0), clients)
 
     def add(state: Tree, memory: Tree, update: Update, arrival: Arrival) -> tuple[Tree, Tree]:
@@ -76,7 +82,7 @@ def async_diloco(
         return _DelayedNesterov(step, total, moment, count, state.num_clients), memory
 
     def commit(state: Tree, params: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        params = optax.tree.add_scale(params, server_learning_rate, state.step)
+        params = optax.tree.add_scale(params, rate, state.step)
         return params, state._replace(step=optax.tree.zeros_like(params))
 
-    return Algorithm(client.replace(keep_optimizer_state=True), Aggregator(init, add, commit))
+    return Aggregator(init, add, commit)

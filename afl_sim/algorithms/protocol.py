@@ -40,6 +40,8 @@ class Algorithm(Record):
         models: a version is [this many models](extending.md#several-models).
         widths: shares of each hidden layer's units. The slowest clients get the narrowest.
         rolling: with `widths`, a client's units move on by one with each version.
+        cloud: with [edge servers](topologies.md), the cloud's rule, unless the topology has one.
+        gossip: set by `dsgd`, `adpsgd` and `sgp`: how the peers of a graph swap their models.
 
     Examples:
         >>> from afl_sim.aggregators import median
@@ -54,6 +56,8 @@ class Algorithm(Record):
     models: int | None = None
     widths: Sequence[float] | None = None
     rolling: bool = False
+    cloud: Aggregator | None = None
+    gossip: str | None = None
 
     def __post_init__(self) -> None:
         (MODELS | errors.NONE).check(models=self.models)

@@ -77,6 +77,21 @@ def cast_like(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(leaf, tree, like)
 
 
+def toward(mean: Tree, new: Tree, share: Any) -> Tree:
+    """A step of a running mean, which stays among its values: a variance cannot turn negative.
+
+    Whole numbers are taken as they come.
+    """
+
+    def leaf(old: jax.Array, x: Any) -> jax.Array:
+        if not jnp.issubdtype((x := jnp.asarray(x, old.dtype)).dtype, jnp.inexact):
+            return x
+        is_endless = jnp.isinf(old) & (x == old)  # as a constant may be
+        return old + jnp.where(is_endless, 0, x - old) * jnp.asarray(share, old.dtype)
+
+    return jax.tree.map(leaf, mean, new)
+
+
 def stays_finite(old: Tree, new: Tree) -> jax.Array:
     """Whether no value has turned NaN or infinite. A constant, such as a mask, may be infinite."""
     pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)

@@ -35,6 +35,7 @@ class Stream(enum.IntEnum):
     SERVER = 21
     CLASSES = 22
     SEND = 23
+    NEIGHBOURS = 24
 
     def rng(self, seed: int, *counters: int) -> np.random.Generator:
         errors.SEED.check(seed=seed)

@@ -60,7 +60,7 @@ class Training(Record):
     task: Task
     data: Data
     client: Client
-    mean_size: Any = None  # in place of the data's
+    mean_size: Any = None  # in place of the data's, or for each client that of its edge
     models: int | None = None
     widths: Widths | None = None
     largest: int | None = None
@@ -226,8 +226,10 @@ class Training(Record):
             return jnp.asarray(given(version) if callable(given) else given, float)
 
     def relative_size(self, job: Job) -> jax.Array:
-        mean = len(self.data.clients) / self.data.num_clients
-        return jnp.asarray(job.ids.size, int) / (mean if self.mean_size is None else self.mean_size)
+        mean = self.mean_size
+        mean = len(self.data.clients) / self.data.num_clients if mean is None else mean
+        mean = jnp.asarray(mean)[job.ids.sender] if jnp.ndim(mean) else mean
+        return jnp.asarray(job.ids.size, int) / mean
 
 
 def _with_fresh_keys(optimizer: Tree, ids: Ids) -> Tree:

@@ -52,10 +52,7 @@ class Engine:
         home = self.device if choice.state_on_device or spec.sharding else host()
         self.holds_state_on_host = home.platform == "cpu"
         self.placement = Placement(device, device and home)
-        self.trainers = {
-            name: Trainer(link.worker, kernels.get(name), self.placement, jit)
-            for name, link in spec.links.items()
-        }
+        self.trainers = {k: Trainer(kernels.get(k), self.placement, jit) for k in spec.links}
         self.batched = Batched(self.kernels, spec, choice, home, jit) if choice.batched else None
         at_home = functools.partial(SharedJit, shared, self.placement.home)
         late = functools.partial(self._with_late_rules, platform=home.platform)

@@ -26,17 +26,21 @@ class Footprint(NamedTuple):
     version: int
     client: int
     servers: int  # one node of each other group, without its model
+    further: int = 0  # the other nodes of those groups
 
     def state(self, versions: int, clients: int) -> int:
-        return versions * self.version + clients * self.client + self.servers
+        return versions * self.version + clients * self.client + self.servers + self.further
 
 
 def footprint(spec: Spec, of_an_array: int = 0) -> Footprint:
     def size(tree: Tree) -> int:
         return count_bytes(tree) + of_an_array * len(jax.tree.leaves(tree))
 
-    others = [node | {"model": None} for group, node in spec.shapes.items() if group != CLIENTS]
-    return Footprint(size(spec.shapes[SERVER]["model"]), size(spec.shapes[CLIENTS]), size(others))
+    others = {k: size(node | {"model": None}) for k, node in spec.shapes.items() if k != CLIENTS}
+    counts = {x.senders: len(x.sizes) for x in spec.links.values() if x.sizes is not None}
+    further = sum(each * (counts.get(group, 1) - 1) for group, each in others.items())
+    version, client = size(spec.shapes[SERVER]["model"]), size(spec.shapes[CLIENTS])
+    return Footprint(version, client, sum(others.values()), further)
 
 
 def examples_of(spec: Spec) -> dict[str, Tree]:
@@ -82,7 +86,7 @@ def of_largest_state(spec: Spec, free: int) -> int:
     if sizes.state(versions, clients) > _STATE_SHARE * free:
         arrivals = min(_ARRIVALS_FOR_EACH_CLIENT * clients, _MAX_ARRIVALS)
         with contextlib.suppress(UnansweredError):
-            most = schedule.statistics(math.ceil(arrivals / schedule.buffer_size)).peak_versions
+            most = schedule.statistics(math.ceil(arrivals / schedule.round_length)).peak_versions
             versions = min(versions, math.ceil(1.25 * most))  # later peaks are a little higher
     return sizes.state(versions, clients)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from afl_sim.clients.job import Kept
-from afl_sim.core import CLIENTS, Row, State
+from afl_sim.core import CLIENTS, Node, Row, State
 from afl_sim.data.dataset import Batch
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host.executor import Executor, finished
@@ -18,6 +18,7 @@ from afl_sim.evaluation.metrics import Pass
 from afl_sim.evaluation.scoring import CLIENT, TEST, VALIDATION, WEIGHTS, Scorer, count, model_of
 from afl_sim.features import rounds
 from afl_sim.timing.events import Question
+from afl_sim.topologies.peers import SCORED
 
 _PROBE = "probe"  # a pass over some clients' training examples
 
@@ -49,11 +50,12 @@ class Evaluator:
     def start(self, state: State, executor: Executor | None = None) -> Started:
         """It needs only the state's arrays, and with an executor does not wait for them."""
         batches = [batch for name in self.scorer.passes for batch in self._batches(name, state)]
-        return self._start(state, batches, executor)
+        return self._start(state.server, batches, executor)
 
     def evaluate(self, state: State, started: Started | None = None) -> Row:
         owners = self._data.test_clients if self._settings.eval_per_client else None
         row = metrics.columns(self.scorer, self._passes(started or self.start(state)), owners)
+        row |= self._of_peers(state) if SCORED in self._engine.spec.consts else {}
         row |= self._objective(state) if self._settings.eval_train else {}
         for columns in self._engine.spec.columns:
             row |= columns(state.ledger)
@@ -70,7 +72,7 @@ class Evaluator:
     def by_client(self, state: State) -> tuple[dict[str, np.ndarray], Pass]:
         """Each client's metrics, and the scores that they are made of."""
         batches = list(self._batches(CLIENT if self.scorer.is_personal else TEST, state))
-        (scores,) = self._passes(self._start(state, batches, None)).values()
+        (scores,) = self._passes(self._start(state.server, batches, None)).values()
         owners = self._data.test_clients
         means, totals = metrics.by_client(self.scorer, scores, owners)
         examples = np.bincount(owners[owners >= 0], minlength=len(totals))
@@ -92,16 +94,27 @@ class Evaluator:
         rows = np.concatenate(list(map(self._data.examples, clients)))
         filled = np.resize(rows, (math.ceil(len(rows) / size), size))
         batches = [EvalBatch(_PROBE, some, None) for some in filled]
-        scores = _results(self._start(state, batches, executor or self._engine.batched))
+        node = state.nodes[question.node[0]].get(question.node[1])
+        scores = _results(self._start(node, batches, executor or self._engine.batched))
         values = {k: np.concatenate([s[k] for s in scores])[: len(rows)] for k in scores[0]}
         powers = {"loss": values["loss"] ** question.power}
         found = Pass(values.get(WEIGHTS, np.ones(len(rows))), powers, None)
         places = np.repeat(np.arange(len(clients)), self._data.sizes[clients])
         return metrics.by_group(places, 0, found)[0]["loss"] ** (1 / question.power)
 
-    def _start(self, state: State, batches: list[EvalBatch], executor: Executor | None) -> Started:
+    def _of_peers(self, state: State) -> Row:
+        """Each is scored on all test examples."""
+        rows, batches = [], list(self._whole(TEST))
+        for index in np.flatnonzero(self._engine.spec.consts[SCORED]).tolist():
+            peer = state.nodes[CLIENTS].get(index)
+            kept = peer["kept"] if self.scorer.is_personal else None
+            started = self._start(peer, [batch._replace(kept=kept) for batch in batches], None)
+            rows.append(metrics.of_set(self.scorer, self._passes(started)[TEST]))
+        return {f"node_{name}_mean": np.mean([row[name] for row in rows]) for name in rows[0]}
+
+    def _start(self, node: Node, batches: list[EvalBatch], executor: Executor | None) -> Started:
         device, consts = self._engine.placement.device, self._engine.consts
-        model = jax.device_put(model_of(state.server), device)
+        model = jax.device_put(model_of(node), device)
 
         def score(batch: EvalBatch) -> Any:
             kept = batch.kept and jax.device_put(batch.kept, device)
@@ -135,13 +148,18 @@ class Evaluator:
             return self._data.train
         return (self._data.validation if name == VALIDATION else None) or self._data.test
 
-    def _batches(self, name: str, state: State) -> Iterator[EvalBatch]:
+    def _whole(self, name: str) -> Iterator[EvalBatch]:
         total = count(self._set(name))
-        size = min(self._settings.eval_batch_size, total)
+        batches = _in_batches(
+            name, np.arange(total), min(self._settings.eval_batch_size, total), None
+        )
+        return (batch._replace(is_fixed=True) for batch in batches)
+
+    def _batches(self, name: str, state: State) -> Iterator[EvalBatch]:
         if not self.scorer.scores_personally(name):
-            for batch in _in_batches(name, np.arange(total), size, None):
-                yield batch._replace(is_fixed=True)
+            yield from self._whole(name)
             return
+        size = min(self._settings.eval_batch_size, total := count(self._set(name)))
         # Clients that have not arrived share one model, and so can share batches too.
         groups = self._rows_by_client[VALIDATION if name == VALIDATION else TEST]
         clients, rest = state.nodes[CLIENTS], np.ones(total, bool)

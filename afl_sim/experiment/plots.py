@@ -15,8 +15,6 @@ Examples:
     'simulated time'
 """
 
-import collections
-import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,8 +23,9 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.data import Data
-from afl_sim.timing import Schedule, Statistics
-from afl_sim.timing.timeline import ARRIVED, COMMITTED, DISCARDED, LOST, RUNNING, spans
+from afl_sim.experiment.canvas import FEW, new_figure, words
+from afl_sim.experiment.diagrams import timeline, topology
+from afl_sim.timing import Statistics
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,6 +39,7 @@ __all__ = [
     "shares",
     "staleness",
     "timeline",
+    "topology",
 ]
 
 AXIS = errors.one_of(["time", "arrivals", "round", "bytes", "bytes_up", "bytes_down"])
@@ -47,26 +47,6 @@ BAND = errors.one_of(["range", "deviation", "quartiles"])
 CENTER = errors.one_of(["mean", "median"])
 YSCALE = errors.one_of(["linear", "log"]) | errors.NONE
 _DASHES, MARKERS = ["-", "--", "-.", ":"], "os^vDPX"  # so that curves differ without colour too
-FEW = 40  # clients that can each have a bar
-_LABELS = {
-    "time": "simulated time",
-    "bytes": "bytes up and down",
-    "grad_norm_sq": "squared gradient norm",
-    "full_loss": "full training loss",
-}
-_MAX_JOBS_DRAWN = 20_000
-_OUTCOMES = {
-    ARRIVED: ("taken", "C0"),
-    DISCARDED: ("discarded", "C1"),
-    LOST: ("lost", "C3"),
-    RUNNING: ("running", "0.75"),
-}
-_OVER_CLIENTS = {
-    "mean": "mean client {}",
-    "weighted": "weighted mean client {}",
-    "std": "deviation of client {}",
-    "min": "least client {}",
-}
 
 
 def learning_curves(
@@ -145,41 +125,6 @@ def arrivals(statistics: Statistics, *, ax: Any = None) -> "Figure":
         axis.set(ylabel="clients, busiest first")
         figure.colorbar(image, ax=axis, label="arrivals")
     axis.set(xlabel=words("time"))
-    return figure
-
-
-def timeline(schedule: Schedule, rounds: int, *, ax: Any = None) -> "Figure":
-    """Each client's jobs in the first rounds as taken, discarded or lost, with the commits.
-
-    Of many clients, it shows the 40 with the most jobs.
-
-    Args:
-        schedule: for a policy that asks for losses, `sim.schedule.given(state.answers)`.
-        rounds: how many to draw. They may hold up to 20,000 jobs of the clients shown.
-    """
-    figure, (axis,) = new_figure(1, ax, width=8, height=4.2)
-    found = list(spans(schedule, rounds))
-    commits, jobs = ([s for s in found if (s.outcome == COMMITTED) == yes] for yes in (True, False))
-    counts = collections.Counter(job.client for job in jobs)
-    shown = sorted(client for client, _ in counts.most_common(FEW))
-    row = {client: place for place, client in enumerate(shown)}
-    if sum(counts[client] for client in shown) > _MAX_JOBS_DRAWN:
-        raise errors.ArgumentError("rounds", f"gives over {_MAX_JOBS_DRAWN:,} jobs to draw.")
-    style = {"linewidth": min(8, 130 / max(len(shown), 1))}
-    for outcome, (label, color) in _OUTCOMES.items():
-        drawn = [job for job in jobs if job.outcome == outcome and job.client in row]
-        if drawn:
-            bars = zip(*((row[j.client], j.start_time, j.end_time) for j in drawn), strict=True)
-            axis.hlines(*bars, color=color, label=label, **style)
-    ended = [job for job in jobs if job.client in row and job.outcome != RUNNING]
-    ends = [job.end_time for job in ended], [row[job.client] for job in ended]
-    axis.plot(*ends, "|", color="black", markersize=style["linewidth"] + 1, markeredgewidth=0.6)
-    times = [commit.time for commit in commits]
-    axis.vlines(times, -0.7, len(shown) - 0.3, "0.4", ":", label="commit", linewidth=0.8, zorder=0)
-    names = [str(client) if schedule.names is None else schedule.names[client] for client in shown]
-    axis.set_yticks(range(len(shown)), names, parse_math=False, size=8 if len(shown) < 25 else 6)
-    axis.set(xlabel=words("time"), ylabel="client", ylim=(-0.7, max(len(shown), 1) - 0.3))
-    axis.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=5)
     return figure
 
 
@@ -331,43 +276,9 @@ def _over_runs(
 
 
 def with_axis(frame: Any, against: str) -> Any:
-    """Rows of metrics that have that column. `bytes` is the sum of both directions."""
+    """Rows of metrics that have that column. `bytes` counts each message once."""
     if against.startswith("bytes") and "bytes_up" not in frame:
         raise errors.ArgumentError("against", f"is {against}, which needs a run with count_bytes.")
-    return frame.assign(bytes=frame.bytes_up + frame.bytes_down) if against == "bytes" else frame
-
-
-def words(column: str) -> str:
-    """A column's name for an axis or a caption."""
-    name, _, kind = column.removeprefix("client_").rpartition("_")
-    if column.startswith("client_") and name and kind in _OVER_CLIENTS:
-        column = _OVER_CLIENTS[kind].format(name)
-    return _LABELS.get(column, column.replace("_", " "))
-
-
-def new_figure(
-    panels: int, ax: Any, width: float = 4.5, height: float = 3.5
-) -> tuple["Figure", Any]:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    if ax is not None:
-        given = list(np.ravel(ax))[:panels]
-        return given[0].figure.figure, given
-
-    class Shown(Figure):
-        """Shows itself in a notebook without pyplot, which keeps global state."""
-
-        def _repr_png_(self) -> bytes:
-            self.savefig(buffer := io.BytesIO(), format="png")
-            return buffer.getvalue()
-
-        def savefig(self, *args: Any, **kwargs: Any) -> None:
-            with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):  # venues refuse 3
-                super().savefig(*args, **kwargs)
-
-    figure = Shown(figsize=(width * panels, height), dpi=110, layout="constrained")
-    axes = figure.subplots(1, panels, squeeze=False)[0]
-    for axis in axes:
-        axis.spines[["top", "right"]].set_visible(False)
-    return figure, axes
+    if against != "bytes":
+        return frame
+    return frame.assign(bytes=frame.get("bytes_peers", frame.bytes_up + frame.bytes_down))

@@ -21,11 +21,12 @@ from afl_sim.features.options import Options
 from afl_sim.models.task import Task
 from afl_sim.privacy.accountant import Accountant
 from afl_sim.privacy.settings import NotPrivateError, Privacy
-from afl_sim.simulation import needs
+from afl_sim.simulation import needs, networks
 from afl_sim.simulation.needs import Needs
 from afl_sim.simulation.star import Star
 from afl_sim.timing.schedule import Schedule, clocks_of, for_workload, mean_latencies, setting_names
 from afl_sim.timing.workload import Workload
+from afl_sim.topologies.settings import Topology
 
 
 class Assembled(NamedTuple):
@@ -46,9 +47,11 @@ def assemble(
     options: Options,
     private: Privacy | None,
     attack: Attack | None,
+    topology: Topology | None,
     reads_examples: bool,
 ) -> Assembled:
     _check_parts(data, schedule, algorithm)
+    topology = networks.chosen(topology, algorithm, schedule, options, private)
     _check_features(algorithm, options, private, attack)
     if algorithm.baseline:
         data, schedule, algorithm = baselines.rearranged(data, schedule, algorithm)
@@ -70,9 +73,11 @@ def assemble(
     refusals = _check_method(star, algorithm, one, options, private, attack)
     features: list[Any] = [rounds.with_totals] * options.eval_totals
     job_bytes = accountant = times = None
-    if options.count_bytes or schedule.traits.has_transfers:
+    has_bandwidth = schedule.traits.has_transfers or bool(
+        topology and topology.edge_bandwidth is not None
+    )
+    if options.count_bytes or has_bandwidth:
         job_bytes, each = _job_bytes(star, algorithm, one, needed.message)
-        features.append(lambda spec: transfers.counting(spec, *each))
         times = transfers.times(schedule, *each)
     clocks, recorded = clocks_of(schedule), messages.recorded(needed.message)
     slowdown = needs.slowdown(star, needed, clocks.steps is not None) if clocks else None
@@ -92,8 +97,14 @@ def assemble(
         star = star.replace(aggregator=accountant.rule)
         privacy.refuse_side_channels(star.spec)
         features.append(functools.partial(privacy.accounting, accountant=accountant))
-    if attack:
+    if topology:
+        star = networks.around(star, topology, algorithm, attack)
+    elif attack:
         star = star.replace(aggregator=attacked(star.aggregator, attack, schedule.traits.is_sync))
+    if job_bytes:
+        counting = star.network.counting if star.network else transfers.counting
+        features.insert(options.eval_totals, lambda spec: counting(spec, *each))
+    if attack:
         features.append(functools.partial(attacks.counting, attack=attack))
     if options.extend:
         features.append(functools.partial(_extended, options.extend))
@@ -118,7 +129,12 @@ def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
             "A plan with privacy or counted bytes, or of local or centralized, holds for its "
             "own algorithm only. Build a simulation for each."
         )
-    rule = attacked(rule, built.attack, star.schedule.traits.is_sync) if built.attack else rule
+    if star.network:
+        star = star.replace(network=star.network.under(algorithm))
+    elif algorithm.gossip or algorithm.cloud:
+        raise errors.ArgumentError("algorithm", "needs a topology, and the plan is a star's.")
+    elif built.attack:
+        rule = attacked(rule, built.attack, star.schedule.traits.is_sync)
     for name in ("models", "widths", "rolling"):
         if (given := getattr(algorithm, name)) != (ours := getattr(built.algorithm, name)):
             raise errors.ArgumentError("algorithm", f"must have the {name} {ours}, not {given}.")
@@ -135,6 +151,8 @@ def _job_bytes(star: Star, algorithm: Algorithm, one: Any, message: Tree) -> tup
     """Up and down: for the widest client, and for all, as arrays if they differ."""
     shared, widths = star.spec.shapes[SERVER]["model"]["shared"], star.training.widths
     algorithm = algorithm.replace(client=star.training.client)
+    if algorithm.gossip:  # whose peers send whole models
+        algorithm = algorithm.replace(upload_bytes="dense")
     models = [narrow.shapes for narrow in widths.models] if widths else [one]
     found = [count_job_bytes(algorithm, model, shared, message) for model in models]
     return found[0], np.array(found)[widths.of_clients].T if widths else found[0]

@@ -41,6 +41,7 @@ from afl_sim.simulation.star import UPDATE_FIELDS
 from afl_sim.simulation.state import State, with_holders
 from afl_sim.timing import Event, Schedule
 from afl_sim.timing.schedule import event_before
+from afl_sim.topologies.settings import Topology
 
 
 class Simulation:
@@ -54,6 +55,8 @@ class Simulation:
         privacy: clips updates, adds noise, and reports `epsilon` and `clipped_share`.
         attack: makes some clients attackers, and reports their `attacker_share` of all arrivals.
             The `client_` columns leave them out.
+        topology: puts [edge servers](topologies.md) between the clients and the server, or a graph
+            in its place.
         execution: how `run` and `stream` train jobs. By default it is chosen from the hardware.
         options: [further settings](config.md#general), such as `seed` and `eval_every`.
 
@@ -81,17 +84,18 @@ class Simulation:
         *,
         privacy: Privacy | None = None,
         attack: Attack | None = None,
+        topology: Topology | None = None,
         execution: Execution | None = None,
         **options: Any,
     ) -> None:
         settings = Options(**options)
-        parts = task, data, schedule, algorithm, settings, privacy, attack
+        parts = task, data, schedule, algorithm, settings, privacy, attack, topology
         try:
             self._set_up(assembly.assemble(*parts, reads_examples=False), settings, execution)
         except NotHeldError:
             self._set_up(assembly.assemble(*parts, reads_examples=True), settings, execution)
         self.task = task
-        if attack or settings.extend:
+        if attack or settings.extend or self._built.star.network:
             _ = self._engine.rules_have_effects  # which finds a fault in a user's function
         if settings.report:
             self._try_report()
@@ -141,9 +145,9 @@ class Simulation:
             The update of the arrival that follows `state`, and that arrival's event.
         """
         _, event, job = self._next_job(state)
-        ((message, changes),) = self._engine.trainers[event.link].train([job])
-        if not isinstance(message, dict) or "delta" not in message:
-            raise errors.InputError(f"The link {event.link} sends no update. Use sim.step.")
+        if event.link != CLIENTS or self.spec.links[CLIENTS].receivers == CLIENTS:
+            raise errors.InputError("The next arrival is no client's at a server. Use sim.step.")
+        ((message, changes),) = self._engine.trainers[CLIENTS].train([job])
         others = {name: value for name, value in message.items() if name not in UPDATE_FIELDS}
         beside = Result(others, {name: x for name, x in changes.items() if name != "kept"})
         update = self._built.star.as_update(job, message, state.arrivals)

@@ -27,6 +27,8 @@ class Facts:
         self.job_bytes, self.attack = built.job_bytes, built.attack
         self.passes = built.needs[1:]  # over a client's examples, in a job and in a step
         self.has_server_model = needs.has_server_model(built.star.training, self.model)
+        network = built.star.network
+        self.tree, self.peers = getattr(network, "tree", None), getattr(network, "peers", None)
         self.may_amplify = bool(built.accountant and built.accountant.may_amplify)
 
 

@@ -59,7 +59,7 @@ def met(star: Star, of_all_hooks: bool = True) -> tuple[Star, Needs]:
     training = star.training.replace(largest=int(data.sizes.max()), watch=reads.append)
     if training.client.send:
         star = star.replace(population=star.population.replace(message=_blank(training, star)))
-    shapes = star.replace(features=()).spec.shapes
+    shapes = star.plain.shapes
     job, batch = _job(training, shapes[SERVER]["model"], shapes[CLIENTS]), training.batch_shapes()
     reads.clear()
     progress = jax.eval_shape(lambda job: training.begin(job), job)
@@ -110,7 +110,7 @@ def _blank(training: Training, star: Star) -> Tree:
 
 def check_filler(star: Star) -> None:
     """A short batch is filled up, so that one kernel serves all. A loss must not show that."""
-    training, spec = star.training, star.replace(features=()).spec
+    training, spec = star.training, star.plain
     if not (training.client.loss and training.has_short_batches):
         return
     size, worker, nodes = training.batch_size, training.worker, spec.init(spec.model)

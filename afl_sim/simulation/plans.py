@@ -70,6 +70,7 @@ class Plan(Record):
     num_examples: Any
     mean_latencies: Any
     by_client: Any
+    mean_sizes: Any  # of the clients at each one's edge
     outline: Outline = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
@@ -95,16 +96,19 @@ def make(
     ends = [place for place, event in enumerate(events, 1) if event.committed]
     time = None if len(ends) == rounds else time
     places, rows, end = _known_rows(star, scorer, start, events, time)
-    before = after or (first_state(spec, spec.model) if scorer.settings.extend else None)
+    is_star = schedule.traits.is_star
+    is_plain = is_star and not scorer.settings.extend
+    before = after or (None if is_plain else first_state(spec, spec.model))
     known = {group: sorted(x.entries) for group, x in before.nodes.items()} if before else {}
     cuts = {*places} if scorer.is_personal or spec.metrics else ()  # which change within a round
-    segment = segments.follow(spec, events, known, cuts)
+    # A network's rows would be of very different widths, and all are filled up to the widest.
+    segment = segments.follow(spec, events, known, cuts if is_star else range(len(events)))
     arrays = segments.as_arrays(spec, segment, start.arrivals)
     counts = np.diff(ends, prepend=-round_stats.of(start).open.arrivals).tolist()
-    counts = counts if schedule.traits.is_star else [*range(1, schedule.buffer_size + 1)]
+    counts = counts if is_star else [*range(1, schedule.buffer_size + 1)]
     steps_vary = any((used < drawn.shape[-1]).any() for drawn, used in arrays.batches.values())
     has_gaps, may_stay_open = not arrays.is_real.all(), bool((arrays.made < 0).any())
-    layout = Layout(tuple(sorted(set(counts))), has_gaps, may_stay_open, steps_vary)
+    layout = Layout(tuple(sorted(set(counts))), has_gaps, may_stay_open, steps_vary, is_star)
     columns = {name: np.array([row[name] for row in rows]) for name in (rows or [{}])[0]}
     # 32 bits may not hold these as whole numbers.
     columns = {k: x.astype(float) if k.startswith("bytes_") else x for k, x in columns.items()}
@@ -114,7 +118,8 @@ def make(
     outline = Outline(star, start, end, segment, layout, wanted, segment.counts, on_grid, largest)
     clients = {TEST: data.test_clients, VALIDATION: data.validation_clients}
     owners = {name: _owners(x, segment) for name, x in clients.items() if x is not None}
-    population = len(data.clients), star.population.mean_latencies, data.by_client
+    latencies, mean_sizes = star.population.mean_latencies, star.training.mean_size
+    population = len(data.clients), latencies, data.by_client, mean_sizes
     indices = {group: np.array([-1, *slots]) for group, slots in segment.nodes.items()}
     return Plan(arrays, spec.model, indices, owners, columns, None, *population, outline)
 
@@ -174,11 +179,15 @@ def stack_plans(plans: Sequence[Plan]) -> Plan:
     outlines = [plan.outline for plan in plans]
     if not outlines or any(outline.is_stacked or outline.start.arrivals for outline in outlines):
         raise errors.ArgumentError("plans", "must come from sim.plan, without after.")
+    if len({len(x.wanted) for x in outlines}) == 1 and not outlines[0].layout.is_masked:
+        plans = _aligned(plans)
+        outlines = [plan.outline for plan in plans]
     first, stars = outlines[0], [outline.star for outline in outlines]
     if first.is_on_grid and len({outline.wanted for outline in outlines}) > 1:
         problem = "must have rows at the same rounds: leave eval_interval out."
         raise errors.ArgumentError("plans", problem)
-    if len({(x.wanted, len(x.segment.events), x.layout.may_stay_open) for x in outlines}) > 1:
+    rows = {(x.outline.wanted, len(x.rounds.made), x.outline.layout.may_stay_open) for x in plans}
+    if len(rows) > 1:
         raise errors.ArgumentError("plans", "must have the same rounds. Plan by rounds, not time.")
     for star in stars[1:]:
         require_alike(first.star, star)
@@ -197,11 +206,29 @@ def stack_plans(plans: Sequence[Plan]) -> Plan:
         len(set(widths)) > 1 or any(layout.has_gaps for layout in layouts),
         first.layout.may_stay_open,
         len(set(steps)) > 1 or any(layout.steps_vary for layout in layouts),
+        first.layout.is_masked,
     )
     counts = tuple(np.max([outline.counts for outline in outlines], axis=0).tolist())
     largest = max(outline.largest for outline in outlines)
     outline = first.replace(layout=layout, counts=counts, largest=largest, is_stacked=True)
     return jax.tree.map(_stack, *(plan.replace(outline=outline) for plan in plans))
+
+
+def _aligned(plans: Sequence[Plan]) -> list[Plan]:
+    """A network's rounds vary in length, so blank rows bring each evaluation to one place."""
+    ends = np.array([[-1, *plan.outline.wanted, len(plan.rounds.made) - 1] for plan in plans])
+    lengths = np.diff(ends)
+    longest, aligned = lengths.max(axis=0), []
+    wanted = tuple((longest.cumsum()[:-1] - 1).tolist())
+    places = np.concatenate([np.arange(length) for length in longest])
+    for plan, ours, firsts in zip(plans, lengths, ends[:, :-1] + 1, strict=True):
+        is_real = places < np.repeat(ours, longest)
+        rows = np.where(is_real, np.repeat(firsts, longest) + places, 0)
+        rounds = segments.with_blanks(plan.rounds, rows, is_real)
+        layout = plan.outline.layout._replace(has_gaps=not is_real.all())
+        outline = plan.outline.replace(wanted=wanted, layout=layout)
+        aligned.append(plan.replace(rounds=rounds, outline=outline))
+    return aligned
 
 
 def _stack(*leaves: Any) -> jax.Array:

@@ -100,11 +100,12 @@ def _run(static: _Static, dense: Any, plan: Plan, examples: Any, consts: Tree) -
     data = copy.copy(static.source.training.data)
     if plan.examples is not None:
         data.preprocess = lambda batch: batch
-    mean_size = plan.num_examples / data.num_clients
+    mean_size = plan.num_examples / data.num_clients if plan.mean_sizes is None else plan.mean_sizes
     largest = static.star.training.largest and static.largest
     training = static.star.training.replace(data=data, mean_size=mean_size, largest=largest)
     spec, scorer = static.star.replace(training=training).spec, Scorer(training, static.settings)
-    sets = traced.Sets(jax.tree.map(jnp.asarray, examples), plan.owners, plan.num_examples)
+    facts = plan.owners, plan.num_examples, plan.indices[CLIENTS]
+    sets = traced.Sets(jax.tree.map(jnp.asarray, examples), *facts)
     if largest:
         consts = consts | {"holdings": Holdings(sets.examples[traced.TRAIN], *plan.by_client)}
     train, drawn_from = sets.examples[traced.TRAIN], memory.examples_of(spec)

@@ -37,6 +37,7 @@ class Star(Record):
     Attributes:
         model: the first parameters and statistics.
         features: functions from a spec to a spec, innermost first.
+        network: makes the spec of edges or of a graph from this star.
     """
 
     training: Training
@@ -46,12 +47,19 @@ class Star(Record):
     model: tuple[Tree, Tree]
     seed: int
     features: tuple[Callable[[Spec], Spec], ...] = ()
+    network: Any = None
 
     @functools.cached_property
     def spec(self) -> Spec:
+        spec = self.network.spec(self) if self.network else self.handing_over(self.plain)
+        return functools.reduce(lambda spec, feature: feature(spec), self.features, spec)
+
+    @functools.cached_property
+    def plain(self) -> Spec:
+        """Without its network and its features."""
         training, most = self.training, self.population.buffer_size
         arrivals = range(1 if self.population.rounds_vary else most, most + 1)
-        rule = Rule(self._add, self._commit, arrivals=arrivals)
+        rule = Rule(self.add, self._commit, arrivals=arrivals)
         links = {CLIENTS: Link(CLIENTS, SERVER, training.worker, rule, training.data.sizes)}
         first = {"params": self.model[0], "stats": self.model[1]}
         spec = Spec(schedule=self.schedule, seed=self.seed, model=first, init=self._init, links={})
@@ -60,27 +68,33 @@ class Star(Record):
             sizes = (lambda counts: counts) if self.population.rounds_vary else rule.sizes
             spec = spec.with_link(rule=rule.replace(size=rounds.taken, sizes=sizes))
         spec = with_lookup(rounds.with_rounds(spec))
-        spec = statistics.with_statistics(spec) if jax.tree.leaves(self.model[1]) else spec
-        spec = hyperparameters.handing_over(spec, self.aggregator, self.population)
-        return functools.reduce(lambda spec, feature: feature(spec), self.features, spec)
+        return statistics.with_statistics(spec) if jax.tree.leaves(self.model[1]) else spec
+
+    def handing_over(self, spec: Spec) -> Spec:
+        return hyperparameters.handing_over(spec, SERVER, self.aggregator, [self.population])
+
+    def first_server(self, model: Node, population: Population) -> Node:
+        with traced("algorithm.aggregator's init"):
+            state = as_arrays(self.aggregator.init(model["params"], population))
+        return {"model": model | {"shared": self._share(state)}, "aggregator": state}
 
     def _init(self, model: Node) -> dict[str, Node]:
         rule, params = self.aggregator, model["params"]
+        server = self.first_server(model, self.population)
         with traced("algorithm.aggregator's init"):
-            state = as_arrays(rule.init(params, self.population))
             memory = as_arrays(rule.init_memory(params)) if rule.init_memory else None
         return {
-            SERVER: {"model": model | {"shared": self._share(state)}, "aggregator": state},
+            SERVER: server,
             CLIENTS: {"memory": memory, "kept": self.training.initial_kept(params, model["stats"])},
         }
 
-    def _add(self, server: Node, client: Node, message: Node, job: Job) -> tuple[Node, Node]:
+    def add(self, server: Node, client: Node, message: Node, job: Job) -> tuple[Node, Node]:
         ids, state, memory = job.ids, server["aggregator"], client.get("memory")
         gradient = self.training.server_gradient(message.get("stats"), job.consts)
         update = self.as_update(job, message, jnp.int32(ids.place))
         update = update.replace(server_gradient=gradient)
         with traced("algorithm.aggregator's add"):
-            result = self.aggregator.add(state, memory, update, _arrival(ids))
+            result = self.aggregator.add(state, memory, update, arrival_of(ids))
         state, memory = conform("The aggregator's add", result, state=state, memory=memory)
         return {"aggregator": state}, {} if memory is None else {"memory": memory}
 
@@ -106,7 +120,7 @@ class Star(Record):
         return Update(start=job.start["params"], shared=job.start["shared"], index=index, **fields)
 
 
-def _arrival(ids: Ids) -> Arrival:
+def arrival_of(ids: Ids) -> Arrival:
     client, staleness, size, start = jnp.int32([ids.sender, ids.staleness, ids.size, ids.version])
     key = records.key(ids.seed, Stream.ARRIVAL, ids.sender, ids.job)
     return Arrival(client, staleness, size, start + staleness, key, ids.time)

@@ -15,6 +15,7 @@ from afl_sim.base.records import Tree
 from afl_sim.core import CLIENTS, SERVER, Counter, Spec
 from afl_sim.features import skipping
 from afl_sim.timing import Event
+from afl_sim.timing.trees import EDGES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -153,6 +154,15 @@ class State(core.State):
         errors.whole(0, len(self.ledger.counts["lookup"].base) - 1).check(client=client)
         kept = self.nodes[CLIENTS].get(int(client))["kept"]
         return kept and kept.state
+
+    def node_params(self, index: int) -> Tree:
+        """The parameters of the edge server or the peer with that `index`."""
+        store, clients = self.nodes.get(EDGES, self.nodes[CLIENTS]), self.ledger.counts["lookup"]
+        if "model" not in store.default or not len(clients.base):
+            raise errors.InputError("node_params needs a topology, and no stack of plans.")
+        count = len(store.entries if EDGES in self.nodes else clients.base)
+        errors.whole(0, count - 1).check(index=index)
+        return store.get(int(index))["model"]["params"]
 
     def replace(self, **changes: Any) -> Self:
         """A copy with those fields changed, or with another `aggregator`."""

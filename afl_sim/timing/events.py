@@ -41,6 +41,7 @@ class Question:
     power: float = 1  # of the mean over a probed client's examples
     read: Any = np.asarray  # from those numbers to what the policy gets
     answer: np.ndarray | None = None
+    node: tuple[str, int] = "server", 0  # whose model is probed
 
     def hear(self, answers: Log, heard: int) -> int:
         """Takes its answer from those after the first `heard`. Gives the new number heard."""

@@ -37,6 +37,13 @@ def sum_of_draws(
     return math.fsum(latency(rng, client, mean / count) for _ in range(count))
 
 
+def for_clients(latency: Latency, clients: np.ndarray) -> Latency:
+    """Its client i is `clients[i]`."""
+    if isinstance(latency, _Distribution):
+        return latency
+    return lambda rng, client, mean: latency(rng, clients.item(client), mean)
+
+
 def exponential() -> Latency:
     """A Poisson clock."""
     return _Distribution(lambda rng, mean, size: mean * rng.standard_exponential(size))

@@ -15,13 +15,13 @@ from afl_sim.base.declarations import KEEPS_ROUNDS, ROUND_SIZE, Idle, Unused, ch
 from afl_sim.timing import policies
 from afl_sim.timing.clocks import Clocks, always_busy, draw_weights, has_transfers
 from afl_sim.timing.events import ARRIVE, COMMIT, DISCARD, START, Action
-from afl_sim.timing.schedule import Play, Schedule, Traits
+from afl_sim.timing.schedule import Play, Schedule, Script, Traits
 from afl_sim.timing.server import Policy, Server, play
 from afl_sim.timing.workload import Workload
 
 REPLY = errors.one_of(["before", "after"])
 OF_MODES = Unused("with schedule.policy"), Unused("with schedule.delays")
-REPLAYED = Idle("on replayed arrivals")
+REPLAYED, AMONG_PEERS = Idle("on replayed arrivals"), Idle("with topology.graph")
 OF_SYNC = *OF_MODES, Unused("in async mode"), REPLAYED
 _OF_ASYNC = *OF_MODES, Unused("in sync mode")
 _LIMIT = *OF_MODES, Unused("with schedule.arrivals")
@@ -63,7 +63,7 @@ def custom(clocks: Clocks, policy: Policy, buffer_size: int) -> Schedule:
     names = (name for name in policies.__all__ if getattr(policies, name) is function)
     traits = Traits(rounds_vary=True, is_custom=True, may_ask=may_ask, may_set_steps=may_ask)
     traits = traits._replace(settings=(("policy", next(names, function)),))
-    return _schedule(_playing(clocks, buffer_size, policy), clocks, buffer_size, ending, traits)
+    return _schedule(Script(policy, options=("policy",)), clocks, buffer_size, ending, traits)
 
 
 @checked
@@ -72,7 +72,7 @@ def asynchronous(
     buffer_size: int,
     *,
     concurrency: Annotated[int | None, errors.CLIENTS, _OF_ASYNC, REPLAYED] = None,
-    reply: Annotated[str, REPLY, _OF_ASYNC, KEEPS_ROUNDS] = "before",
+    reply: Annotated[str, REPLY, _OF_ASYNC, KEEPS_ROUNDS, AMONG_PEERS] = "before",
     max_staleness: Annotated[int | None, errors.ROUNDS, _OF_ASYNC, REPLAYED] = None,
     deadline: Deadline = None,
     max_jobs: Limit = None,
@@ -94,19 +94,20 @@ def asynchronous(
     """
     errors.BUFFER.check(buffer_size=buffer_size)
     (errors.whole(1, clocks.num_clients) | errors.NONE).check(concurrency=concurrency)
-    places = concurrency or clocks.num_clients
     stalest = math.inf if max_staleness is None else max_staleness
 
     def policy(server: Server) -> Generator[Any, Any, None]:
-        closes, late = deadline or math.inf, False
+        closes, late = server.time + (deadline or math.inf), False
+        places = min(concurrency or server.num_clients, server.num_clients)
         limit = _limiting(server, max_jobs, min_separation or 0)
         while True:
-            full = server.buffered == buffer_size
+            full = server.buffered == server.buffer_size
             if not full or reply == "before":
                 for client in server.draw(places - len(server.running)):
                     server.start(client)
             if full or late:
                 server.commit()
+                yield server.reply()
                 closes, late = server.time + (deadline or math.inf), False
                 continue
             running, until = len(server.running), closes if server.buffered else math.inf
@@ -125,13 +126,14 @@ def asynchronous(
         jobs = zip(always_busy(clocks, workload), itertools.repeat(True))
         return restarting(jobs, clocks.num_clients, buffer_size, reply, max_staleness)
 
-    options = concurrency, deadline, max_jobs, min_separation, clocks.availability
-    busy = all(option is None for option in options) and not clocks.dropout
-    playing = play_busy if busy else _playing(clocks, buffer_size, policy)
+    limits = _given(deadline=deadline, max_jobs=max_jobs, min_separation=min_separation)
+    limits += _given(concurrency=concurrency)
+    busy = not (limits or clocks.availability or clocks.dropout)
+    script = Script(policy, options=limits + _given(max_staleness=max_staleness))
     ending = _ending("every client is offline for good", max_jobs, min_separation)
     settings = ("mode", "async"), ("max_staleness", max_staleness)
     traits = Traits(rounds_vary=bool(deadline), is_finite=bool(max_jobs), settings=settings)
-    return _schedule(playing, clocks, buffer_size, ending, traits)
+    return _schedule(script, clocks, buffer_size, ending, traits, play_busy if busy else None)
 
 
 def restarting(
@@ -196,13 +198,11 @@ def synchronous(
     errors.whole(0, candidates - sample_size).check(over_selection=over_selection)
 
     def policy(server: Server) -> Generator[Any, Any, None]:
-        if weights is not None:
-            server.set_weights(weights)
-        limit = _limiting(server, max_jobs, min_separation or 1)
+        limit, size = _limiting(server, max_jobs, min_separation or 1), server.buffer_size
         while True:
             closes = math.inf
-            while server.buffered < sample_size:
-                places = sample_size + over_selection - server.buffered
+            while server.buffered < size:
+                places = size + over_selection - server.buffered
                 for client in server.draw(places - len(server.running)):
                     server.start(client)
                 if not (running := len(server.running)):
@@ -219,19 +219,20 @@ def synchronous(
                     limit(job.client)
             server.cancel()
             server.commit()
+            yield server.reply()
 
     offline = "too many clients are offline for good to fill a round"
     ending = _ending(offline, max_jobs, min_separation)
-    options = weights, deadline, max_jobs, min_separation, clocks.availability
-    is_plain = all(option is None for option in options)
+    options = _given(deadline=deadline, max_jobs=max_jobs, min_separation=min_separation)
+    options += _given(weights=weights, over_selection=over_selection or None)
     traits = Traits(
         rounds_vary=bool(deadline),
         is_finite=bool(max_jobs),
         is_sync=True,
         settings=(("mode", "sync"), ("max_staleness", 0)),
-        is_uniform_sample=is_plain and not (over_selection or clocks.dropout),
+        is_uniform_sample=not (options or clocks.availability or clocks.dropout),
     )
-    return _schedule(_playing(clocks, sample_size, policy), clocks, sample_size, ending, traits)
+    return _schedule(Script(policy, weights, options), clocks, sample_size, ending, traits)
 
 
 def _limiting(server: Server, max_jobs: int | None, separation: int) -> Callable[[int], None]:
@@ -255,10 +256,18 @@ def _ending(otherwise: str, max_jobs: int | None, min_separation: int | None) ->
     return limited if limits else otherwise
 
 
-def _playing(clocks: Clocks, buffer_size: int, policy: Policy) -> Play:
-    return lambda workload: play(policy, Server(clocks, buffer_size, workload))
+def _given(**options: Any) -> tuple[str, ...]:
+    return tuple(name for name, value in options.items() if value is not None)
 
 
-def _schedule(playing: Play, clocks: Clocks, size: int, ending: str, traits: Traits) -> Schedule:
-    traits = traits._replace(has_transfers=has_transfers(clocks))
-    return Schedule(playing, clocks.num_clients, size, clocks.names, ending, traits, clocks)
+def _schedule(
+    script: Script, clocks: Clocks, size: int, ending: str, traits: Traits, fast: Play | None = None
+) -> Schedule:
+    def playing(workload: Workload | None) -> Iterator[Action]:
+        server = Server(clocks, size, workload)
+        if script.weights is not None:
+            server.set_weights(script.weights)
+        return play(script.policy, server)
+
+    traits = traits._replace(has_transfers=has_transfers(clocks), script=script)
+    return Schedule(fast or playing, clocks.num_clients, size, clocks.names, ending, traits, clocks)

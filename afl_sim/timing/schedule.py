@@ -19,6 +19,7 @@ from afl_sim.timing.events import ASK, OF_CLIENTS, Action, Event, UnansweredErro
 from afl_sim.timing.jobs import FirstStartError
 from afl_sim.timing.workload import Workload
 
+UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
 Play = Callable[[Workload | None], Any]  # gives the actions
 
 
@@ -47,6 +48,15 @@ class Statistics:
     commit_time: np.ndarray
 
 
+class Script(NamedTuple):
+    """What a server plays on its clocks. An edge plays the same on a part of them."""
+
+    policy: Any
+    weights: np.ndarray | None = None  # of its draws
+    options: tuple[str, ...] = ()  # the names of those that a mode was given
+    edit: Callable[[Iterator[Action]], Iterator[Action]] = iter
+
+
 class Traits(NamedTuple):
     rounds_vary: bool = False  # in size, up to `buffer_size`
     is_custom: bool = False  # it has a policy, which is told of the workload
@@ -58,6 +68,8 @@ class Traits(NamedTuple):
     is_sync: bool = False  # all of a round's jobs start from its version
     settings: tuple[tuple[str, Any], ...] = ()  # its mode or policy, as a config would say it
     is_star: bool = True
+    script: Script | None = None
+    round_length: int | None = None  # roughly its arrivals, unless they are `buffer_size`
 
 
 class Schedule:
@@ -92,6 +104,13 @@ class Schedule:
         self._cursors = Cursors(lambda: fold(play(workload), num_clients), num_clients)
         self._opening: Event | None = None  # kept if it depends on no answer
         self._last_used: Schedule | None = None
+
+    @property
+    def round_length(self) -> int:
+        """Roughly how many arrivals a round has, over all links."""
+        is_unbounded = self.buffer_size == UNBOUNDED
+        usual = 100 * self.num_clients if is_unbounded else self.buffer_size
+        return self.traits.round_length or usual
 
     def __iter__(self) -> Iterator[Event]:
         return itertools.islice(self._fold(actions(self), self.num_clients), 1, None)
@@ -165,12 +184,26 @@ def setting_names(schedule: Schedule, workload: Workload) -> tuple[str, ...]:
 def replayed(schedule: Schedule, edit: Callable[[Iterator[Action]], Iterator[Action]]) -> Schedule:
     """With its actions edited."""
     facts = schedule.num_clients, schedule.buffer_size, schedule.names, schedule.ending
-    traits, clocks = schedule.traits, schedule._clocks
+    script, clocks = schedule.traits.script, schedule._clocks
+    traits = schedule.traits._replace(script=script and script._replace(edit=edit))
     return Schedule(lambda work: edit(schedule._play(work)), *facts, traits, clocks)
+
+
+def of_network(
+    star: Schedule, play: Callable[[], Any], fold: Any, buffer_size: int, round_length: int
+) -> Schedule:
+    """On the clocks of a star. Its actions also name their link and their receiver."""
+    facts = star.num_clients, buffer_size, star.names, star.ending
+    changed = star.traits._replace(is_star=False, round_length=round_length)
+    return Schedule(lambda _: play(), *facts, changed, star._clocks, star._workload, fold)
 
 
 def clocks_of(schedule: Schedule) -> Clocks | None:
     return schedule._clocks
+
+
+def workload_of(schedule: Schedule) -> Workload | None:
+    return schedule._workload
 
 
 def mean_latencies(schedule: Schedule) -> np.ndarray | None:

@@ -293,6 +293,13 @@ class Server:
         if rested:
             self._to_put_back = dict.fromkeys(rested) | self._to_put_back
 
+    def reply(self) -> Any:
+        """To be yielded after `commit`. An edge that has reported waits for the cloud's model.
+
+        Without this it waits at its next yield, and the jobs that it starts meanwhile begin then.
+        """
+        return self._ask("reply", lambda: False)
+
     def losses(self, jobs: Iterable[Job]) -> Any:
         """To be yielded. It gives an array of the training losses of taken `jobs`."""
         entries = self._entries(jobs, "losses", "loss")
@@ -361,7 +368,9 @@ class Server:
                 elif self._running:
                     raise _NobodyReturnsError
                 return None
-            self._time, client, number = heapq.heappop(ends)
+            end, client, number = heapq.heappop(ends)
+            if end > self._time:  # an edge may have waited beyond it
+                self._time = end
             returns = self._next_online(client, self._time)
             if not self._time < returns < math.inf:
                 return self._end(number, delivered=returns < math.inf)
@@ -466,14 +475,13 @@ def play(policy: Policy, server: Server) -> Iterator[Action]:
         if server._request is None or request is not server._request:
             server._count_call()
             server._refuse(f"yields {request!r:.40}, and not its call of wait, losses or probe")
-        server._request = None
+        actions, server._actions, server._request = server._actions, [], None
+        yield from actions  # before time passes, since an edge may have to wait after one of them
         try:
             result = request.result()
         except _NobodyReturnsError:
             break
-        actions, server._actions = server._actions, []
         server._waited_in_vain = result is None
-        yield from actions
         if isinstance(question := result, Question):
             server._just_held.clear()
             if question.subjects:

@@ -72,7 +72,8 @@ def replay(
     MODE.check(mode=mode)
     REPLY.check(reply=reply)
     table = tables.read(path, ["time", "client"])
-    times, clients = cells.finite(table["time"]), _clients(table, client_names(num_clients, names))
+    times = cells.finite(table["time"])
+    clients = as_clients(table["client"], client_names(num_clients, names))
     cells.refuse(table["time"], times < 0, "is negative")
     cells.refuse(table["time"], np.diff(times, prepend=0) < 0, "is earlier than the row above")
     outcomes = np.full(len(times), _ARRIVED)
@@ -195,7 +196,7 @@ def client_names(num_clients: int, names: Sequence[str] | None) -> Sequence[str]
 def read_values(path: tables.Path, column: str, names: Sequence[str], *, zero: bool) -> np.ndarray:
     """One positive number for each client (or 0, if allowed), from `client` and `column`."""
     table = tables.read(path, ["client", column])
-    clients, values = _clients(table, names), cells.finite(table[column])
+    clients, values = as_clients(table["client"], names), cells.finite(table[column])
     cells.refuse(table[column], values < 0, "is negative")
     cells.refuse(table[column], (values == 0) & (not zero), "must be above 0")
     refuse_repeats(table["client"], clients)
@@ -203,14 +204,14 @@ def read_values(path: tables.Path, column: str, names: Sequence[str], *, zero: b
     return values[np.argsort(clients)]
 
 
-def _clients(table: Any, names: Sequence[str]) -> np.ndarray:
-    """The `client` column as indices into `names`."""
+def as_clients(column: Any, names: Sequence[str]) -> np.ndarray:
+    """As indices into `names`."""
     known = {name: index for index, name in enumerate(names)}
     known = {cells.whole(name): index for name, index in known.items()} | known
-    given = cells.text(table["client"], required=True)
+    given = cells.text(column, required=True)
     indices = np.array([known.get(name, known.get(cells.whole(name), -1)) for name in given])
     problem = f"is not one of the {len(names):,} clients, {names[0]!r} to {names[-1]!r}"
-    cells.refuse(table["client"], indices < 0, problem)
+    cells.refuse(column, indices < 0, problem)
     return indices
 
 

@@ -33,7 +33,7 @@ class Receiver:
         self._spec = spec = engine.spec
         self._name, self._link, kernels = name, spec.links[name], engine.kernels
         self._consts = jax.device_put(spec.placed(spec.consts), engine.placement.home)
-        (version, client, buffer), size = memory.footprint(spec), spec.schedule.buffer_size
+        (version, client, buffer, _), size = memory.footprint(spec), spec.schedule.buffer_size
         small = tuning.SMALL_MODEL_BYTES_ON_CPU if platform == "cpu" else tuning.SMALL_MODEL_BYTES
         # Slow jobs are served one by one, so that a run can stop after any of them.
         may_group = engine.choice.batched or kernels.worth_grouping
@@ -83,7 +83,8 @@ class Receiver:
         state = State(Sparse(start), nodes).changed(link.receivers, _RECEIVER, receiver)
         state = state.changed(link.senders, _SENDER, sender)
         route = Route(self._name, _SENDER, _RECEIVER, 0, None, ids)
-        state, loss = core.arrive(self._spec, consts, state, route, lambda job: result)
+        run_job = functools.partial(core.train, link.worker) if result is None else lambda _: result
+        state, loss = core.arrive(self._spec, consts, state, route, run_job)
         of_receiver = _changes(rest, state.nodes[link.receivers].get(_RECEIVER))
         return of_receiver, (_changes(sender, state.nodes[link.senders].get(_SENDER)), loss)
 

@@ -43,8 +43,8 @@ def serve(engine: Engine, state: State, arrivals: list[tuple[Event, Job, Result]
     state, is_finite = _commit(engine, state, last, jobs[-1].packed_ids)
     if dropped := [version for event in events for version in event.dropped]:
         state = state.replace(versions=state.versions.without(dropped))
-    is_asked = state.ledger.losses is not None
-    return Served(state, events, losses, is_finite, [r.message for r in results if is_asked])
+    asked = () if state.ledger.losses is None else results
+    return Served(state, events, losses, is_finite, [r.message if r else {} for r in asked])
 
 
 def settle(engine: Engine, before: State, served: Served, probe: Probe) -> tuple[Any, list[Event]]:

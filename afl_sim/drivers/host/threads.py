@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from afl_sim import core
-from afl_sim.core import Job, Result, Worker
+from afl_sim.core import Job, Result
 from afl_sim.drivers import tuning
 from afl_sim.drivers.host.executor import Pending, finished, pending
 from afl_sim.drivers.host.grouped import GroupedJobs
@@ -34,18 +34,18 @@ class Trainer:
         capacity: the most jobs that one call of `train` takes.
     """
 
-    def __init__(
-        self, worker: Worker, kernels: Kernels | None, placement: Placement, jit: Jit
-    ) -> None:
+    def __init__(self, kernels: Kernels | None, placement: Placement, jit: Jit) -> None:
         self._kernels, self._placement = kernels, placement
-        self._without_steps = jit(functools.partial(core.train, worker))
         self._is_away = placement.device != placement.home
         is_at_home = bool(placement.home) and not self._is_away
         self.groups = bool(kernels and kernels.worth_grouping and is_at_home)
         self._grouped = GroupedJobs(kernels, jit) if kernels and self.groups else None
         self.capacity = self._grouped.capacity if self._grouped else 1
 
-    def train(self, jobs: list[Job], abandoned: Callable[[], bool] = bool) -> list[Result]:
+    def train(self, jobs: list[Job], abandoned: Callable[[], bool] = bool) -> list[Any]:
+        """A job without steps gets None. The kernel that delivers it makes its message too."""
+        if not self._kernels:
+            return [None] * len(jobs)
         if not self._grouped:
             return [self._train_one(job, abandoned) for job in jobs]
         usual = [job for job in jobs if not job.packed_ids[_STEPS]]
@@ -55,17 +55,15 @@ class Trainer:
 
     def _train_one(self, job: Job, abandoned: Callable[[], bool]) -> Result:
         moved = jax.device_put(job, self._placement.device) if self._is_away else job
-        if kernels := self._kernels:
+        kernels: Any = self._kernels
 
-            def gather(indices: np.ndarray) -> Batch:
-                if abandoned():
-                    raise concurrent.futures.CancelledError
-                return {key: x.take(indices, axis=0) for key, x in kernels.sampler.examples.items()}
+        def gather(indices: np.ndarray) -> Batch:
+            if abandoned():
+                raise concurrent.futures.CancelledError
+            return {key: x.take(indices, axis=0) for key, x in kernels.sampler.examples.items()}
 
-            (indices,), (counts,) = kernels.sampler.draw(job.packed_ids[None])
-            result = kernels.train(moved, indices, counts, gather)
-        else:
-            result = self._without_steps(moved)
+        (indices,), (counts,) = kernels.sampler.draw(job.packed_ids[None])
+        result = kernels.train(moved, indices, counts, gather)
         result = jax.device_put(result, self._placement.home) if self._is_away else result
         jax.block_until_ready(jax.tree.leaves(result)[:1])
         return result

@@ -101,3 +101,10 @@ def widened(rounds: Rounds, places: int) -> Rounds:
     columns = np.minimum(np.arange(places), (width := rounds.is_real.shape[1]) - 1)
     ids, slots, is_real, batches = jax.tree.map(lambda array: array[:, columns], rounds[:4])
     return Rounds(ids, slots, is_real & (np.arange(places) < width), batches, *rounds[4:])
+
+
+def with_blanks(rounds: Rounds, rows: np.ndarray, is_real: np.ndarray) -> Rounds:
+    """Those `rows`, of which the others change nothing."""
+    taken = jax.tree.map(lambda array: array[rows], rounds)
+    made = np.where(is_real, taken.made, -1)
+    return taken._replace(is_real=taken.is_real & is_real[:, None], made=made)

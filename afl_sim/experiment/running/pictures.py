@@ -1,5 +1,6 @@
 """The pictures in a finished run's folder."""
 
+import contextlib
 import logging
 
 import numpy as np
@@ -40,7 +41,9 @@ def write_pictures(built: Built, run: Run, state: State) -> None:
     try:
         figures["timeline"] = plots.timeline(schedule, min(state.version, max(1, int(few_rounds))))
     except errors.ArgumentError:
-        _log.info("No timeline is drawn, since that needs a star with fewer jobs in a round.")
+        _log.info("No timeline is drawn, since that needs fewer jobs in a round.")
+    with contextlib.suppress(errors.ArgumentError):  # a star, or too large a graph
+        figures["topology"] = plots.topology(built.simulation)
     if built.dataset.class_names:
         figures["label_split"] = plots.label_split(data)
     if built.simulation.privacy:

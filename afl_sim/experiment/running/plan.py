@@ -14,11 +14,12 @@ from afl_sim.drivers.machines import host_memory_limit
 from afl_sim.experiment.settings import naming
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.settings.config import Config
-from afl_sim.experiment.settings.schedules import UNBOUNDED
 from afl_sim.privacy.settings import NotPrivateError
 from afl_sim.simulation import inspection
 from afl_sim.timing import Schedule, Statistics
 from afl_sim.timing.events import UnansweredError
+from afl_sim.timing.schedule import UNBOUNDED
+from afl_sim.topologies.graphs import spectral_gap
 
 MAX_ARRIVALS = 1_000_000  # that are looked at
 _NAMES_SHOWN = 40
@@ -32,8 +33,7 @@ def statistics(built: Built, rounds: int | None, answers: Log = EMPTY) -> Statis
 
 
 def _most_rounds(schedule: Schedule) -> int:
-    size = schedule.buffer_size
-    return max(1, MAX_ARRIVALS // (100 * schedule.num_clients if size == UNBOUNDED else size))
+    return max(1, MAX_ARRIVALS // schedule.round_length)
 
 
 def check(built: Built) -> None:
@@ -49,7 +49,7 @@ def check(built: Built) -> None:
     rounds, limit = built.config.stop.rounds, host_memory_limit()
     rounds, clients = 2**31 if rounds is None else rounds, schedule.num_clients
     bound = min(clients, rounds) + 1, min(clients, rounds * schedule.buffer_size)
-    if peak(*bound) <= limit:
+    if peak(*bound if schedule.traits.is_star else (2 * clients + 1, clients)) <= limit:
         return
     versions, seen = 1, 0
     if peak(versions, seen) <= limit:
@@ -82,6 +82,9 @@ def outline(built: Built) -> list[str]:
     size, traits = sim.schedule.buffer_size, sim.schedule.traits
     rounds = f"{'up to ' * traits.rounds_vary}{size:,} arrivals in a round"
     rounds = "rounds that wait for all" if size == UNBOUNDED else rounds
+    rounds = (
+        f"{size:,} jobs in a round" if facts.peers else rounds + " of an edge" * bool(facts.tree)
+    )
     lines = [
         f"data       {config.data.path or config.data.name}: {len(data.clients):,} training "
         f"examples, {config.data.partition} over {data.num_clients:,} clients of "
@@ -93,9 +96,12 @@ def outline(built: Built) -> list[str]:
         + f", and {frozen:,} more that are frozen" * bool(frozen),
         f"algorithm  {rule}, {work} in a job",
         f"schedule   {naming.schedule(config)}, {rounds}",
+        *_topology(built),
         f"stop       {_stop(config)}",
     ]
-    if job_bytes:
+    if job_bytes and facts.peers:
+        lines.append(f"bytes      {facts.peers.size:,} for each model that is sent")
+    elif job_bytes:
         lines.append(f"bytes      {job_bytes[0]:,} up and {job_bytes[1]:,} down for a job")
     return [*lines, *_attack(built), *_privacy(built), f"execution  {inspection.execution(sim)}"]
 
@@ -107,6 +113,27 @@ def _classes(built: Built) -> list[str]:
         return []
     counts = np.bincount(y[y >= 0].astype(int), minlength=len(names))
     return [f"classes    {_some([f'{k} ({n:,})' for k, n in zip(names, counts, strict=False)])}"]
+
+
+def _topology(built: Built) -> list[str]:
+    facts, name = inspection.Facts(built.simulation), naming.topology(built.config)
+    if peers := facts.peers:
+        degrees = list(map(len, peers.neighbours))
+        return [f"topology   {name} of {len(degrees):,} peers, each sending to {_range(degrees)}"]
+    if not (tree := facts.tree):
+        return []
+    given = built.config.topology.cloud_algorithm
+    rule = given or (built.config.algorithm.name if built.simulation.algorithm.cloud else "fedavg")
+    rule, sizes = rule if isinstance(rule, str) else "your rule", list(map(len, tree.members))
+    then = "waits" if tree.waits else "goes on"
+    return [
+        f"topology   {name} with {rule}; each of the {len(sizes):,} has {_range(sizes)} clients, "
+        f"reports after {tree.edge_rounds:,} of its rounds, and {then}"
+    ]
+
+
+def _range(counts: Sequence[int]) -> str:
+    return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
 
 
 def _stop(config: Config) -> str:
@@ -168,6 +195,8 @@ def forecast(built: Built) -> list[str]:
         f"shares     {shares}; {len(share) - seen:,} clients never arrive",
         f"versions   at most {stats.peak_versions:,} live at once",
     ]
+    if peers := inspection.Facts(built.simulation).peers:
+        lines.append(f"mixing     the spectral gap is {spectral_gap(peers.neighbours):.4g}")
     if (epsilons := inspection.planned_epsilons(built.simulation, rounds)) is not None:
         worst, median = epsilons.max(), np.median(epsilons)
         lines.append(f"epsilon    {worst:.6g} for the worst client, {median:.6g} for the median")

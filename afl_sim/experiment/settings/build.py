@@ -28,6 +28,7 @@ from afl_sim.experiment.settings.targets import require_public_classes
 from afl_sim.features.options import Options
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.simulation import Simulation, inspection
+from afl_sim.topologies.settings import Topology
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +74,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
             task = starting_from(task, config.model, dataset, notes)
         federated, scaling = datasets.deal_out(config, dataset, ids, notes, reuse)
         require_public_classes(config, dataset, federated)
-    is_open = given.mode == "sync" and not (given.buffer_size or given.sample_size or given.policy)
-    if (size := config.schedule.buffer_size) == "all" or (is_open and size > federated.num_clients):
-        config.schedule.buffer_size = config.schedule.sample_size = federated.num_clients
+    size = schedules.buffer_size(config, given, dataset, federated.num_clients)
+    config.schedule.buffer_size = config.schedule.sample_size = size
     with _fields("attack"):
         attack = make_attack(config, notes)
     algorithm = make_algorithm(config)
@@ -84,7 +84,8 @@ def assemble(config: Config, reuse: Reuse | None = None, noise: float | None = N
     with _fields("schedule"):
         schedule = schedules.make(config, dataset, federated, algorithm.client, fast, reuse)
     options = {name: getattr(config, name) for name in declared(Options)}
-    options |= {"privacy": privacy, "attack": attack}
+    topology = Topology(**{name: getattr(config.topology, name) for name in declared(Topology)})
+    options |= {"privacy": privacy, "attack": attack, "topology": topology}
     with _fields("execution"), _fields("schedule"), _naming_the_rule(config):
         execution = dataclasses.asdict(config.execution)
         options["execution"] = Execution(**execution, cache=reuse.kernels)

@@ -20,6 +20,7 @@ from afl_sim.experiment.settings.extras import Extra
 from afl_sim.experiment.settings.sections import AlgorithmConfig, Section, settings_of_methods
 from afl_sim.experiment.settings.sections import Config as Config
 from afl_sim.models.losses import as_named
+from afl_sim.topologies.settings import completed
 
 _BUFFER_SIZE = 5
 _WITH_SHAPE = "uniform", "lognormal", "pareto"
@@ -153,7 +154,10 @@ def resolved(config: Config) -> Config:
     size = schedule.buffer_size or schedule.sample_size
     if schedule.mode == "sync" and schedule.policy is None:
         size = schedule.sample_size or size
-    schedule.buffer_size = schedule.sample_size = size or _BUFFER_SIZE
+    has_graph = config.topology.graph is not None
+    schedule.buffer_size = schedule.sample_size = "all" if has_graph else size or _BUFFER_SIZE
+    for name, value in completed(config.topology).items():
+        setattr(config.topology, name, value)
     schedule.latency_per_step = bool(schedule.latency_per_step)
     if config.stop.patience:
         config.data.validation_fraction = config.data.validation_fraction or VALIDATION_FRACTION
@@ -164,7 +168,8 @@ def resolved(config: Config) -> Config:
         config.data.standardize = False  # the model has its own figures
     if config.data.name == "quadratic" and not (config.data.path or config.model.task):
         config.model.loss = config.model.loss or "mse"
-    default = algorithms.DEFAULT_FOR_A_RULE if algorithm.aggregator else algorithms.DEFAULT
+    default: Any = algorithms.DEFAULT_FOR_A_RULE if algorithm.aggregator else algorithms.DEFAULT
+    default = algorithms.DEFAULTS_ON_A_GRAPH[schedule.mode] if has_graph else default
     algorithm.name = algorithm.name or default.__name__
     return config
 

@@ -47,7 +47,8 @@ def _cause(where: str, used: Config) -> Cause | None:
 
 def has_bandwidth(config: Config) -> bool:
     rates = config.schedule.upload, config.schedule.download, config.schedule.devices
-    return any(rate is not None for rate in rates)
+    to_cloud = config.topology.edge_bandwidth if config.topology.edges is not None else None
+    return any(rate is not None for rate in (*rates, to_cloud))
 
 
 def counts_bytes(config: Config) -> bool:
@@ -68,7 +69,7 @@ def check(given: Config, used: Config, is_new: bool) -> None:
         _log.warning("%s has no effect %s.", path, where)
     place = "with a policy" if given.schedule.policy else f"in {given.schedule.mode} mode"
     for path in ("schedule.buffer_size", "schedule.sample_size"):
-        if values[path] not in (size, "all", None):
+        if values[path] not in (size, "all", None) and used.topology.graph is None:
             _log.warning("%s has no effect %s, where B is %s.", path, place, size)
     name = used.algorithm.name
     for path, (value, usual) in naming.departures(used).items():

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from afl_sim import algorithms
 from afl_sim.base.declarations import HOOK
 from afl_sim.experiment.settings.config import Config, method_defaults, settings, tagged
+from afl_sim.topologies.settings import GRAPHS
 
 
 def method(config: Config) -> str:
@@ -34,7 +37,8 @@ def departures(config: Config) -> dict[str, tuple[Any, Any]]:
     return {
         path: (getattr(used[path], "__name__", used[path]), usual)
         for path, usual in method_defaults(config).items()
-        if used[path] != usual and (usual, used[path]) != ("all", config.num_clients)
+        if not np.array_equal(used[path], config.num_clients if usual == "all" else usual)
+        and not np.array_equal(used[path], usual)
     }
 
 
@@ -43,3 +47,14 @@ def schedule(config: Config) -> str:
         return "drawn delays"
     policy = config.schedule.policy
     return "custom policy" if callable(policy) else policy or config.schedule.mode
+
+
+def topology(config: Config) -> str | None:
+    """As in `ring`, or `4 edges`."""
+    edges, graph = config.topology.edges, config.topology.graph
+    if graph is not None:
+        return graph if isinstance(graph, str) and graph in GRAPHS else "custom graph"
+    if edges is None:
+        return None
+    count = f"{edges} edge{'s' * (edges != 1)}" if isinstance(edges, int) else "edges"
+    return f"{count} and {'an async' if config.topology.cloud_mode == 'async' else 'a sync'} cloud"

@@ -20,8 +20,8 @@ from afl_sim.experiment.settings import datasets, methods
 from afl_sim.experiment.settings.config import Config, method_defaults, settings, tagged, values
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.timing import devices, traces
-
-UNBOUNDED = 10**6  # the cap of a round that lasts until its slowest client arrives
+from afl_sim.timing.schedule import UNBOUNDED
+from afl_sim.topologies import members
 
 
 def make(
@@ -35,12 +35,27 @@ def make(
     return reuse.stage("schedule", inputs, lambda _: make_anew(), Notes())
 
 
+def buffer_size(config: Config, given: Any, dataset: Dataset, count: int) -> int:
+    """`given` is the schedule before it was resolved. The default is lowered to what is there."""
+    size, edges = config.schedule.buffer_size, config.topology.edges
+    if given.buffer_size or given.sample_size or given.policy or size == "all":
+        return count if size == "all" else size
+    if edges is not None:
+        names = traces.client_names(count, _names(config, dataset))
+        return min(size, *map(len, members.of_edges(edges, names, None)))
+    return min(size, count) if given.mode == "sync" else size
+
+
+def _names(config: Config, dataset: Dataset) -> Sequence[str] | None:
+    return dataset.client_names if config.data.partition == "natural" else None
+
+
 def _make(
     config: Config, dataset: Dataset, data: Data, client: Client, fast: list[int]
 ) -> timing.Schedule:
     schedule, count = config.schedule, config.num_clients
     size, mode = schedule.buffer_size, schedule.mode
-    names = dataset.client_names if config.data.partition == "natural" else None
+    names = _names(config, dataset)
     if schedule.arrivals is not None:
         path = os.path.expanduser(schedule.arrivals)
         return timing.replay(path, count, size, mode=mode, reply=schedule.reply, names=names)

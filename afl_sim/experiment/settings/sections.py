@@ -30,7 +30,8 @@ from afl_sim.models.task import Task
 from afl_sim.privacy import Privacy
 from afl_sim.timing import clocks, traces
 from afl_sim.timing.delays import DELAYS
-from afl_sim.timing.protocols import OF_MODES, OF_SYNC, REPLAYED
+from afl_sim.timing.protocols import AMONG_PEERS, OF_MODES, OF_SYNC, REPLAYED
+from afl_sim.topologies.settings import Topology
 
 if TYPE_CHECKING:
     Loose = Any
@@ -297,8 +298,8 @@ class ScheduleConfig(Section):
 
     Attributes:
         mode: `async` or `sync`.
-        buffer_size: B, or `all` for N. By default `sample_size`, or else 5, and in sync mode
-            at most N.
+        buffer_size: B, or `all` for N. By default `sample_size`, or else 5, and at most N in
+            sync mode, or an edge's clients.
         sample_size: Another name for B. If both are set, this one holds in sync mode.
         seed: Of all timing, in place of `seed`.
         arrivals: A CSV to replay, in place of all clocks and limits.
@@ -331,8 +332,8 @@ class ScheduleConfig(Section):
     """
 
     mode: Annotated[str, traces.MODE, _NO_DELAYS, Idle("with schedule.policy")] = "async"
-    buffer_size: Annotated[Any, _SIZE, declarations.ROUND_SIZE] = None
-    sample_size: Annotated[Any, _SIZE, declarations.KEEPS_ROUNDS] = None
+    buffer_size: Annotated[Any, _SIZE, declarations.ROUND_SIZE, AMONG_PEERS] = None
+    sample_size: Annotated[Any, _SIZE, declarations.KEEPS_ROUNDS, AMONG_PEERS] = None
     seed: Annotated[Seed, declarations.KEEPS_ROUNDS] = None
     arrivals: Annotated[str | None, PATH, FILE, PROBLEM, OF_MODES] = None
     delays: Annotated[Any, DELAYS, PROBLEM, Unused("with schedule.policy")] = None
@@ -385,6 +386,11 @@ def settings_of_methods(section: AlgorithmConfig) -> dict[str, declarations.Sett
     """Those of all of `algorithm.methods`."""
     each = (methods.settings(name, section.methods) for name in methods.of_user(section.methods))
     return {name: setting for some in each for name, setting in some.items()}
+
+
+@_section(Topology)
+class TopologyConfig(Section):
+    """Edge servers, or a graph in place of the server."""
 
 
 @_section(Privacy, tags=(Unused("without privacy.clip"),))
@@ -485,6 +491,7 @@ class Config(Section):
     client: ClientConfig = dataclasses.field(default_factory=ClientConfig)
     schedule: ScheduleConfig = dataclasses.field(default_factory=ScheduleConfig)
     algorithm: AlgorithmConfig = dataclasses.field(default_factory=AlgorithmConfig)
+    topology: TopologyConfig = dataclasses.field(default_factory=TopologyConfig)
     privacy: PrivacyConfig = dataclasses.field(default_factory=PrivacyConfig)
     attack: AttackConfig = dataclasses.field(default_factory=AttackConfig)
     stop: StopConfig = dataclasses.field(default_factory=StopConfig)

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import time
 from typing import Any
 
@@ -99,7 +100,10 @@ def _changed_settings(stored: Description, wanted: Description) -> list[str]:
 
 def _may_change(path: str, before: Any, after: Any) -> bool:
     code = isinstance(before, dict) and isinstance(after, dict)  # which has its own check
-    moved = path in tagged(FILE) and isinstance(before, str) and isinstance(after, str)
+    # A name such as ring is no path.
+    moved = path in tagged(FILE) and all(
+        isinstance(x, str) and os.path.isabs(x) for x in (before, after)
+    )
     # A run that did not skip has had nothing to skip, so it may start to.
     skips = path == "skip_nonfinite" and after
     budget = path == "privacy.epsilon" and None not in (before, after)  # the noise stays

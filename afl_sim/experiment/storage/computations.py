@@ -21,9 +21,9 @@ from afl_sim.timing.schedule import events_from
 SOURCES = {
     "initial model": ("model.",),
     "job": ("model.", "client.", "algorithm.transform", "algorithm.methods", "extend"),
-    "server": ("algorithm.", "attack.", "extend"),
+    "server": ("algorithm.", "attack.", "topology.", "extend"),
     "evaluation": ("model.", "client.personal", "algorithm.methods"),
-    "schedule": ("schedule.", "extend"),
+    "schedule": ("schedule.", "topology.graph", "extend"),
 }
 _FIRST_ARRIVALS, _FIRST_SECONDS = 1000, 0.5  # how much of a schedule is played ahead of the run
 
@@ -41,10 +41,12 @@ class ArrivalDigest:
 
     def extend(self, count: int, answers: Log = EMPTY) -> None:
         """Takes in the arrivals up to that count, or to the schedule's end."""
-        varies, numbers = self.schedule.traits.rounds_vary, list[int]()
+        traits, numbers = self.schedule.traits, list[int]()
+        varies, is_star = traits.rounds_vary, traits.is_star
         for event in events_from(self.schedule.given(answers), self.count, count - self.count):
             numbers += event.client, event.job, event.start_version
             self.count, self._time_sum = self.count + 1, self._time_sum + event.time
+            numbers += () if is_star else (event.receiver,)
             if varies:
                 numbers += event.steps or 0, event.committed
                 self._time_sum += event.commit_time or 0

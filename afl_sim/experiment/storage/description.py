@@ -25,6 +25,7 @@ from afl_sim.experiment.settings import provenance
 from afl_sim.experiment.settings.build import Built
 from afl_sim.experiment.settings.config import (
     Config,
+    accepted,
     assign,
     clone,
     is_given,
@@ -45,9 +46,13 @@ Description = dict[str, Any]
 
 def as_json(config: Config) -> dict[str, Any]:
     """Every setting by its dotted name. A Python object is a dict with its name."""
+    known = accepted(config)
 
     def convert(path: str, value: Any) -> Any:
-        if isinstance(value, os.PathLike) or (path in tagged(FILE) and errors.PATH.test(value)):
+        is_file = (
+            path in tagged(FILE) and errors.PATH.test(value) and value not in known[path].names
+        )
+        if isinstance(value, os.PathLike) or is_file:
             return os.path.abspath(os.path.expanduser(value))
         if path == "model.class_weight" and not isinstance(value, str | None):
             return [[str(name), float(weight)] for name, weight in dict(value).items()]
@@ -75,9 +80,13 @@ def describe(built: Built, given: Config, stored: Description | None) -> Descrip
     description: Description = {"format_version": FORMAT_VERSION}
     write_settings(description, values)
     contents = {} if hides_data(config) else {"data": digest_data(sim.data)}
-    of_schedule = [path for path in tagged(FILE) if path.startswith("schedule.")]
+    of_schedule = [path for path in tagged(FILE) if path.startswith(("schedule.", "topology."))]
     for path in (*of_schedule, "data.reference"):
-        if isinstance(table := values[path], str) and os.path.isfile(table):
+        if (
+            isinstance(table := values[path], str)
+            and os.path.isabs(table)
+            and os.path.isfile(table)
+        ):
             with open(table, "rb") as file:
                 contents[path] = hashlib.file_digest(file, "sha256").hexdigest()
     if built.dataset.reference and "data.reference" not in contents:  # a folder

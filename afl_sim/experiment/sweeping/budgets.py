@@ -17,6 +17,8 @@ from afl_sim.simulation import inspection
 from afl_sim.simulation.needs import HOOKS
 from afl_sim.timing.events import UnansweredError
 
+_OF_TIME = "schedule.", "topology.edge_", "topology.by_speed"
+
 
 def check(cells: Sequence[Cell], against: str, reuse: Reuse) -> None:
     """One line asks for all that is missing."""
@@ -72,7 +74,7 @@ def _round(used: Config, against: str) -> dict[str, Any]:
     values = as_json(used)
     if against != "time":
         return {path: values[path] for path in tagged(ROUND_SIZE)}
-    paths = [*tagged(ROUND_SIZE), *(path for path in values if path.startswith("schedule."))]
+    paths = [*tagged(ROUND_SIZE), *(path for path in values if path.startswith(_OF_TIME))]
     unused = {*tagged(KEEPS_ROUNDS), *idle.find(used)}
     found = {k: values[k] for k in [*paths, "num_clients"] if k not in unused}
     found["attack.speed"] = used.attack.speed if used.attack.name else 1
@@ -85,7 +87,12 @@ def _transfers(config: Config, reuse: Reuse) -> dict[str, Any]:
     with contextlib.suppress(errors.InputError):  # the cell will report that itself
         sim = assemble(config, reuse).simulation
         if sim.schedule.traits.has_transfers or sim.algorithm.baseline:
-            return {"the bytes that a job sends": inspection.Facts(sim).job_bytes}
+            return {
+                "the bytes that a job sends": (
+                    inspection.Facts(sim).job_bytes,
+                    sim.algorithm.gossip,
+                )
+            }
     return {}
 
 

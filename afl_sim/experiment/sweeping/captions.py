@@ -35,8 +35,9 @@ def schedule(config: Config) -> str:
     """As in `sync, B=5, 10 steps`."""
     timing, client = config.schedule, config.client
     count, unit = (client.epochs, "epoch") if client.epochs else (client.steps, "step")
-    size = [] if schedules.waits_for_all(timing.policy) else [f"B={timing.buffer_size}"]
-    return ", ".join([naming.schedule(config), *size, f"{count} {unit}{'s' * (count != 1)}"])
+    has_size = config.topology.graph is None and not schedules.waits_for_all(timing.policy)
+    parts = [naming.topology(config), naming.schedule(config), f"B={timing.buffer_size}" * has_size]
+    return ", ".join([*filter(None, parts), f"{count} {unit}{'s' * (count != 1)}"])
 
 
 def of_what_is_common(groups: Sequence[Sequence[Outcome]], rows: list[dict[str, Any]]) -> str:
@@ -55,14 +56,17 @@ def of_what_is_common(groups: Sequence[Sequence[Outcome]], rows: list[dict[str, 
     if "uploads" in rows[0]:
         is_free = not any(map(_pays_for_sending, groups))
         free = ", and are free: without a bandwidth, sending takes no time" * is_free
-        facts.append(f"Uploads count the updates that the server took{free}.")
+        has_nodes = any(map(naming.topology, configs))
+        what = "clients' jobs that were taken" if has_nodes else "updates that the server took"
+        facts.append(f"Uploads count the {what}{free}.")
     return "".join(f" {fact}" for fact in facts)
 
 
 def _pays_for_sending(group: Sequence[Outcome]) -> bool:
     timing, frame = group[0].config.schedule, group[0].metrics
     has_table = timing.devices is not None and frame is not None and "bytes_up" in frame
-    return has_table or timing.upload is not None or timing.download is not None
+    rates = timing.upload, timing.download, group[0].config.topology.edge_bandwidth
+    return has_table or any(rate is not None for rate in rates)
 
 
 def of_tuning(outcomes: Sequence[Outcome], column: str) -> str:

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 _LEGEND_WIDTH = 36  # characters
 FILES = [
     f"{name}.{suffix}"
-    for name in ("comparison", "cells", "by_client", "grid", "differences")
+    for name in ("comparison", "cells", "by_client", "grid", "differences", "bytes")
     for suffix in ("csv", "md", "tex", "png", "pdf")
 ]
 
@@ -99,11 +99,15 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
     if differences := list(sites.differences(of_sites, chosen, metric)):
         texts["differences.csv"] = typesetting.csv(differences)
         figures["differences"] = sites.picture(differences, labels, metric)
-    figures["comparison"] = plots.comparison(
-        groups, view.against, metric, band=view.band, center=view.center, yscale=view.yscale
-    )
-    if max(map(len, chosen)) > 1:
-        figures["comparison"].legends[0].set_title(f"{view.center} and {view.band} of the seeds")
+    axes = {"comparison": view.against}
+    if view.against == "time" and frames and all("bytes_up" in frame for frame in frames):
+        axes["bytes"] = "bytes"
+    for name, against in axes.items():
+        figures[name] = plots.comparison(
+            groups, against, metric, band=view.band, center=view.center, yscale=view.yscale
+        )
+        if max(map(len, chosen)) > 1:
+            figures[name].legends[0].set_title(f"{view.center} and {view.band} of the seeds")
     for stale in FILES:
         (directory / stale).unlink(missing_ok=True)
     for name, text in texts.items():
