@@ -31,7 +31,7 @@ LAYERS = {
     "resnet18": [784 * 9 * 64, 4 * 784 * 576 * 64]
     + [pixels * 32 * width**2 for pixels, width in [(196, 128), (49, 256), (16, 512)]],
 }
-RATIOS = ["paths", "costs", "policies", "privacy"]
+RATIOS = ["paths", "costs", "policies", "privacy", "topologies"]
 PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule", *RATIOS]
 
 

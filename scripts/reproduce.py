@@ -17,8 +17,8 @@ from reproductions import Figure
 
 import afl_sim as afl
 
-NAMES = ["bucketing", "fedproto", "heart", "mcmahan_2nn", "mushrooms", "niid_bench", "pfedme"]
-NAMES += ["pfllib", "rennala_quadratic", "rescaled_mnist"]
+NAMES = ["bucketing", "fedproto", "gossip", "heart", "mcmahan_2nn", "mushrooms", "niid_bench"]
+NAMES += ["pfedme", "pfllib", "rennala_quadratic", "rescaled_mnist"]
 
 
 def report(figures: Iterable[Figure], is_whole: bool) -> bool:

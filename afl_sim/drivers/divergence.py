@@ -21,10 +21,14 @@ class Served(NamedTuple):
     losses: Any  # the loss of each, and maybe for padding
     is_finite: Any = True  # the version that the last of them makes, if any
     messages: Sequence[Any] = ()
+    parts: Any = None  # in place of the losses: what was served in another order, and each's place
 
 
 def checked_losses(served: Served) -> list[float]:
     """Waits for them, and raises at a divergence."""
+    if served.parts:
+        found = [loss for part in served.parts[0] for loss in checked_losses(part)]
+        return [found[place] for place in served.parts[1]]
     losses, last = np.asarray(served.losses).tolist()[: len(served.events)], served.events[-1]
     if math.inf in losses:
         event = served.events[losses.index(math.inf)]

@@ -27,6 +27,7 @@ MAX_JOB_OPERATIONS_READ_LATE = 1e10
 SMALL_JOB_BATCH_BYTES = 2e6
 JOBS_IN_A_GROUP = 5
 MAX_ADDS_IN_A_GROUP = 16
+MAX_ARRIVALS_REGROUPED = 512  # of a network, so that each receiver's come together
 SMALL_MODELS_IN_A_SMALL_STATE = 32  # a rule's state is copied once for each group of adds
 MAX_THREADS_FOR_GROUPS = 8  # more would only wait for the GIL
 

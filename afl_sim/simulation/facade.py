@@ -181,7 +181,7 @@ class Simulation:
         event = self.schedule.given(state.answers).event(state.arrivals)
         if event is None:
             raise IndexError(f"There is no arrival after {state.arrivals}: {self.schedule.ending}.")
-        (route,) = routes(self._engine, [event], state.arrivals)
+        (route,) = routes(self._engine, [(state.arrivals, event)])
         return state, event, core.fetch(self.spec, self._engine.consts, state, route)
 
     def _serve(self, state: State, event: Event, job: Job, result: Result) -> tuple[State, Event]:

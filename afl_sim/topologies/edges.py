@@ -76,10 +76,13 @@ def under_a_cloud(
             model = toward(model, {name: node["model"][name] for name in model}, keeps)
         return {"model": node["model"] | model, "base": model["params"]}, {}
 
-    rule = at_edge.replace(commit=end_round)
+    rule, of_cloud = (
+        at_edge.replace(commit=end_round),
+        Rule(take, commit, arrivals=at_cloud.arrivals),
+    )
     links = {
         CLIENTS: edge.links[CLIENTS].replace(receivers=EDGES, rule=rule),
-        UP: Link(EDGES, SERVER, Worker(report, ("base", "unreported")), Rule(take, commit), sizes),
+        UP: Link(EDGES, SERVER, Worker(report, ("base", "unreported")), of_cloud, sizes),
         DOWN: Link(SERVER, EDGES, SILENT, Rule(adopt)),
     }
     if edge.schedule.traits.rounds_vary:

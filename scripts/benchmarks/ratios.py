@@ -190,5 +190,42 @@ def policies(folder: str, repeats: int) -> dict[str, float]:
     return figures
 
 
+def topologies(folder: str, repeats: int) -> dict[str, float]:
+    """Each pair has equally many jobs."""
+
+    def work(model: str, rounds: int, clients: int = 100, mode: str = "async", **shape) -> Work:
+        config = config_for(model, folder)
+        config.num_clients, config.schedule.mode = clients, mode
+        for name, value in shape.items():
+            setattr(config.topology, name, value)
+        return rounds_of(config, rounds)
+
+    figures = {}
+    for model, rounds in (("logreg", 400), ("mlp", 40)):
+        star = work(model, rounds)
+        for mode, share in (("sync", 10), ("async", 1)):
+            tree = work(model, rounds // share, edges=10, cloud_mode=mode)
+            name = f"a job under 10 edges, with the cloud in {mode} mode, over the star (`{model}`)"
+            figures[name] = ratio(tree, star, repeats)
+    few, many = work("logreg", 100, graph="ring"), work("logreg", 1, 10_000, graph="ring")
+    figures["a job of `adpsgd` among 100 peers, over the star"] = ratio(
+        few, work("logreg", 1000), repeats
+    )
+    figures["the same among 10,000, over 100"] = ratio(many, few, repeats)
+    ring = work("logreg", 30, mode="sync", graph="ring")
+    for name, other in {
+        "on a ring of 3,000": work("logreg", 1, 3000, "sync", graph="ring"),
+        "with 20 neighbours for each of 100": work(
+            "logreg", 30, 100, "sync", graph="regular", degree=20
+        ),
+    }.items():
+        figures[f"a job of `dsgd` {name}, over a ring of 100"] = ratio(other, ring, repeats)
+    sim = afl.build(config_for("logreg", folder, **{"topology.graph": "ring"}))
+    state = advance(sim, sim.init(), 5)
+    held = {id(array): array.nbytes for array in jax.tree.leaves(state)}
+    model = sum(array.nbytes for array in jax.tree.leaves(state.params))
+    return figures | {"models held by `adpsgd`, for each peer": sum(held.values()) / model / 100}
+
+
 if __name__ == "__main__":
     job.report(**globals()[sys.argv[1]](sys.argv[2], int(sys.argv[3])))

@@ -10,24 +10,27 @@ from afl_sim import core
 from afl_sim.core import CLIENTS, Job, Result, Route, State
 from afl_sim.drivers.engine import Engine
 from afl_sim.drivers.host.executor import Executor, Pending
+from afl_sim.drivers.host.regrouping import Placed
 from afl_sim.timing import Event
 
+_AT_ONCE = 16  # further events are looked at, since each look costs time
 
-def routes(engine: Engine, events: list[Event], first: int) -> list[Route]:
-    """Into a sparse state, for consecutive events from the place `first` on."""
-    ids = core.pack_ids(engine.spec, events, first)
+
+def routes(engine: Engine, placed: list[Placed]) -> list[Route]:
+    """Into a sparse state."""
+    places, events = zip(*placed, strict=True)
+    ids = core.pack_ids(engine.spec, events, 0)
+    ids[:, core.Ids._fields.index("place")] = places
     pairs = zip(events, ids, strict=True)
     return [Route(e.link, e.client, e.receiver, e.source, e.made, row) for e, row in pairs]
 
 
 class Lookahead:
-    """A private cache for one pass over the `events`, the first of which has the place `first`."""
+    """A private cache for one pass over the `events`, which it counts in their order here."""
 
-    def __init__(
-        self, engine: Engine, executor: Executor, events: Iterator[Event], first: int
-    ) -> None:
+    def __init__(self, engine: Engine, executor: Executor, events: Iterator[Placed]) -> None:
         self._engine, self._executor, self._unseen = engine, executor, events
-        self._links, self._next = engine.spec.links, first
+        self._links, self._next = engine.spec.links, 0
         self._upcoming: collections.deque[tuple[Event, Route]] = collections.deque()
         self._latest: dict[tuple[str, int], int] = {}  # the last upcoming event of each node
         self._is_chained = bool(self._links[CLIENTS].worker.reads)
@@ -39,43 +42,51 @@ class Lookahead:
 
     def next_arrivals(self, state: State, limit: int) -> list[tuple[Event, Job, Result]]:
         """Up to `limit` that can be served at once. There are none at the end of the pass."""
-        self._see(max(self._executor.look_ahead, limit))
+        self._see(
+            max(self._executor.look_ahead, min(limit, self._engine.receivers[CLIENTS].capacity))
+        )
         if not (taken := self._take(limit)):
             return []
-        places, (event, route) = range(self._next, self._next + len(taken)), taken[0]
-        self._launch(state, places)
+        places, link = range(self._next, self._next + len(taken)), taken[0][0].link
         self._next = places.stop
+        if link != CLIENTS:
+            jobs = [core.fetch(self._engine.spec, self._engine.consts, state, x) for _, x in taken]
+            results = self._engine.trainers[link].train(jobs)
+            return [(event, *rest) for (event, _), *rest in zip(taken, jobs, results, strict=True)]
+        self._launch(state, places)
         self._see(self._executor.look_ahead)  # for the next call, while these jobs train
-        if event.link != CLIENTS:
-            job = core.fetch(self._engine.spec, self._engine.consts, state, route)
-            return [(event, job, self._engine.trainers[event.link].train([job])[0])]
         launched = zip(taken, map(self._launched.pop, places), strict=True)
         return [(event, job, wait()) for (event, _), (job, wait) in launched]
 
     def _see(self, count: int) -> None:
-        events = list(itertools.islice(self._unseen, max(0, count - len(self._upcoming))))
+        if (missing := count - len(self._upcoming)) <= 0:
+            return
+        placed = list(itertools.islice(self._unseen, max(missing, min(_AT_ONCE, count // 2))))
         first = self._next + len(self._upcoming)
-        for place, route in enumerate(routes(self._engine, events, first) if events else (), first):
-            self._upcoming.append((events[place - first], route))
+        for place, route in enumerate(routes(self._engine, placed) if placed else (), first):
+            self._upcoming.append((placed[place - first][1], route))
             if route.link == CLIENTS:
                 self._waiting[place] = route, self._latest.get((CLIENTS, route.sender), -1)
             if self._is_chained:
                 self._latest.update(dict.fromkeys(self._nodes(route), place))
 
     def _take(self, limit: int) -> list[tuple[Event, Route]]:
-        """They have one receiver, and stop at a commit and before a client with a state repeats."""
+        """They have one receiver, and stop at a commit and before a sender with a state repeats."""
         taken: list[tuple[Event, Route]] = []
         while self._upcoming and len(taken) < limit:
             event, route = self._upcoming[0]
-            if taken and (event.link != CLIENTS or event.receiver != taken[0][0].receiver):
+            if not taken:
+                first, limit = event, min(limit, self._engine.receivers[event.link].capacity)
+            elif event.link != first.link or event.receiver != first.receiver:
                 break
-            if self._has_states and any(event.client == other.client for other, _ in taken):
+            has_states = self._has_states or event.link != CLIENTS
+            if has_states and any(event.client == other.client for other, _ in taken):
                 break
             for node in self._nodes(route) if self._is_chained else ():
                 if self._latest[node] == self._next + len(taken):
                     del self._latest[node]
             taken.append(self._upcoming.popleft())
-            if event.made is not None or event.link != CLIENTS:
+            if event.made is not None:
                 break
         return taken
 

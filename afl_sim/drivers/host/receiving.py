@@ -11,7 +11,7 @@ import numpy as np
 
 from afl_sim import core
 from afl_sim.base.records import Tree
-from afl_sim.core import CLIENTS, Job, Node, Route, Sparse, State
+from afl_sim.core import CLIENTS, Job, Node, Result, Route, Sparse, State
 from afl_sim.drivers import loops, memory, tuning
 from afl_sim.drivers.sharing import Jit
 
@@ -39,7 +39,10 @@ class Receiver:
         may_group = engine.choice.batched or kernels.worth_grouping
         is_small = max(version, client, buffer / tuning.SMALL_MODELS_IN_A_SMALL_STATE) <= small
         is_light = max(version, client, buffer) <= tuning.SMALL_MODEL_BYTES
-        takes_several = name == CLIENTS and self._link.receivers != CLIENTS
+        takes_several = self._link.receivers != self._link.senders
+        if name != CLIENTS:
+            size = (self._link.rule.arrivals or [1])[-1]
+            takes_several &= size > 1 and not self._link.worker.sampler and may_group and is_small
         self.is_grouped, self.capacity = takes_several and may_group and is_small, 1
         self.may_lag = is_light and kernels.operations <= tuning.MAX_JOB_OPERATIONS_READ_LATE
         if self.is_grouped:
@@ -78,13 +81,13 @@ class Receiver:
         return self._commit(size)(receiver, self._consts, ids)
 
     def _arrive(self, changing: Node, rest: Node, consts: Tree, given: Any, ids: Any) -> Any:
-        (sender, start, result), receiver, link = given, rest | changing, self._link
+        (sender, start, _), receiver, link = given, rest | changing, self._link
         nodes = {link.senders: Sparse({}), link.receivers: Sparse({})}
         state = State(Sparse(start), nodes).changed(link.receivers, _RECEIVER, receiver)
         state = state.changed(link.senders, _SENDER, sender)
         route = Route(self._name, _SENDER, _RECEIVER, 0, None, ids)
-        run_job = functools.partial(core.train, link.worker) if result is None else lambda _: result
-        state, loss = core.arrive(self._spec, consts, state, route, run_job)
+        result = self._result(consts, given, ids)
+        state, loss = core.arrive(self._spec, consts, state, route, lambda job: result)
         of_receiver = _changes(rest, state.nodes[link.receivers].get(_RECEIVER))
         return of_receiver, (_changes(sender, state.nodes[link.senders].get(_SENDER)), loss)
 
@@ -94,9 +97,12 @@ class Receiver:
             changed[:] = of_receiver, of_sender  # their names, which only tracing shows
             return receiver | of_receiver, (given[0][0] | of_sender, loss)
 
-        changed, messages = [Node(), Node()], loops.stack(messages)
+        whole = [
+            (*x[:2], self._result(consts, x, row)) for x, row in zip(messages, ids, strict=True)
+        ]
+        changed, messages = [Node(), Node()], loops.stack(whole)
         senders, _, results = messages
-        losses = jax.vmap(self._link.rule.loss)(results.message)
+        losses = jax.vmap(self._link.rule.loss, axis_size=len(ids))(results.message)
         # The loop ends before the padding, whose ids are all 0, or where the run is to end.
         count = jnp.cumprod(ids.any(axis=1) & ~jnp.isinf(losses)).sum()
         receiver, (senders, losses) = loops.scan_first(
@@ -104,6 +110,12 @@ class Receiver:
         )
         of_senders = loops.unstack({name: senders[name] for name in changed[1]}, len(ids))
         return {name: receiver[name] for name in changed[0]}, of_senders, losses
+
+    def _result(self, consts: Tree, given: Any, ids: Any) -> Result:
+        """A job without steps comes without one."""
+        (sender, start, result), worker = given, self._link.worker
+        node = {name: sender[name] for name in worker.reads}
+        return result or core.train(worker, Job(start, node, consts, ids))
 
     def _committing(self, size: int | None) -> Callable[..., tuple[Node, jax.Array]]:
         def commit(receiver: Node, consts: Tree, ids: jax.Array) -> tuple[Node, jax.Array]:

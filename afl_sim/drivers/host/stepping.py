@@ -1,5 +1,7 @@
 """The transition on a sparse state, which holds any number of nodes and versions of any size."""
 
+import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,9 +9,10 @@ import numpy as np
 
 from afl_sim import core
 from afl_sim.base.logs import EMPTY
-from afl_sim.core import CLIENTS, Job, Result, State
+from afl_sim.core import Job, Result, State
 from afl_sim.drivers.divergence import Served, checked_losses
 from afl_sim.drivers.engine import Engine
+from afl_sim.drivers.host import regrouping
 from afl_sim.drivers.host.executor import Executor
 from afl_sim.drivers.host.lookahead import Lookahead
 from afl_sim.timing import Event
@@ -23,11 +26,33 @@ def run(
     engine: Engine, executor: Executor, state: State, events: Iterator[Event], one_by_one: bool
 ) -> Iterator[Served]:
     """`serve` again and again, with the jobs trained ahead."""
-    ahead = Lookahead(engine, executor, events, state.ledger.arrivals)
-    limit = 1 if one_by_one else engine.receivers[CLIENTS].capacity
-    while arrivals := ahead.next_arrivals(state, limit):
+    placed = enumerate(events, state.ledger.arrivals)
+    if not (one_by_one or engine.spec.schedule.traits.is_star) and engine.kernels.worth_grouping:
+        yield from _in_windows(engine, executor, state, placed)
+        return
+    ahead = Lookahead(engine, executor, placed)
+    while arrivals := ahead.next_arrivals(state, 1 if one_by_one else sys.maxsize):
         yield (served := serve(engine, state, arrivals))
         state = served.state
+
+
+def _in_windows(engine: Engine, executor: Executor, state: State, placed: Any) -> Iterator[Served]:
+    pairs = ((x, regrouping.regrouped(engine.spec, x)) for x in regrouping.windows(placed))
+    ours, theirs = itertools.tee(pairs)
+    ahead = Lookahead(engine, executor, (each for _, ordered in theirs for each in ordered))
+    for window, ordered in ours:
+        parts, left, events = list[Served](), len(window), [event for _, event in window]
+        while left:
+            served = serve(engine, state, ahead.next_arrivals(state, left))
+            parts.append(served._replace(state=None))
+            state, left = served.state, left - len(served.events)
+        dropped = [version for event in events for version in event.dropped]
+        state = state.replace(versions=state.versions.without(dropped))
+        order = np.argsort([place for place, _ in ordered]).tolist()
+        messages = [message for part in parts for message in part.messages]
+        yield Served(
+            state, events, (), True, messages and [messages[i] for i in order], (parts, order)
+        )
 
 
 def serve(engine: Engine, state: State, arrivals: list[tuple[Event, Job, Result]]) -> Served:

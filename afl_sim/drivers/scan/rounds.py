@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from immutables import Map
 
 from afl_sim import core
 from afl_sim.base.records import Tree
-from afl_sim.core import SERVER, Job, Result, Route, Row, Sparse, Spec, State
+from afl_sim.core import CLIENTS, SERVER, Job, Result, Route, Row, Sparse, Spec, State
 from afl_sim.drivers import loops
 from afl_sim.drivers.scan import stores
 from afl_sim.drivers.scan.segments import Rounds
+from afl_sim.drivers.scan.stores import Dense
 
 
 class Layout(NamedTuple):
@@ -37,40 +40,72 @@ class DenseStep:
 
     def __call__(self, state: State, row: Rounds) -> tuple[State, tuple[jax.Array, jax.Array]]:
         """Also gives the arrivals' losses, and whether the new version is finite."""
-        links = [functools.partial(self._over, name) for name in self.spec.links]
-        return jax.lax.switch(row.link, links, state, row) if links[1:] else links[0](state, row)
+        is_star = self.spec.schedule.traits.is_star
+        return self._in_a_star(state, row) if is_star else self._in_a_network(state, row)
 
-    def _over(self, name: str, state: State, row: Rounds) -> tuple[State, Any]:
+    def _in_a_star(self, state: State, row: Rounds) -> tuple[State, Any]:
+        def arrive(nodes: Any, given: Any) -> tuple[Any, jax.Array]:
+            start, ids, slots, *rest = given
+            state = State(Sparse(start), nodes | {CLIENTS: nodes[CLIENTS].flushed()})
+            state, loss = self._arrive(state, Route(CLIENTS, slots[0], 0, 0, None, ids), *rest)
+            return state.nodes, loss
+
         versions = state.versions.flushed()
         starts = stores.take(versions.rows, row.slots[:, 2])  # one gather serves all jobs
-        arrivals = starts, row.packed_ids, row.slots, row.is_real, row.batches.get(name)
-        nodes, losses = jax.lax.scan(functools.partial(self._arrive, name), state.nodes, arrivals)
-        route = self._route(name, row.packed_ids[-1], row.slots[-1], row.made)
-        commit, state = functools.partial(self._commit, route), State(versions, nodes)
-        if not self.layout.may_stay_open:
-            state, is_finite = commit(state)
-        elif self.layout.is_masked:
-            state, is_finite = _where(row.made >= 0, commit(state), (state, True))
-        else:
-            state, is_finite = jax.lax.cond(row.made >= 0, commit, lambda same: (same, True), state)
+        arrivals = starts, row.packed_ids, row.slots, row.is_real, row.batches[CLIENTS]
+        nodes, losses = jax.lax.scan(arrive, state.nodes, arrivals)
+        route = Route(CLIENTS, row.slots[-1, 0], 0, 0, row.made, row.packed_ids[-1])
+        state, is_finite = self._commit_if(row.made >= 0, route, State(versions, nodes))
         return state, (losses, is_finite)
 
-    def _arrive(self, name: str, nodes: Any, given: Any) -> tuple[Any, jax.Array]:
-        (start, ids, slots, is_real, drawn), link = given, self.spec.links[name]
-        ends = {link.senders, link.receivers} - {SERVER}
-        flushed = {group: nodes[group].flushed() for group in sorted(ends)}
-        state = State(Sparse(start), nodes | flushed)
-        train: Any = functools.partial(self._train, name)
-        train = jax.checkpoint(train, prevent_cse=False) if self.repeats_jobs else train
-        route = self._route(name, ids, slots, None)
-        later = core.arrive(self.spec, self.consts, state, route, lambda job: train(job, drawn))
-        state, loss = _where(is_real, later, (state, 0.0)) if self.layout.has_gaps else later
-        return state.nodes, loss
+    def _in_a_network(self, state: State, row: Rounds) -> tuple[State, Any]:
+        """A row is one arrival. Only its nodes go through the branches, which copy all they get."""
+        sender, receiver, source = row.slots[0]
+        ends, versions = jnp.array([sender, receiver, 0]), state.versions.flushed()
+        groups = {
+            k: store.flushed() for k, store in state.nodes.items() if isinstance(store, Dense)
+        }
+        slots = {
+            group: ends[jnp.array(_roles(self.spec, group), int)[row.link]] for group in groups
+        }
+        nodes = {k: Sparse({}, Map(enumerate(map(groups[k].read, slots[k])))) for k in groups}
+        models = Sparse({}, Map({0: versions.read(source), 1: versions.newest}))
+        links = [functools.partial(self._over, name) for name in self.spec.links]
+        few, outcome = jax.lax.switch(row.link, links, State(models, state.nodes | nodes), row)
+        for group in groups:
+            for place, slot in enumerate(slots[group]):
+                store = groups[group].flushed() if place else groups[group]
+                groups[group] = store.put(slot, few.nodes[group].get(place))
+        made = jnp.where(row.made >= 0, row.made, versions.slot)
+        return State(versions.put(made, few.versions.get(1)), few.nodes | groups), outcome
 
-    def _route(self, name: str, ids: jax.Array, slots: jax.Array, made: Any) -> Route:
-        link = self.spec.links[name]
-        sender = 0 if link.senders == SERVER else slots[0]
-        return Route(name, sender, 0 if link.receivers == SERVER else slots[1], 0, made, ids)
+    def _over(self, name: str, state: State, row: Rounds) -> tuple[State, Any]:
+        """Each end is the first node of its group, but a receiver within one is the second."""
+        link, (ids, slots, is_real, batches) = self.spec.links[name], loops.row(row[:4], 0)
+        is_pair = link.senders == link.receivers != SERVER
+        route = Route(name, 0, int(is_pair), 0, 1, ids)
+        later, loss = self._arrive(state, route, is_real, batches.get(name))
+        if is_pair:  # which may be one node
+            sender, receiver = map(later.nodes[link.senders].get, (0, 1))
+            old = state.nodes[link.senders].get(1)
+            both = sender | {k: x for k, x in receiver.items() if not _is_same(x, old[k])}
+            later = later.changed(link.senders, 1, _where(slots[0] == slots[1], both, receiver))
+        later, is_finite = self._commit_if(row.made >= 0, route, later)
+        return later, (loss[None], is_finite)
+
+    def _arrive(self, state: State, route: Route, is_real: Any, drawn: Any) -> tuple[State, Any]:
+        train: Any = functools.partial(self._train, route.link)
+        train = jax.checkpoint(train, prevent_cse=False) if self.repeats_jobs else train
+        later = core.arrive(self.spec, self.consts, state, route, lambda job: train(job, drawn))
+        return _where(is_real, later, (state, 0.0)) if self.layout.has_gaps else later
+
+    def _commit_if(self, is_due: jax.Array, route: Route, state: State) -> tuple[State, Any]:
+        commit = functools.partial(self._commit, route)
+        if not self.layout.may_stay_open:
+            return commit(state)
+        if self.layout.is_masked:
+            return _where(is_due, commit(state), (state, True))
+        return jax.lax.cond(is_due, commit, lambda same: (same, True), state)
 
     def _train(self, name: str, job: Job, drawn: Any) -> Result:
         worker = self.spec.links[name].worker
@@ -121,3 +156,15 @@ def scan(
 def _where(condition: jax.Array, new: Tree, old: Tree) -> Tree:
     """It leaves alone what has not changed, such as the rows of a store."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+def _is_same(first: Tree, second: Tree) -> bool:
+    return all(map(operator.is_, jax.tree.leaves(first), jax.tree.leaves(second)))
+
+
+def _roles(spec: Spec, group: str) -> list[list[int]]:
+    """For each link, whether the group's nodes in it are its sender, its receiver or neither."""
+    ends = [(link.senders, link.receivers) for link in spec.links.values()]
+    roles = [[end for end, name in enumerate(pair) if name == group] for pair in ends]
+    most = max(map(len, roles))
+    return [[*some, 2, 2][:most] for some in roles]

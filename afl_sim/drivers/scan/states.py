@@ -20,9 +20,8 @@ def to_dense(spec: Spec, state: State, segment: Segment, counts: Sequence[int]) 
     nodes = {SERVER: state.nodes[SERVER]}
     for (group, slots), count in zip(segment.nodes.items(), counts[1:], strict=True):
         store = state.nodes[group]
-        is_eager = any(link.senders == link.receivers == group for link in spec.links.values())
         known = map(store.get, slots) if store.entries else ()
-        nodes[group] = _dense([store.default, *known], count).replace(is_eager=is_eager)
+        nodes[group] = _dense([store.default, *known], count)
     return State(_dense(list(map(state.versions.get, segment.loaded)), counts[0]), nodes)
 
 

@@ -26,22 +26,22 @@ class Dense(Record):
 
     Attributes:
         newest: the row that was put last, into `slot`.
-        is_eager: it flushes in every put, since one arrival changes two of its rows.
     """
 
     rows: Node
     newest: Node
     slot: Any
-    is_eager: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def get(self, slot: Any) -> Node:
-        stored = jax.tree.map(lambda rows: rows[0], take(self.rows, jnp.asarray(slot)[None]))
-        return optax.tree.where(slot == self.slot, self.newest, stored)
+        return optax.tree.where(slot == self.slot, self.newest, self.read(slot))
+
+    def read(self, slot: Any) -> Node:
+        """Of a store that is flushed."""
+        return jax.tree.map(lambda rows: rows[0], take(self.rows, jnp.asarray(slot)[None]))
 
     def put(self, slot: Any, changes: Node) -> "Dense":
-        store = self.flushed() if self.is_eager else self
-        row = changes if changes.keys() == self.newest.keys() else store.get(slot) | changes
-        return store.replace(newest=row, slot=slot)
+        row = changes if changes.keys() == self.newest.keys() else self.get(slot) | changes
+        return self.replace(newest=row, slot=slot)
 
     def total(self, name: str) -> Any:
         return self.flushed().rows[name].sum(axis=0)
