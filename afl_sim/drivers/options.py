@@ -124,6 +124,8 @@ def is_worth_compiling(engine: Any) -> bool:
     if not kernels.is_small or kernels.operations > tuning.MAX_JOB_OPERATIONS_IN_A_SCAN:
         return False
     slots, sizes = min(schedule.num_clients, tuning.ARRIVALS_IN_A_SCAN), memory.footprint(spec)
+    if not schedule.traits.is_star and sizes.servers > tuning.MAX_BUFFER_BYTES_OF_A_NETWORK:
+        return False
     return (
         not mapped.is_among((memory.examples_of(spec), engine.held_out))
         and sizes.state(slots, slots) <= tuning.MAX_BYTES_IN_A_SCAN

@@ -16,6 +16,7 @@ SHORT_JOB_OPERATIONS = 3e10
 MAX_JOB_OPERATIONS_IN_A_SCAN = 4e6
 MAX_BYTES_IN_A_SCAN = 32e6  # of its dense state
 MAX_BUFFER_BYTES_IN_A_SCAN = 1e6  # which may be copied at every arrival
+MAX_BUFFER_BYTES_OF_A_NETWORK = 2e5  # whose scan copies it several times
 ARRIVALS_IN_A_SCAN = 2048
 ROWS_IN_A_CALL = 16  # that are taken out of the dense state
 MAX_PLANS_SHARED = 64  # of that length, between the cells of a sweep

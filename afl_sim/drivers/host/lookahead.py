@@ -31,6 +31,7 @@ class Lookahead:
     def __init__(self, engine: Engine, executor: Executor, events: Iterator[Placed]) -> None:
         self._engine, self._executor, self._unseen = engine, executor, events
         self._links, self._next = engine.spec.links, 0
+        self._capacity = max(receiver.capacity for receiver in engine.receivers.values())
         self._upcoming: collections.deque[tuple[Event, Route]] = collections.deque()
         self._latest: dict[tuple[str, int], int] = {}  # the last upcoming event of each node
         self._is_chained = bool(self._links[CLIENTS].worker.reads)
@@ -43,7 +44,7 @@ class Lookahead:
     def next_arrivals(self, state: State, limit: int) -> list[tuple[Event, Job, Result]]:
         """Up to `limit` that can be served at once. There are none at the end of the pass."""
         self._see(
-            max(self._executor.look_ahead, min(limit, self._engine.receivers[CLIENTS].capacity))
+            max(self._executor.look_ahead, min(limit, self._capacity))
         )
         if not (taken := self._take(limit)):
             return []
