@@ -49,6 +49,7 @@ nav:
       - PyTorch and Hugging Face: pytorch.md
       - Algorithms: algorithms.md
       - Optimisation papers: optimisation.md
+      - Edge servers and gossip: topologies.md
       - Attacks and defences: attacks.md
       - Privacy: privacy.md
       - Measuring: measuring.md

@@ -51,6 +51,7 @@ RATE, SERVER_RATE = "client.learning_rate", "algorithm.server_learning_rate"
 WITHOUT_SHARED_MODEL = ["centralized", "ditto", "fedbn", "fedper", "local"]
 WITHOUT_SHARED_MODEL += ["fedproto", "ifca", "per_fedavg", "pfedme"]
 UNSCORED = ["fedlc", "fedntd", "heterofl", "moon", "port", "qfedavg"]  # as the page says
+UNSCORED += ["adpsgd", "dsgd", "fedat", "halos", "sgp"]
 SYNC = {"schedule.mode": "sync", "schedule.buffer_size": "all"}
 VARIANTS = {
     "fedavg, sync": SYNC,

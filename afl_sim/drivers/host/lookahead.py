@@ -43,9 +43,7 @@ class Lookahead:
 
     def next_arrivals(self, state: State, limit: int) -> list[tuple[Event, Job, Result]]:
         """Up to `limit` that can be served at once. There are none at the end of the pass."""
-        self._see(
-            max(self._executor.look_ahead, min(limit, self._capacity))
-        )
+        self._see(max(self._executor.look_ahead, min(limit, self._capacity)))
         if not (taken := self._take(limit)):
             return []
         places, link = range(self._next, self._next + len(taken)), taken[0][0].link

@@ -80,7 +80,8 @@ def outline(built: Built) -> list[str]:
     frozen = sum(leaf.size for leaf in jax.tree.leaves(facts.frozen))
     names, job_bytes = built.dataset.feature_names, facts.job_bytes
     size, traits = sim.schedule.buffer_size, sim.schedule.traits
-    rounds = f"{'up to ' * traits.rounds_vary}{size:,} arrivals in a round"
+    varies = traits.rounds_vary or (facts.tree and len({*facts.tree.buffer_sizes}) > 1)
+    rounds = f"{'up to ' * bool(varies)}{size:,} arrivals in a round"
     rounds = "rounds that wait for all" if size == UNBOUNDED else rounds
     rounds = (
         f"{size:,} jobs in a round" if facts.peers else rounds + " of an edge" * bool(facts.tree)

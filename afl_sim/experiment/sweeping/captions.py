@@ -36,7 +36,9 @@ def schedule(config: Config) -> str:
     timing, client = config.schedule, config.client
     count, unit = (client.epochs, "epoch") if client.epochs else (client.steps, "step")
     has_size = config.topology.graph is None and not schedules.waits_for_all(timing.policy)
-    parts = [naming.topology(config), naming.schedule(config), f"B={timing.buffer_size}" * has_size]
+    is_all = config.topology.edges is not None and timing.buffer_size == config.num_clients
+    size = f"B={'all' if is_all else timing.buffer_size}"
+    parts = [naming.topology(config), naming.schedule(config), size * has_size]
     return ", ".join([*filter(None, parts), f"{count} {unit}{'s' * (count != 1)}"])
 
 
