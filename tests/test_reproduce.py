@@ -52,6 +52,7 @@ def test_only_a_whole_experiment_gets_a_verdict(reproduce):
         (["pfllib"], "zalandoresearch"),
         (["pfedme"], "cvdfoundation"),
         (["fedproto"], "cvdfoundation"),
+        (["gossip"], "cvdfoundation"),
         pytest.param(
             ["mcmahan_2nn", f"--data={FASHION_MNIST}"], "needs MNIST", marks=needs_fashion_mnist
         ),

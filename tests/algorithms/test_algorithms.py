@@ -34,6 +34,7 @@ def test_the_table_is_complete():
     elsewhere = {*METHODS, *DEFENCES, *ASYNC_DEFENCES}
     elsewhere |= {"moon", "fedlc", "fedntd", "fedproto", "per_fedavg"}  # test_float64_loops.py
     elsewhere |= {"pfedme", "qfedavg", "ifca", "heterofl", "port"}
+    elsewhere |= {"fedat", "halos", "dsgd", "adpsgd", "sgp"}  # tests/topologies
     assert set(RULES) | with_state | baselines | elsewhere == set(afl.algorithms.__all__)
 
 

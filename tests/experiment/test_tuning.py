@@ -150,6 +150,8 @@ def test_every_plot_draws_into_a_given_axis(clients):
     examples, metrics = {"y": np.arange(200) % 3}, [{"time": 1, "test_loss": 2, "own": 3}]
     data = afl.Data(examples, examples, np.arange(200) % clients)
     statistics = generated("async", clients, 2).statistics(9)
+    task = afl.Task(lambda key: 0.0, lambda w, batch, key: w * batch["y"])
+    parts = task, data, generated("async", clients, 1), afl.algorithms.fedavg(afl.Client())
     arguments = {
         "arrivals": [statistics],
         "comparison": [{"a": [metrics]}, "time", "own"],
@@ -159,6 +161,7 @@ def test_every_plot_draws_into_a_given_axis(clients):
         "staleness": [statistics],
         "epsilons": [np.ones(clients), statistics],
         "timeline": [generated("async", clients, 2), 9],
+        "topology": [afl.Simulation(*parts, topology=afl.Topology(edges=2))],
     }
     for name in afl.plots.__all__:
         other, axis = (figure := Figure()).subplots(2)

@@ -303,6 +303,7 @@ def test_every_rule_computes_in_any_precision(dtype, x64):
     jax.clear_caches()  # a program chooses its precision before it traces anything
     table = jax.tree.map(np.copy, TABLE)
     names = set(afl.algorithms.__all__) - {"fedper", "fedbn", "heterofl"}  # which need other models
+    names -= {"fedat", "halos", "dsgd", "adpsgd", "sgp"}  # or a topology
     with jax.enable_x64(x64):
         for name in sorted(names):
             data = afl.Data(table, table, np.arange(6), server=table)

@@ -298,6 +298,7 @@ def test_all_other_algorithms_are_taken(tmp_path):
         "zeno",
         "local",
         "centralized",
+        *("fedat", "halos", "dsgd", "adpsgd", "sgp"),  # whose topologies are refused
     }:
         config = private_config(tmp_path, privacy__clip=1, privacy__noise_multiplier=1)
         config.algorithm.name, config.schedule.buffer_size = name, 1

@@ -5,7 +5,15 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close, assert_same_run, refused, small_config, small_flags, succeeds
+from helpers import (
+    Normed,
+    assert_close,
+    assert_same_run,
+    refused,
+    small_config,
+    small_flags,
+    succeeds,
+)
 
 import afl_sim as afl
 from afl_sim import sweep
@@ -178,3 +186,15 @@ def test_a_sweep_compares_topologies_at_one_time_and_draws_their_bytes(tmp_path)
     ]
     assert table.finished.tolist() == [1, 1, 1]
     assert (tmp_path / "s/bytes.png").read_bytes() != (tmp_path / "s/comparison.png").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fedat", "halos", "dsgd", "adpsgd", "sgp"])
+def test_in_64_bit_mode_a_model_of_32_bits_stays_so(name, tmp_path):
+    shape = {"topology__edge_rounds": 1} if name in ("fedat", "halos") else RING
+    jax.clear_caches()
+    with jax.enable_x64(True):
+        sim = afl.build(small_config(tmp_path, algorithm__name=name, model__module=Normed, **shape))
+        state = sim.run(sim.init(), 2)[0]
+        assert_close(sim.scan(sim.plan(2))[0].params, state.params, 1e-4)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(state.node_params(0))} == {"float32"}
