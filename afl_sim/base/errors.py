@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import inspect
 import math
 import numbers
 import os
@@ -76,6 +77,16 @@ def number(low: float, high: float = math.inf, *, above: bool = False) -> Accept
 def one_of(names: Iterable[str]) -> Accepts:
     names = tuple(names)
     return Accepts(f"one of {', '.join(names)}", lambda v: isinstance(v, str) and v in names, names)
+
+
+def taking(*names: str) -> Accepts:
+    def test(function: Any) -> bool:
+        try:
+            return bool(inspect.signature(function).bind(*names))
+        except TypeError:
+            return False
+
+    return Accepts(f"a function of ({', '.join(names)})", test)
 
 
 def _is_number(value: Any) -> bool:

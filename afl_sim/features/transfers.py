@@ -18,11 +18,12 @@ from afl_sim.timing.trees import DOWN, UP
 def counting(spec: Spec, up: Any, down: Any) -> Spec:
     """`up` and `down` are one job's, or arrays with each client's."""
     if np.ndim(up):
-        return _by_event(spec, up, down, lambda event: (0, 0), _of_star)
+        spec = _by_client(spec, up, down)
+        return spec.plus(columns=[lambda ledger: _both_ways(*ledger.counts["bytes"][2:])])
 
     def columns(ledger: Ledger) -> Row:
         last = rounds.of(ledger).last
-        return _of_star(up * last.arrivals, down * last.jobs_started)
+        return _both_ways(up * last.arrivals, down * last.jobs_started)
 
     return spec.plus(columns=[columns])
 
@@ -30,61 +31,63 @@ def counting(spec: Spec, up: Any, down: Any) -> Spec:
 def in_a_tree(spec: Spec, up: Any, down: Any, size: int) -> Spec:
     """Each report to the cloud and each reply has that `size`."""
 
-    def columns(up: int, down: int, reports: int, replies: int) -> Row:
-        links = {"bytes_clients": up + down, "bytes_cloud": reports + replies}
-        return _of_star(up + reports, down + replies) | links
+    def add(counts: tuple[int, ...], events: Sequence[Event]) -> tuple[int, ...]:
+        """The numbers of those so far, and up to the last commit."""
+        reports, replies, *of_rounds = counts
+        for event in events:
+            reports, replies = reports + (event.link == UP), replies + (event.link == DOWN)
+            of_rounds = [reports, replies] if event.committed else of_rounds
+        return reports, replies, *of_rounds
 
-    sizes = {UP: (size, 0), DOWN: (0, size)}
-    return _by_event(spec, up, down, lambda event: sizes.get(event.link, (0, 0)), columns)
+    def columns(ledger: Ledger) -> Row:
+        (sent, received), (reports, replies) = (ledger.counts[k][2:] for k in ("bytes", "cloud"))
+        links = {"bytes_clients": sent + received, "bytes_cloud": size * (reports + replies)}
+        return _both_ways(sent + size * reports, received + size * replies) | links
+
+    spec = _by_client(spec, up, down).plus(counters={"cloud": Counter((0, 0, 0, 0), add)})
+    return spec.plus(columns=[columns])
 
 
 def among_peers(spec: Spec, size: int) -> Spec:
     """Each model that is sent has that `size`. It is one peer's upload, and another's download."""
 
-    def further(event: Event) -> tuple[int, int]:
-        swaps = event.link == CLIENTS and event.client != event.receiver
-        return size * (2 * swaps + (event.link == HEAR)), 0
+    def add(count: int, events: Sequence[Event]) -> int:
+        swaps = sum(event.link == CLIENTS and event.client != event.receiver for event in events)
+        return count + 2 * swaps + sum(event.link == HEAR for event in events)
 
-    def columns(up: int, down: int, sent: int, _: int) -> Row:
-        return _of_star(sent, sent) | {"bytes_peers": sent}
+    def columns(ledger: Ledger) -> Row:
+        return _both_ways(sent := size * ledger.counts["models"], sent) | {"bytes_peers": sent}
 
-    return _by_event(spec, 0, 0, further, columns)
+    return spec.plus(counters={"models": Counter(0, add)}, columns=[columns])
 
 
-def _of_star(up: int, down: int, *_: int) -> Row:
+def _both_ways(up: int, down: int) -> Row:
     return {"bytes_up": up, "bytes_down": down}
 
 
-def _by_event(spec: Spec, up: Any, down: Any, further: Any, columns: Any) -> Spec:
-    """It counts the bytes so far, and those up to the last commit.
-
-    Args:
-        further: `event -> two more numbers of bytes`, beside those of the clients' jobs.
-        columns: from those four sums.
-    """
+def _by_client(spec: Spec, up: Any, down: Any) -> Spec:
+    """It counts the clients' `bytes` so far, and those up to the last commit."""
     up, down = (np.broadcast_to(x, spec.schedule.num_clients) for x in (up, down))
 
     def started(changes: Sequence[tuple[int, int]]) -> int:
         return sum(down.item(client) for client, version in changes if version != IDLE)
 
     def add(counts: tuple[int, ...], events: Sequence[Event]) -> tuple[int, ...]:
-        sent, received, first, second, *of_rounds = counts
+        sent, received, *of_rounds = counts
         for event in events:
             sent += up.item(event.client) if event.link == CLIENTS else 0
-            more, received = further(event), received + started(event.before)
-            first, second = first + more[0], second + more[1]
-            of_rounds = [sent, received, first, second] if event.committed else of_rounds
+            received += started(event.before)
+            of_rounds = [sent, received] if event.committed else of_rounds
             received += started(event.after)
-        return sent, received, first, second, *of_rounds
+        return sent, received, *of_rounds
 
     try:
-        opening = int(down[spec.schedule.initial_lookup() != IDLE].sum())
+        first = int(down[spec.schedule.initial_lookup() != IDLE].sum())
     except UnansweredError:
         raise errors.InputError(
             "With algorithm.widths, bytes cannot be counted for a policy that begins by asking."
         ) from None
-    spec = spec.plus(counters={"bytes": Counter((0, opening, *[0] * 6), add)})
-    return spec.plus(columns=[lambda ledger: columns(*ledger.counts["bytes"][4:])])
+    return spec.plus(counters={"bytes": Counter((0, first, 0, 0), add)})
 
 
 def times(schedule: Schedule, up: Any, down: Any) -> np.ndarray | None:

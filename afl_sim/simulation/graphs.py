@@ -22,6 +22,7 @@ from afl_sim.timing.gossip import PAIRS, PUSH, ROUNDS, Peers
 from afl_sim.timing.schedule import clocks_of
 from afl_sim.topologies import graphs, mixing, peers
 from afl_sim.topologies.mixing import Inbox
+from afl_sim.topologies.pins import pinned
 from afl_sim.topologies.settings import Topology
 
 _MAX_ROWS = attacks.MAX_SEEN  # of a mix, which is compiled for each count
@@ -48,6 +49,7 @@ class Graph(Record):
             return star.add({"aggregator": message["delta"]}, peer, message, job)[0]["aggregator"]
 
         spec, exchange = peers.watched(star.plain, is_scored), self.peers.exchange
+        spec = pinned(spec, self.peers.neighbours)
         spec = spec.plus(terms={"way to gossip, or graph": (exchange, tuple(self.inbox.counts))})
         if exchange == PAIRS:
             return peers.in_pairs(spec, delta_of, self.inbox.mix, self.may_miss)
@@ -81,13 +83,16 @@ def check(topology: Topology, algorithm: Algorithm, schedule: Schedule, options:
     _check_method(algorithm)
     if (script := schedule.traits.script) and script.options:
         problem = "is a server's, and topology.graph has none: all peers train."
-        raise errors.ArgumentError(f"schedule.{script.options[0]}", problem)
+        name = script.options[0].replace("weights", "weights or sampling")
+        raise errors.ArgumentError(f"schedule.{name}", problem)
     if schedule.traits.is_sync == (algorithm.gossip == PAIRS):
         problem = "must be sync for dsgd and sgp, and async for adpsgd."
         raise errors.ArgumentError("schedule.mode", problem)
     if options.skip_nonfinite:
         problem = "cannot go with topology.graph. A robust topology.mix withstands such models."
         raise errors.ArgumentError("skip_nonfinite", problem)
+    if callable(topology.mix):
+        errors.taking("own", "others", "weights").check(**{"topology.mix": topology.mix})
     if topology.byzantine is not None and not isinstance(topology.mix, str):
         raise errors.ArgumentError("topology.byzantine", "needs a reduction as topology.mix.")
 

@@ -251,7 +251,9 @@ def require_alike(star: Star, other: Star) -> None:
             "groups of nodes, or links": (sorted(star.spec.shapes), list(star.spec.links)),
             "steps, epochs or batch_size. For full batches, give them one data.seed": training.work,
             "server's examples. Give them one data.seed": _as_bytes(training.data.server),
-            "extension's constants or first nodes": _as_bytes(_added_arrays(star)),
+            "edges' or extension's first arrays. Give them the same seeds": _as_bytes(
+                _added_arrays(star)
+            ),
             "clients' widths. Give them one schedule.seed": _as_bytes(
                 star.spec.consts.get("widths")
             ),

@@ -230,7 +230,8 @@ class Server:
         job.steps = min(steps, math.floor(steps * share * (1 + 1e-12)))  # despite rounding
         if 0 < job.steps < steps:
             self._actions.append((CUT, self._time, job.client, job.steps))
-        self._end(self._open[job.client][0], job.steps > 0 and self.is_online(job.client))
+        delivered = job.steps > 0 and self.is_online(job.client)
+        self._end(self._open[job.client][0], self._time, delivered)
 
     def wait(self, until: float | None = None, *, online: bool = False) -> Any:
         """To be yielded. It advances to the next job's end, and gives that job.
@@ -371,9 +372,9 @@ class Server:
             end, client, number = heapq.heappop(ends)
             if end > self._time:  # an edge may have waited beyond it
                 self._time = end
-            returns = self._next_online(client, self._time)
-            if not self._time < returns < math.inf:
-                return self._end(number, delivered=returns < math.inf)
+            returns = self._next_online(client, end)
+            if not end < returns < math.inf:
+                return self._end(number, end, delivered=returns < math.inf)
             heapq.heappush(ends, (returns, client, number))
             if pool.wake(self._time) and online:
                 return None
@@ -390,9 +391,9 @@ class Server:
                 heapq.heappush(self._ends, (end, job.client, number))
         self._untimed.clear()
 
-    def _end(self, number: int, delivered: bool) -> Job:
+    def _end(self, number: int, time: float, delivered: bool) -> Job:
         job, self._running = self._running[number], self._running.delete(number)
-        job.end_time, self._to_put_back[job.client] = self._time, None
+        job.end_time, self._to_put_back[job.client] = time, None
         job.lost = not delivered or (self._dropout > 0 and self._draw_dropout() < self._dropout)
         if job.lost:
             self._close(job, LOSE)

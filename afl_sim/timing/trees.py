@@ -72,12 +72,12 @@ class _Playing:
         self._reported: list[int] = []  # in the cloud's open round
         self._entries = [array.array("q") for _ in tree.members] if star.traits.may_ask else None
         self._entry_size = 1 + (workload.messages.size if workload and workload.messages else 0)
-        self._recorded = 0
+        self._recorded, self._ended = 0, list[int]()
 
     def actions(self) -> Iterator[Any]:
         yield from self._replies(0.0, range(len(self._servers)))
         has_begun = [False] * len(self._servers)
-        while self._upcoming:
+        while self._upcoming and not self._is_stuck():
             time, edge, _, link, action = heapq.heappop(self._upcoming)
             if link == OF_CLIENTS:
                 yield from self._of_edge(time, edge, action)
@@ -98,6 +98,10 @@ class _Playing:
                 has_begun[edge] = True
                 self._servers[edge].resume(time)
                 yield from self._of_edge(time, edge, next(self._streams[edge], None))
+
+    def _is_stuck(self) -> bool:
+        """Whether the cloud waits for a report that will never come."""
+        return self._tree.is_sync and any(self._rounds[edge] is not None for edge in self._ended)
 
     def _of_edge(self, now: float, edge: int, action: Any) -> Iterator[Any]:
         """All that it does at this time, so that a commit stays with its arrival."""
@@ -124,6 +128,8 @@ class _Playing:
             action = next(self._streams[edge], None)
         if action:
             heapq.heappush(self._upcoming, (action[1], edge, next(self._order), OF_CLIENTS, action))
+        else:
+            self._ended.append(edge)
 
     def _translate(self, question: Any, edge: int) -> None:
         """From the edge's own numbers of clients and arrivals."""

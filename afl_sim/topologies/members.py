@@ -21,7 +21,10 @@ def of_edges(edges: Any, names: Sequence[str], latencies: np.ndarray | None) -> 
         order = np.arange(count) if latencies is None else np.argsort(latencies, kind="stable")
         return [np.sort(clients) for clients in np.array_split(order, edges)]
     if latencies is not None:
-        raise errors.ArgumentError("topology.by_speed", "needs a number as topology.edges.")
+        raise errors.InputError(
+            "topology.by_speed, which fedat sets, needs a number as topology.edges. For edges of "
+            "your own, set it to False, and for fedat number them from the fastest."
+        )
     owners = _read(os.path.expanduser(edges), names) if TABLE.test(edges) else np.array(edges, int)
     if len(owners) != count:
         problem = f"must have an edge for each of the {count:,} clients, not for {len(owners):,}."

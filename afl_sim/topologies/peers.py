@@ -14,7 +14,8 @@ import numpy as np
 import optax
 
 from afl_sim.base.records import Tree, known, toward
-from afl_sim.core import CLIENTS, SERVER, Job, Link, Node, Round, Rule, Spec
+from afl_sim.core import CLIENTS, SERVER, Job, Ledger, Link, Node, Round, Row, Rule, Spec
+from afl_sim.features import rounds
 from afl_sim.timing.gossip import HEAR, MIX, RESTART, WATCH
 from afl_sim.topologies import mixing
 from afl_sim.topologies.edges import SILENT
@@ -121,7 +122,12 @@ def in_pairs(spec: Spec, delta_of: Delta, mix: Mix | None, may_lose: bool) -> Sp
 
     restart = Rule(lambda peer, *_: ({"held": peer["model"]}, {}))
     links = {RESTART: Link(SERVER, CLIENTS, SILENT, restart)} if may_lose else {}
-    return _training(spec, "held", swap).plus(links=links)
+    return _training(spec, "held", swap).plus(links=links, columns=[_up_to_now])
+
+
+def _up_to_now(ledger: Ledger) -> Row:
+    """The peers move within a round, and a row must not credit that to the round's end."""
+    return {"time": ledger.now, "arrivals": rounds.of(ledger).so_far.arrivals}
 
 
 def _training(spec: Spec, entry: str, add: Any) -> Spec:

@@ -44,7 +44,7 @@ REFUSED = {
     "edge_latency must have a number for each": EDGES | {"topology__edge_latency": [1, 2, 3]},
     "edge_rounds has no effect without topology.edges": {"topology__edge_rounds": 2},
     "cannot be scaffold": EDGES | {"topology__cloud_algorithm": "scaffold"},
-    "cloud_algorithm gets 2 reports": EDGES | {"topology__cloud_algorithm": "fedasync"},
+    "B is 2 by topology.cloud_mode": EDGES | {"topology__cloud_algorithm": "fedasync"},
     "edges cannot go with topology.graph": EDGES | RING,
     "need a topology.graph": {"algorithm__name": "dsgd"},
     "needs a server, and": RING | {"algorithm__name": "fedavg"},
@@ -58,6 +58,9 @@ REFUSED = {
     "needs 4 neighbours": RING | SYNC | {"topology__mix": "krum"},
     "topology.mix changes params": RING | {"topology__mix": lambda own, others, weights: others},
     "skip_nonfinite cannot": RING | {"skip_nonfinite": True},
+    "as area does": EDGES | {"algorithm__name": "area", "topology__cloud_mode": "async"},
+    "has its own rule": {"algorithm__name": "halos", "topology__cloud_algorithm": "fedavg"},
+    "mix must be a function of": RING | {"topology__mix": lambda own, others: own},
     "needs clocks": EDGES | {"schedule__delays": 1},
     "local sends nothing": EDGES | {"algorithm__name": "local"},
 }
@@ -104,7 +107,7 @@ def test_a_faulty_file_names_its_row(setting, text, cause, tmp_path):
 
 def test_a_dry_run_tells_the_shape_the_memory_and_the_gap(tmp_path):
     ring = succeeds(*small_flags(tmp_path), "--config.topology.graph=ring", "--dry_run")
-    assert "ring of 6 peers, each sending to 2\n" in ring
+    assert "ring of 6 peers with 2 neighbours each" in ring
     assert all(words in ring for words in ("adpsgd", "gap is 0.3333", "memory     about"))
     tree = succeeds(*small_flags(tmp_path), "--config.topology.edges=4", "--dry_run")
     assert "4 edges and a sync cloud with fedavg; each of the 4 has 1 to 2 clients" in tree

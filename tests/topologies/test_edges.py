@@ -341,3 +341,39 @@ def test_vmap_and_grad_reach_the_clouds_rate():
     found, slopes = jax.vmap(jax.value_and_grad(loss))(jnp.array([0.4, 0.5, 0.6]))
     assert_close(found[::2], np.array([low, high]))
     assert slopes[1] == pytest.approx((high - low) / 0.2, rel=0.02)
+
+
+def test_a_sync_cloud_ends_with_an_edge_whose_clients_have_left():
+    windows = afl.timing.availability.windows([[(0, np.inf)]] * 2 + [[(0, 5)]] * 2)
+    clocks = {"rate_sigma": 0, "latency": latency.constant(), "availability": windows}
+    parts = generated("sync", 4, 4, **clocks), algorithms.fedavg(CLIENT)
+    sim = Quadratics.random(4).simulation(*parts, topology=afl.Topology(edges=2, edge_keeps=0.5))
+    assert [e.time for e in itertools.islice(sim.schedule, 999) if e.committed] == [1, 2, 3, 4]
+    assert sim.schedule.event(999) is None
+
+
+def test_a_job_that_ends_while_its_edge_waits_keeps_its_end():
+    ends = []
+
+    def policy(server):
+        server.start(0), server.start(1)
+        while job := (yield server.wait()):
+            ends.append((job.end_time, server.time, server.take(job)))
+            server.commit()
+
+    windows = afl.timing.availability.windows([[(0, 8)]] * 2)
+    clocks = afl.timing.Clocks(
+        2, mean_latencies=[1, 2], latency=latency.constant(), availability=windows
+    )
+    parts = afl.timing.custom(clocks, policy, 1), algorithms.fedavg(CLIENT)
+    sim = Quadratics.random(2).simulation(*parts, topology=afl.Topology(edges=1, edge_latency=3))
+    ends.clear()
+    list(sim.schedule)
+    assert ends == [(4, 4, True), (5, 10, True)]
+
+
+def test_area_under_a_sync_cloud_finds_the_optimum_of_all_clients():
+    parts = generated("async", 7, 2, rate_sigma=0.3), algorithms.area(CLIENT.replace(steps=1))
+    sim = PROBLEM.simulation(*parts, topology=afl.Topology(edges=OWNERS), eval_every=999)
+    weights = PROBLEM.a * PROBLEM.sizes[:, None]
+    assert_close(after(sim, 300).params, np.average(PROBLEM.c, 0, weights), 1e-4)

@@ -265,3 +265,16 @@ def test_vmap_and_grad_reach_the_peers_rate(name):
     found, slopes = jax.vmap(jax.value_and_grad(loss))(jnp.array([0.045, 0.05, 0.055]))
     assert_close(found[::2], np.array([low, high]))
     assert slopes[1] == pytest.approx((high - low) / 0.01, rel=0.02)
+
+
+def test_a_row_within_a_round_of_adpsgd_counts_all_that_its_peers_have_had():
+    sim = simulation("adpsgd", "ring", count_bytes=True, eval_every=9)
+    last = [event for event in itertools.islice(sim.schedule, 30) if event.link == "clients"][9]
+    (row,) = sim.run(sim.init(), time=last.time)[1]
+    assert [row[k] for k in ("round", "time", "arrivals", "bytes_peers")] == [1, last.time, 10, 240]
+
+
+def test_a_state_does_not_go_on_with_other_neighbours():
+    state = after(simulation("dsgd", "ring"), 1)
+    with pytest.raises(afl.InputError, match="another topology"):
+        simulation("dsgd", nx.cycle_graph([0, 2, 4, 1, 3, 5])).step(state)

@@ -120,7 +120,9 @@ def _topology(built: Built) -> list[str]:
     facts, name = inspection.Facts(built.simulation), naming.topology(built.config)
     if peers := facts.peers:
         degrees = list(map(len, peers.neighbours))
-        return [f"topology   {name} of {len(degrees):,} peers, each sending to {_range(degrees)}"]
+        return [
+            f"topology   {name} of {len(degrees):,} peers with {_range(degrees)} neighbours each"
+        ]
     if not (tree := facts.tree):
         return []
     given = built.config.topology.cloud_algorithm
@@ -197,7 +199,8 @@ def forecast(built: Built) -> list[str]:
         f"versions   at most {stats.peak_versions:,} live at once",
     ]
     if peers := inspection.Facts(built.simulation).peers:
-        lines.append(f"mixing     the spectral gap is {spectral_gap(peers.neighbours):.4g}")
+        gap = spectral_gap(peers.neighbours)
+        lines.append(f"mixing     with dsgd's weights, the spectral gap is {gap:.4g}")
     if (epsilons := inspection.planned_epsilons(built.simulation, rounds)) is not None:
         worst, median = epsilons.max(), np.median(epsilons)
         lines.append(f"epsilon    {worst:.6g} for the worst client, {median:.6g} for the median")

@@ -62,7 +62,9 @@ def basgd(server: Server, groups: int = 5) -> Generator[Any, Any, None]:
     Client i is in group i mod `groups`. The schedule ends if a whole group leaves for good.
     """
     if groups > server.num_clients:
-        raise PolicyError(f"basgd has {groups:,} groups, but only {server.num_clients:,} clients.")
+        raise PolicyError(
+            f"basgd has {groups:,} groups, but only {server.num_clients:,} clients at its server."
+        )
     left = collections.Counter(client % groups for client in range(server.num_clients))
     missing, idle = set(left), list(range(server.num_clients))
     while True:
