@@ -8,6 +8,7 @@ environment of its own.
 
 import argparse
 import json
+import operator
 import os
 import pathlib
 import socket
@@ -22,6 +23,7 @@ from benchmarks.job import STOCK
 HERE = pathlib.Path(__file__).resolve().parent
 OURS = [sys.executable, str(HERE / "benchmarks/ours.py")]
 PEERS = {"pfl": ["pfl==0.6.0", "torch==2.13.0"], "fedjax": ["fedjax==0.0.17", "jax==0.10.2"]}
+OPACUS = "opacus==1.6.0"
 # Multiply-adds for one example in each layer. The first layer needs no gradient of its input.
 LAYERS = {
     "logreg": [7840],
@@ -32,7 +34,8 @@ LAYERS = {
     + [pixels * 32 * width**2 for pixels, width in [(196, 128), (49, 256), (16, 512)]],
 }
 RATIOS = ["paths", "costs", "policies", "privacy", "topologies"]
-PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "population", "schedule", *RATIOS]
+PARTS = ["logreg", "mlp", "mcmahan_cnn", "cnn", "stock", "dp_sgd", "population", "schedule"]
+PARTS += RATIOS
 
 
 def peer(name: str, environments: pathlib.Path) -> list[str]:
@@ -137,6 +140,37 @@ def standard(model: str, options: argparse.Namespace, flops: float) -> None:
     )
 
 
+def dp_sgd(options: argparse.Namespace) -> None:
+    """Opacus is installed once, in a folder of its own."""
+    if not (folder := options.environments / "opacus").exists():
+        install = ["pip", "install", "--quiet", "--no-deps", f"--target={folder}", OPACUS]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+    script = [
+        "env",
+        f"PYTHONPATH={folder}",
+        sys.executable,
+        str(HERE / "benchmarks/private_steps.py"),
+    ]
+    rows = []
+    for model in ("mlp", "cnn"):
+        commands = {
+            name: [*script, name, model, options.data] for name in ("ours", "hooks", "ghost")
+        }
+        ours, *theirs = (figures["rate"] for figures in contest(commands, options.repeats).values())
+        rows.append([f"`{model}`", ours, *(ours / rate for rate in theirs)])
+        for batch in ("64", "2048"):
+            peaks = (run([*script, name, model, options.data, batch]) for name in ("ours", "plain"))
+            rows[-1].append(operator.truediv(*(figures["peak_mb"] for figures in peaks)))
+    header = [
+        "steps/s",
+        "times Opacus",
+        "times its ghost mode",
+        "memory over a plain run",
+        "at 2,048",
+    ]
+    table("DP-SGD", header, rows)
+
+
 def sweep_rate(prefix: list[str]) -> float:
     """Cells in a second, for nine rates and five seeds of the tiny job, as a whole process."""
     rates = ",".join(f"{0.005 * 1.5**power:.4f}" for power in range(9))
@@ -216,8 +250,8 @@ def main() -> None:
         if part in LAYERS:
             standard(part, options, flops)
             continue
-        if part == "stock":
-            stock(options)
+        if part in ("stock", "dp_sgd"):
+            (stock if part == "stock" else dp_sgd)(options)
             continue
         if part in RATIOS:
             ratios(part, options)

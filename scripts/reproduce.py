@@ -18,7 +18,7 @@ from reproductions import Figure
 import afl_sim as afl
 
 NAMES = ["bucketing", "fedproto", "gossip", "heart", "mcmahan_2nn", "mushrooms", "niid_bench"]
-NAMES += ["pfedme", "pfllib", "rennala_quadratic", "rescaled_mnist"]
+NAMES += ["opacus_mnist", "pfedme", "pfllib", "rennala_quadratic", "rescaled_mnist"]
 
 
 def report(figures: Iterable[Figure], is_whole: bool) -> bool:

@@ -161,6 +161,12 @@ FEATURES["adpsgd"] |= {
     "model__module": normed,
     "client__keeps_stats": True,
 }
+FEATURES["each example"] = FEATURES["privacy"] | {"privacy__unit": "example", "client__epochs": 1}
+FEATURES["each example"] |= {
+    "topology__graph": "ring",
+    "algorithm__name": "adpsgd",
+    "eval_every": 3,
+}
 
 
 QUICK = "memory", "skipping", "privacy"

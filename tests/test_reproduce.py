@@ -53,6 +53,7 @@ def test_only_a_whole_experiment_gets_a_verdict(reproduce):
         (["pfedme"], "cvdfoundation"),
         (["fedproto"], "cvdfoundation"),
         (["gossip"], "cvdfoundation"),
+        (["opacus_mnist"], "cvdfoundation"),
         pytest.param(
             ["mcmahan_2nn", f"--data={FASHION_MNIST}"], "needs MNIST", marks=needs_fashion_mnist
         ),

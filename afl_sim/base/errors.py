@@ -89,6 +89,14 @@ def taking(*names: str) -> Accepts:
     return Accepts(f"a function of ({', '.join(names)})", test)
 
 
+def list_of(words: str, each: Accepts) -> Accepts:
+    def test(value: Any) -> bool:
+        is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+        return is_list and len(value) > 0 and all(map(each.test, value))
+
+    return Accepts(words, test)
+
+
 def _is_number(value: Any) -> bool:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return real and -1e300 < value < 1e300

@@ -1,7 +1,6 @@
 """Local training: the worker of the clients."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -89,7 +88,7 @@ class Training(Record):
 
     @property
     def worker(self) -> Worker:
-        client, steps = self.client, count_steps(self.client, self.data.sizes)
+        client, steps = self.client, count_steps(self.client, self.data.units)
         keeps = bool(client.init_state or client.keeps_stats or client.keep_optimizer_state)
         reads = ("kept",) * keeps + ("memory",) * client.reads_memory
         draw = Draw(self.data, client.steps, client.epochs, self.batch_size)
@@ -105,6 +104,12 @@ class Training(Record):
     def one_model(self, params: Tree) -> Tree:
         """The first, if a version has several."""
         return jax.tree.map(lambda models: models[0], params) if self.models else params
+
+    def view(self, job: Job, progress: Progress) -> View:
+        return View(self, job, progress)
+
+    def first_node(self, params: Tree, stats: Tree) -> Node:
+        return {"kept": self.initial_kept(params, stats)}
 
     def initial_kept(self, params: Tree, stats: Tree) -> Kept | None:
         client, params = self.client, self.one_model(params)
@@ -124,7 +129,7 @@ class Training(Record):
         state, stats = kept and kept.state, self.first_stats(job)
         if client.begin:
             blank = Progress(params, stats, None, jnp.float32(0), jnp.int32(0), state)
-            local = View(self, job, blank).local(Stream.BEGIN)
+            local = self.view(job, blank).local(Stream.BEGIN)
             like = self.one_model(params)
             params = hooks.call("begin", client.begin, params, state, local, params=like)
         rate, start = self.learning_rate(job), params if self.models else None
@@ -140,9 +145,9 @@ class Training(Record):
         client, params, state, ids = self.client, progress.params, progress.state, job.ids
         key = records.key(ids.seed, Stream.JOB, ids.sender, ids.job, progress.steps)
         augment_key, loss_key, rule_key = jax.random.split(key, 3)
-        view = View(self, job, progress, differentiate)
+        view = self.view(job, progress).replace(differentiate=differentiate)
         view = view.with_batch(batch, count, augment_key, loss_key)
-        (value, after), gradient = view.at(differentiate, params)
+        (value, after), gradient = view.of_step(params)
         stats, reported = after if client.loss else (after, value)
         if client.rule:
             given = gradient, params, view.local(Stream.JOB, key=rule_key)
@@ -155,9 +160,7 @@ class Training(Record):
         rate = self.learning_rate(job)
         with traced("client.optimizer"):
             optimizer = optax.with_extra_args_support(client.optimizer(rate))
-            extra = {"value": value, "grad": gradient}
-            extra["value_fn"] = functools.partial(view.at, lambda loss, *given: loss(*given)[0])
-            updates, moments = optimizer.update(gradient, progress.optimizer, params, **extra)
+            updates, moments = view.optimized(optimizer, value, gradient)
         params = optax.apply_updates(params, updates)
         moments = records.cast_like(moments, progress.optimizer)
         total = progress.loss + reported.astype(jnp.float32)
@@ -168,7 +171,7 @@ class Training(Record):
         delta = optax.tree.sub(params, progress.start if self.models else job.start["params"])
         delta = jax.tree.map(jnp.multiply, delta, self.mask(job)) if self.widths else delta
         if client.finish:
-            given = params, state, View(self, job, progress).local(Stream.FINISH, delta=delta)
+            given = params, state, self.view(job, progress).local(Stream.FINISH, delta=delta)
             delta, state = hooks.call("finish", client.finish, *given, delta=delta, state=state)
         further = self.message(job, progress._replace(state=state), delta)
         before = job.start["stats"], job.node.get("kept")
@@ -183,7 +186,7 @@ class Training(Record):
     def message(self, job: Job, progress: Progress, delta: Tree) -> Tree:
         if not self.client.send:
             return None
-        local = View(self, job, progress).local(Stream.SEND, delta=delta)
+        local = self.view(job, progress).local(Stream.SEND, delta=delta)
         return hooks.message(self.client.send, progress.params, progress.state, local)
 
     def mask(self, job: Job) -> Tree:

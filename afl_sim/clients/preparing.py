@@ -83,19 +83,21 @@ def _check(training: Training, model: tuple[Tree, Tree]) -> None:
 
     batch = training.batch_shapes()
     broadcasts.check("The loss or a metric", scores, model, batch)
-    if training.has_short_batches:
-        _check_short_batches(training, model)
+    # A short batch is filled up, so that one kernel serves all. The filler must not show.
+    if training.has_short_batches and ties_examples(training, model, training.batch_size, True):
+        raise errors.InputError(filler.LEAKS)
 
 
-def _check_short_batches(training: Training, model: tuple[Tree, Tree]) -> None:
-    """A short batch is filled up, so that one kernel serves all. The filler must not show."""
-    task, data, size = training.task, training.data, training.batch_size
-    count = size // 2
+def ties_examples(
+    training: Training, model: tuple[Tree, Tree], size: int, are_filler: bool
+) -> bool:
+    """Whether the second half of a batch changes the first's losses, or the statistics."""
+    task, data, count = training.task, training.data, size // 2
 
     @jax.jit
     def outcome(model: tuple[Tree, Tree], frozen: Tree, batch: Batch) -> Tree:
         batch = data.preprocess(batch)
-        if task.has_stats:
+        if task.has_stats and are_filler:
             batch = {**batch, REAL: np.arange(size) < count}
         losses, stats = example_losses(task, *model, batch, jax.random.key(0), frozen)
         return losses[:count], stats
@@ -106,5 +108,4 @@ def _check_short_batches(training: Training, model: tuple[Tree, Tree]) -> None:
         for some in (rows[:size], np.append(rows[:count], rows[size + count :]))
     )
     pairs = zip(*(map(records.to_host, jax.tree.leaves(x)) for x in (first, second)), strict=True)
-    if not all(np.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in pairs):
-        raise errors.InputError(filler.LEAKS)
+    return not all(np.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in pairs)

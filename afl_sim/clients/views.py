@@ -64,6 +64,16 @@ class View(Record):
         widths = training.widths
         return widths.choose(self.job, with_task) if widths else with_task(training.task)
 
+    def of_step(self, params: Tree) -> tuple[tuple[jax.Array, Tree], Tree]:
+        """The loss with what it finds, and its gradient."""
+        return self.at(self.differentiate, params)
+
+    def optimized(self, optimizer: Any, value: jax.Array, gradient: Tree) -> tuple[Tree, Tree]:
+        """Its updates and its state. One with a line search also gets the loss."""
+        value_fn = functools.partial(self.at, lambda loss, *given: loss(*given)[0])
+        given = gradient, self.progress.optimizer, self.progress.params
+        return optimizer.update(*given, value=value, grad=gradient, value_fn=value_fn)
+
     def local(self, stream: Stream, **more: Any) -> LocalStep:
         training, job, ids = self.training, self.job, self.job.ids
         return LocalStep(
@@ -94,7 +104,7 @@ class View(Record):
         training, weights = self.training.replace(task=task, widths=None), self._weights(batch)
         given = self.progress.stats, self.job.consts["frozen"], _for_task(training, batch)
         seen, stats = passes.in_training(task, params, *given, weights, key)
-        within = View(training, self.job, self.progress, None, batch, key)
+        within = self.replace(training=training, differentiate=None, batch=batch, key=key)
         local = within.local(Stream.JOB, batch=seen, key=jax.random.fold_in(key, 2**22))
         losses = hooks.losses(training.client.loss, params, self.progress.state, local)
         mean = functools.partial(_average, weights=weights, counted=weights > 0)
@@ -105,11 +115,11 @@ class View(Record):
             raise errors.InputError("client.loss cannot use local.gradient, which is its own.")
         if key is None:
             self._require_batch("gradient")
-            return self.at(self.differentiate, params)[1]
+            return self.of_step(params)[1]
         self.training.watch(False)
         draw, *keys = jax.random.split(key, 3)
         places = jax.random.randint(draw, (self.training.batch_size,), 0, self._size)
-        return self.with_batch(self._rows(places), None, *keys).at(self.differentiate, params)[1]
+        return self.with_batch(self._rows(places), None, *keys).of_step(params)[1]
 
     def _forward(self, params: Tree) -> Pass:
         self._require_batch("forward")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,14 @@ Batch = Mapping[str, Any]  # arrays that share their first axis
 MAX_CLASSES = 100_000
 
 _log = logging.getLogger(__name__)
+
+
+class Subjects(NamedTuple):
+    """Whom the training examples are about, such as patients, however the split went."""
+
+    name: str  # of one, in words
+    codes: np.ndarray  # a number for each example
+    fitted: str | None  # as the dataset's, but for the choice of their column
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +47,7 @@ class Dataset:
         encoding: how a table's rows became `x`, as plain data.
         reference: the examples of `data.reference`, encoded likewise.
         is_split_drawn: whether the files gave no test examples of their own.
+        subjects: if several examples are about one patient, or come from one text.
     """
 
     train: Batch
@@ -57,6 +66,7 @@ class Dataset:
     encoding: dict[str, Any] | None = None
     reference: Batch | None = None
     is_split_drawn: bool = False
+    subjects: Subjects | None = None
 
 
 @dataclasses.dataclass

@@ -31,6 +31,8 @@ class Data:
         class_names: what a predictor calls each label.
         feature_names: by which a predictor takes the columns of a DataFrame.
         server: examples that the server holds, for a rule that tests updates against them.
+        groups: a number for each training example's patient, or other owner. With
+            [privacy for each example](privacy.md), the guarantee is then for each of those.
 
     Attributes:
         sizes: the number of examples of each client.
@@ -50,6 +52,7 @@ class Data:
         class_names: Sequence[str] | None = None,
         feature_names: Sequence[str] | None = None,
         server: Batch | None = None,
+        groups: ArrayLike | None = None,
     ) -> None:
         check_splits(train, test)
         if server is not None:
@@ -68,6 +71,10 @@ class Data:
         self.sizes = np.bincount(self.clients)
         if not self.sizes.all():
             raise errors.ArgumentError("clients", f"gives client {self.sizes.argmin()} no example.")
+        if groups is not None and np.shape(groups) != (examples,):
+            problem = f"must have a value for each of the {examples:,} training examples."
+            raise errors.ArgumentError("groups", problem)
+        self.groups = None if groups is None else np.unique(groups, return_inverse=True)[1]
         self._order = np.argsort(self.clients, kind="stable").astype(np.int32)
         self._ends = np.cumsum(self.sizes)
         self.validation: Batch | None = None
@@ -99,6 +106,14 @@ class Data:
     def num_clients(self) -> int:
         """N."""
         return len(self.sizes)
+
+    @property
+    def units(self) -> np.ndarray:
+        """Each client's number of groups, or else of examples."""
+        if self.groups is None:
+            return self.sizes
+        pairs = np.unique(self.groups * self.num_clients + self.clients)
+        return np.bincount(pairs % self.num_clients)
 
     @property
     def by_client(self) -> tuple[np.ndarray, np.ndarray]:

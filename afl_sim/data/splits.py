@@ -75,6 +75,8 @@ class Ties(NamedTuple):
     classes: np.ndarray | None = None
     time_column: str | None = None
     group_columns: Sequence[str] = ()
+    subject_columns: Sequence[str] = ()  # the same, even if the split ignores them
+    has_copies: bool = False
 
 
 def test_examples(

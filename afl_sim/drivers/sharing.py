@@ -189,6 +189,7 @@ def _is_exponent(equation: Any, atom: Any) -> bool:
 def _is_entered(equation: Any) -> bool:
     name = equation.primitive.name
     known = name != "scan" or interpreter.is_plain_scan(equation)
+    known &= name != "while" or not equation.params["cond_jaxpr"].out_avals[0].shape  # as in a vmap
     known &= "branches_platforms" not in equation.params
     return name in _ENTERED and known and not equation.effects
 

@@ -20,7 +20,7 @@ def rearranged(
     if schedule.traits.is_custom:
         raise errors.InputError(f"{algorithm.baseline} has no clients for a policy to choose.")
     client, names = algorithm.client, schedule.names
-    work = count_steps(client, data.sizes), client.batch_size or 0, np.zeros(data.num_clients)
+    work = count_steps(client, data.units), client.batch_size or 0, np.zeros(data.num_clients)
     federated = for_workload(schedule, Workload(data.sizes, *work))
     if algorithm.baseline == "centralized":
         client, names = client.replace(steps=client.steps * schedule.buffer_size), None
@@ -45,7 +45,7 @@ def rearranged(
 
 
 def _pooled(data: Data) -> Data:
-    names = "preprocess", "augment", "validation", "class_names", "feature_names"
+    names = "preprocess", "augment", "validation", "class_names", "feature_names", "groups"
     same = {name: getattr(data, name) for name in names}
     same["validation_clients"] = np.zeros_like(data.validation_clients)
     together = Data(data.train, data.test, np.zeros_like(data.clients), **same)

@@ -1,13 +1,13 @@
 """Privacy as an addition to a spec, and what it needs of a simulation."""
 
 import itertools
+from typing import Any
 
 import jax
 import numpy as np
 
 from afl_sim.aggregators import Aggregator, Population
 from afl_sim.algorithms.protocol import Algorithm
-from afl_sim.base import errors
 from afl_sim.base.records import Tree, known
 from afl_sim.base.tracing import all_equations, propagate
 from afl_sim.clients.job import Training
@@ -15,7 +15,7 @@ from afl_sim.core import SERVER, Counter, Ledger, Row, Spec, State
 from afl_sim.drivers import traces
 from afl_sim.drivers.machines import shared_entropy
 from afl_sim.models.task import example_losses
-from afl_sim.privacy.accountant import Account, Accountant
+from afl_sim.privacy.accountant import Accountant
 from afl_sim.privacy.mechanism import with_secret
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.timing import Schedule
@@ -36,6 +36,17 @@ def refuse_further_paths(algorithm: Algorithm) -> None:
         raise NotPrivateError(name, "the noise is made for one sum, to which all clients add")
 
 
+def refuse_server_examples(training: Training) -> None:
+    if training.data.server:
+        raise NotPrivateError("data.server_examples", "a rule could use them without noise")
+
+
+def refuse_questions(schedule: Schedule) -> None:
+    """A policy is refused when it asks, which is best found before training."""
+    if schedule.traits.is_custom:
+        list(itertools.islice(schedule, _ARRIVALS_TRIED))
+
+
 def accountant_for(
     privacy: Privacy,
     rule: Aggregator,
@@ -46,16 +57,12 @@ def accountant_for(
     workload: Workload,
 ) -> Accountant:
     """Its `rule` takes the aggregator's place."""
-    if not isinstance(privacy, Privacy):
-        raise errors.ArgumentError("privacy", "must be an afl.Privacy.")
-    if training.data.server:
-        raise NotPrivateError("data.server_examples", "a rule could use them without noise")
-    if not training.client.keeps_stats and _learns_statistics(training, model):
+    refuse_server_examples(training)
+    if not training.client.keeps_stats and learns_statistics(training, model):
         reason = "the server averages its statistics, such as BatchNorm's, without noise"
         advice = "Use GroupNorm or LayerNorm, or set client.keeps_stats"
         raise NotPrivateError("this model", f"{reason}. {advice}")
-    if schedule.traits.is_custom:  # a policy is refused when it asks, which is best found now
-        list(itertools.islice(schedule, _ARRIVALS_TRIED))
+    refuse_questions(schedule)
     has_state = bool(training.worker.reads)
     return Accountant(privacy, rule, model, population, schedule, workload, has_state)
 
@@ -81,7 +88,7 @@ def accounting(spec: Spec, accountant: Accountant) -> Spec:
     return private.plus(metrics=[clipped_share]).replace(start=start, adopt=adopt)
 
 
-def account_of(ledger: Ledger) -> Account:
+def account_of(ledger: Ledger) -> Any:
     return ledger.counts["privacy"]
 
 
@@ -101,7 +108,7 @@ def refuse_side_channels(spec: Spec) -> None:
                     raise NotPrivateError(subject, reason)
 
 
-def _learns_statistics(training: Training, model: tuple[Tree, Tree]) -> bool:
+def learns_statistics(training: Training, model: tuple[Tree, Tree]) -> bool:
     def after(stats: Tree, params: Tree, batch: Tree) -> Tree:
         batch = training.data.preprocess(batch)
         return example_losses(training.task, params, stats, batch, jax.random.key(0))[1]

@@ -1,4 +1,4 @@
-"""User-level differential privacy, accounted from the arrivals and weights that occur."""
+"""Differential privacy for whole clients or for each example, accounted from what occurs."""
 
 from afl_sim.privacy.bounds import gaussian_epsilon
 from afl_sim.privacy.settings import Privacy

@@ -1,7 +1,7 @@
 """What users say of privacy."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -19,18 +19,26 @@ CORRELATIONS = {
     ),
 }
 RULE = "the aggregator"  # as the subject of an error
-_FOUND = Unused("with privacy.epsilon")
+_FOUND, _OF_CLIENTS = Unused("with privacy.epsilon"), Unused("unless privacy.unit is client")
+
+
+def _or_for_each(number: errors.Accepts) -> errors.Accepts:
+    return number | errors.list_of("a list with one for each client", number)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Privacy(Checked, Record):
-    """Clipping and noise around a rule that sums its updates. docs/privacy.md gives the guarantee.
+    """Clipping and noise, at the server or in each client. docs/privacy.md gives the guarantees.
 
     Attributes:
-        clip: the bound on each update's L2 norm, applied last before its weight.
-        noise_multiplier: z. Noise of the deviation z * clip is added to each round's weighted sum.
-        epsilon: a budget, past which no round is made. Without z, the least z is found that stays
-            within it until the run's stop, or else until `max_jobs` or a trace ends it.
+        clip: the bound on the L2 norm of each update or, with `example`, of each one's gradient.
+        unit: who is hidden. With `client`, the server adds noise to each round's weighted sum. With
+            `example`, each client runs DP-SGD, and a table's groups count as its examples.
+        noise_multiplier: z, so that the noise has the deviation z * clip. With `example`, it may be
+            a list with each client's.
+        epsilon: a budget, past which the run is refused. Without z, the least z is found that stays
+            within it until the run's stop, or else until `max_jobs` or a trace ends it. With
+            `example` each client gets its own z, and the budget may be a list too.
         delta: of the reported epsilon.
         noise: `independent`, or `blt`, which is correlated across rounds.
         rounds: that stop, in rounds.
@@ -47,14 +55,15 @@ class Privacy(Checked, Record):
     """
 
     clip: Annotated[float, errors.POSITIVE]
-    noise_multiplier: Annotated[float | None, errors.NON_NEGATIVE, PROBLEM, _FOUND] = None
-    epsilon: Annotated[float | None, errors.number(1e-3, 1e6), PROBLEM] = None
+    unit: Annotated[str, errors.one_of(["client", "example"]), PROBLEM] = "client"
+    noise_multiplier: Annotated[Any, _or_for_each(errors.NON_NEGATIVE), PROBLEM, _FOUND] = None
+    epsilon: Annotated[Any, _or_for_each(errors.number(1e-3, 1e6)), PROBLEM] = None
     delta: Annotated[float, errors.number(1e-30, 0.5), PROBLEM] = 1e-5
-    noise: Annotated[str, errors.one_of(CORRELATIONS)] = "independent"
+    noise: Annotated[str, errors.one_of(CORRELATIONS), _OF_CLIENTS] = "independent"
     rounds: int | None = None
     time: float | None = None
     seed: Annotated[int | None, errors.SEED] = None
-    amplify: Annotated[bool, errors.BOOLEAN] = False
+    amplify: Annotated[bool, errors.BOOLEAN, _OF_CLIENTS] = False
     public_initial: Annotated[bool, errors.BOOLEAN] = False
 
     def __post_init__(self) -> None:
@@ -63,6 +72,12 @@ class Privacy(Checked, Record):
         (errors.ROUNDS | errors.NONE).check(rounds=self.rounds)
         if self.noise_multiplier is None and self.epsilon is None:
             raise errors.InputError("privacy needs a noise_multiplier or an epsilon.")
+        if self.unit == "client" and (np.ndim(self.noise_multiplier) or np.ndim(self.epsilon)):
+            raise errors.InputError(
+                "A noise or a budget for each client needs privacy.unit=example."
+            )
+        if self.unit == "example" and (self.amplify or self.noise != "independent"):
+            raise errors.InputError("privacy.amplify and privacy.noise need privacy.unit=client.")
 
 
 class NotPrivateError(errors.InputError):

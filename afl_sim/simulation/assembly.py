@@ -1,5 +1,6 @@
 """The one place that puts the features together, and refuses those that cannot go together."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,10 +17,20 @@ from afl_sim.clients.client import count_steps
 from afl_sim.clients.preparing import for_model, prepare
 from afl_sim.core import SERVER, Spec
 from afl_sim.data import Data
-from afl_sim.features import attacks, baselines, messages, privacy, rounds, skipping, transfers
+from afl_sim.features import (
+    attacks,
+    baselines,
+    example_privacy,
+    messages,
+    privacy,
+    rounds,
+    skipping,
+    transfers,
+)
 from afl_sim.features.options import Options
 from afl_sim.models.task import Task
 from afl_sim.privacy.accountant import Accountant
+from afl_sim.privacy.client_accounts import ClientAccounts
 from afl_sim.privacy.settings import NotPrivateError, Privacy
 from afl_sim.simulation import needs, networks
 from afl_sim.simulation.needs import Needs
@@ -35,7 +46,7 @@ class Assembled(NamedTuple):
     algorithm: Algorithm
     attack: Attack | None
     job_bytes: tuple[int, int] | None  # up and down for the widest client, if they are counted
-    accountant: Accountant | None
+    accountant: Accountant | ClientAccounts | None
     needs: Needs
 
 
@@ -51,15 +62,27 @@ def assemble(
     reads_examples: bool,
 ) -> Assembled:
     _check_parts(data, schedule, algorithm)
+    _check_privacy(private, options)
+    # The one is a change to the clients' training, and the other to the server's rule.
+    of_examples, private = (
+        (private, None) if private and private.unit == "example" else (None, private)
+    )
     topology = networks.chosen(topology, algorithm, schedule, options, private)
     _check_features(algorithm, options, private, attack)
+    if data.groups is not None and not of_examples:
+        data = copy.copy(data)
+        data.groups = None
     if algorithm.baseline:
         data, schedule, algorithm = baselines.rearranged(data, schedule, algorithm)
     trained_on, seed = data, options.seed
     if attack:
         trained_on, schedule = attacks.rearranged(data, schedule, attack)
     training, model, one = prepare(task, trained_on, algorithm.client, seed, algorithm.models)
-    work = _read_only(data.sizes), _read_only(count_steps(training.client, data.sizes))
+    if of_examples:
+        training = example_privacy.training_with(
+            of_examples, training, (training.one_model(model[0]), model[1])
+        )
+    work = _read_only(data.sizes), _read_only(count_steps(training.client, data.units))
     workload = Workload(*work, training.batch_size)
     names, latencies = setting_names(schedule, workload), mean_latencies(schedule)
     training = needs.with_widths(training.replace(setting_names=names), algorithm, one, latencies)
@@ -71,8 +94,13 @@ def assemble(
     training, population = star.training, star.population
     needs.check_filler(star)
     refusals = _check_method(star, algorithm, one, options, private, attack)
+    if private or of_examples:
+        refusals |= {
+            name: privacy.NO_QUESTIONS.format(name) for name in ("losses", "probe", "messages")
+        }
     features: list[Any] = [rounds.with_totals] * options.eval_totals
-    job_bytes = accountant = times = None
+    accountant: Any = None
+    job_bytes = times = None
     has_bandwidth = schedule.traits.has_transfers or bool(
         topology and topology.edge_bandwidth is not None
     )
@@ -101,6 +129,9 @@ def assemble(
         star = networks.around(star, topology, algorithm, attack)
     elif attack:
         star = star.replace(aggregator=attacked(star.aggregator, attack, schedule.traits.is_sync))
+    if of_examples:
+        star, accountant = _with_noise(star)
+        features.append(functools.partial(example_privacy.accounting, accounts=accountant))
     if job_bytes:
         counting = star.network.counting if star.network else transfers.counting
         features.insert(options.eval_totals, lambda spec: counting(spec, *each))
@@ -147,6 +178,14 @@ def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
     return other
 
 
+def _with_noise(star: Any) -> tuple[Star, ClientAccounts]:
+    """For each example. A budget's noise follows from the schedule, which is now complete."""
+    star = star.replace(screen=example_privacy.without_losses)
+    privacy.refuse_side_channels(star.spec)
+    accounts = example_privacy.accounts_for(star.training, star.spec)
+    return star.replace(training=star.training.replace(noise=np.float32(accounts.noise))), accounts
+
+
 def _job_bytes(star: Star, algorithm: Algorithm, one: Any, message: Tree) -> tuple[Any, Any]:
     """Up and down: for the widest client, and for all, as arrays if they differ."""
     shared, widths = star.spec.shapes[SERVER]["model"]["shared"], star.training.widths
@@ -165,7 +204,7 @@ def _check_method(
     client, data = star.training.client, star.training.data
     if private:
         privacy.refuse_further_paths(algorithm.replace(client=client))  # after `for_layers`
-        return {name: privacy.NO_QUESTIONS.format(name) for name in ("losses", "probe", "messages")}
+        return {}
     if (algorithm.models or 1) > 1 and jax.tree.leaves(one[1]) and not client.keeps_stats:
         raise errors.InputError(
             "Several models cannot share one set of BatchNorm's statistics: set client.keeps_stats."
@@ -194,6 +233,16 @@ def _check_parts(data: Data, schedule: Schedule, algorithm: Algorithm) -> None:
         require_schedule(unset, "Make the schedule with it: a policy goes to afl.timing.custom.")
 
 
+def _check_privacy(private: Any, options: Options) -> None:
+    if not isinstance(private, Privacy | None):
+        raise errors.ArgumentError("privacy", "must be an afl.Privacy.")
+    if private and options.skip_nonfinite:
+        reason = "what is skipped, and so a divisor, would depend on the data"
+        raise NotPrivateError("skip_nonfinite", reason)
+    if private and options.extend:
+        raise NotPrivateError("extend", "an extension could carry a client's data past the noise")
+
+
 def _check_features(algorithm: Algorithm, options: Options, private: Any, attack: Any) -> None:
     if private:
         privacy.refuse_further_paths(algorithm)
@@ -201,11 +250,6 @@ def _check_features(algorithm: Algorithm, options: Options, private: Any, attack
         raise errors.InputError(f"{algorithm.baseline} sends no updates to make private.")
     if algorithm.baseline and attack:
         raise errors.InputError("local and centralized have no updates for an attack to replace.")
-    if private and options.skip_nonfinite:
-        reason = "what is skipped, and so a divisor, would depend on the data"
-        raise NotPrivateError("skip_nonfinite", reason)
-    if private and options.extend:
-        raise NotPrivateError("extend", "an extension could carry a client's data past the noise")
     if options.extend and (attack or algorithm.baseline):
         name = algorithm.baseline or "An attack"
         raise errors.InputError(f"{name} is made for a plain star, so it cannot go with extend.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from afl_sim.core import CLIENTS, Row
 from afl_sim.drivers import memory, traces
+from afl_sim.features.privacy import account_of
 from afl_sim.features.skipping import skipping
 from afl_sim.simulation import needs
 from afl_sim.simulation.facade import Simulation
@@ -69,10 +70,17 @@ def state_memory(sim: Simulation) -> Any:
     return lambda state: sizes.state(len(state.versions.entries), len(state.nodes[CLIENTS].entries))
 
 
-def planned_epsilons(sim: Simulation, rounds: int) -> np.ndarray | None:
-    """Each client's after that many rounds, if the simulation is private."""
-    accountant = sim._built.accountant
-    return accountant.of_clients(accountant.forecast(rounds, None)) if accountant else None
+def planned_epsilons(sim: Simulation, rounds: int, time: float | None) -> np.ndarray | None:
+    """Each client's at the first of those limits, if the simulation is private."""
+    accountant: Any = sim._built.accountant
+    return accountant.of_clients(accountant.forecast(rounds, time)) if accountant else None
+
+
+def spent(sim: Simulation, state: State) -> Row:
+    """With privacy for each example, the server has also seen what came after the last row."""
+    accountant: Any = sim._built.accountant
+    is_local = accountant and accountant.privacy.unit == "example"
+    return accountant.columns(account_of(state.ledger)) if is_local else {}
 
 
 def traced(sim: Simulation, computation: str, batch_size: int) -> list[Any]:

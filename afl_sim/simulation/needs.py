@@ -79,7 +79,9 @@ def met(star: Star, of_all_hooks: bool = True) -> tuple[Star, Needs]:
         again = jax.eval_shape(lambda *given: training.finish(*given), job, progress).message
         if again["message"] != message["message"]:
             hooks.changed_message(send)
-    training = training.replace(largest=training.largest if reads else None, watch=bool)
+    training = training.replace(
+        largest=training.largest if reads else star.training.largest, watch=bool
+    )
     return star.replace(training=training), Needs(message["message"], passes, in_a_step)
 
 
@@ -101,7 +103,7 @@ def _blank(training: Training, star: Star) -> Tree:
         progress = Progress(one, job.start["stats"], None, zero, zero, kept and kept.state, start)
         return training.message(job, progress, one)
 
-    client = {"kept": jax.eval_shape(training.initial_kept, params, stats), "memory": None}
+    client = jax.eval_shape(training.first_node, params, stats) | {"memory": None}
     job = _job(training, {"params": params, "stats": stats, "shared": None}, client)
     with contextlib.suppress(Exception):  # any fault of its own shows with the whole job
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(send, job))
@@ -140,7 +142,7 @@ def check_filler(star: Star) -> None:
 def slowdown(star: Star, needs: Needs, steps_take_time: bool) -> np.ndarray | None:
     """Each client's factor on the time of its training, unless all are 1."""
     training = star.training
-    sizes, factors = training.data.sizes, np.ones(training.data.num_clients)
+    sizes, factors = training.data.units, np.ones(training.data.num_clients)
     if steps_take_time:
         passes = needs.passes / count_steps(training.client, sizes) + needs.passes_in_a_step
         factors = training.client.cost + passes * _FORWARD * sizes / training.batch_size

@@ -36,7 +36,7 @@ def chosen(
     name = "topology.edges" if has_edges else "topology.graph"
     if private:
         reason = f"{'an edge' if has_edges else 'a peer'} passes on what one noisy sum cannot cover"
-        raise NotPrivateError(name, reason)
+        raise NotPrivateError(name, f"{reason}. Use privacy.unit=example")
     if algorithm.baseline:
         raise errors.InputError(f"{algorithm.baseline} sends nothing, so it cannot go with {name}.")
     if not schedule.traits.script:

@@ -38,6 +38,7 @@ class Star(Record):
         model: the first parameters and statistics.
         features: functions from a spec to a spec, innermost first.
         network: makes the spec of edges or of a graph from this star.
+        screen: goes around the `add` of every aggregator, also of a cloud's.
     """
 
     training: Training
@@ -48,6 +49,7 @@ class Star(Record):
     seed: int
     features: tuple[Callable[[Spec], Spec], ...] = ()
     network: Any = None
+    screen: Callable[[Any], Any] = lambda add: add
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -85,7 +87,7 @@ class Star(Record):
             memory = as_arrays(rule.init_memory(params)) if rule.init_memory else None
         return {
             SERVER: server,
-            CLIENTS: {"memory": memory, "kept": self.training.initial_kept(params, model["stats"])},
+            CLIENTS: {"memory": memory} | self.training.first_node(params, model["stats"]),
         }
 
     def add(self, server: Node, client: Node, message: Node, job: Job) -> tuple[Node, Node]:
@@ -94,7 +96,7 @@ class Star(Record):
         update = self.as_update(job, message, jnp.int32(ids.place))
         update = update.replace(server_gradient=gradient)
         with traced("algorithm.aggregator's add"):
-            result = self.aggregator.add(state, memory, update, arrival_of(ids))
+            result = self.screen(self.aggregator.add)(state, memory, update, arrival_of(ids))
         state, memory = conform("The aggregator's add", result, state=state, memory=memory)
         return {"aggregator": state}, {} if memory is None else {"memory": memory}
 

@@ -37,13 +37,17 @@ def of_edges(edges: Any, names: Sequence[str], latencies: np.ndarray | None) -> 
 
 def _read(path: str, names: Sequence[str]) -> np.ndarray:
     """The edges are numbered in the order of their names, with numbers by their values."""
+    from afl_sim.data.tabular.labels import one_spelling  # which imports pandas
+
     table = tables.read(path, ["client", "edge"])
     clients = traces.as_clients(table["client"], names)
     traces.refuse_repeats(table["client"], clients)
     traces.require_all(path, clients, names)
-    labels = [name.casefold() for name in cells.names(table["edge"], required=True)]
-    is_gap = cells.is_among(np.array(labels, object), cells.MISSING)
-    cells.refuse(table["edge"], is_gap, "is no name, and every row needs one")
+    given = [name.casefold() for name in cells.names(table["edge"], required=True)]
+    labels = one_spelling(table["edge"], np.array(given, object))
+    cells.refuse(
+        table["edge"], cells.is_among(labels, cells.MISSING), "is no name, and every row needs one"
+    )
     in_order = sorted(set(labels), key=lambda name: name.zfill(20) if name.isdecimal() else name)
     places = {name: place for place, name in enumerate(in_order)}
     return np.array([places[name] for name in labels])[np.argsort(clients)]

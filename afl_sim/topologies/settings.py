@@ -5,27 +5,17 @@ import os
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-import numpy as np
-
 from afl_sim import algorithms
 from afl_sim.aggregators import Aggregator
 from afl_sim.aggregators.robust import BYZANTINE
 from afl_sim.base import errors
 from afl_sim.base.declarations import FILE, PROBLEM, ROUND_SIZE, Checked, Idle, Unused, declared
-from afl_sim.base.errors import Accepts, one_of
+from afl_sim.base.errors import Accepts, list_of, one_of
 from afl_sim.base.records import Record
 
 GRAPHS = "ring", "torus", "complete", "exponential", "regular"
 REDUCTIONS = "median trimmed_mean krum multi_krum geometric_median centered_clipping".split()  # noqa: SIM905
 _COUNT = errors.whole(1, 100_000)
-
-
-def _list_of(words: str, each: Accepts) -> Accepts:
-    def test(value: Any) -> bool:
-        is_list = isinstance(value, list | tuple | np.ndarray) and np.iterable(value)
-        return is_list and len(value) > 0 and all(map(each.test, value))
-
-    return Accepts(words, test)
 
 
 def _is_path(value: Any) -> bool:
@@ -34,10 +24,10 @@ def _is_path(value: Any) -> bool:
 
 
 TABLE = Accepts("a CSV", _is_path)
-_EDGES = _COUNT | _list_of("a list with each client's edge", errors.whole(0, 99_999)) | TABLE
+_EDGES = _COUNT | list_of("a list with each client's edge", errors.whole(0, 99_999)) | TABLE
 _CLOUD = one_of(algorithms.__all__) | Accepts("an Aggregator", lambda v: isinstance(v, Aggregator))
-_LATENCY = errors.NON_NEGATIVE | _list_of("a list with one for each edge", errors.NON_NEGATIVE)
-_BANDWIDTH = errors.POSITIVE | _list_of("a list with one for each edge", errors.POSITIVE)
+_LATENCY = errors.NON_NEGATIVE | list_of("a list with one for each edge", errors.NON_NEGATIVE)
+_BANDWIDTH = errors.POSITIVE | list_of("a list with one for each edge", errors.POSITIVE)
 _GRAPH = one_of(GRAPHS) | Accepts("a NetworkX graph", lambda v: hasattr(v, "adjacency")) | TABLE
 _OF_EDGES, _OF_GRAPHS = Idle("without topology.edges"), Idle("without topology.graph")
 _OF_ROUNDS = _OF_EDGES, ROUND_SIZE

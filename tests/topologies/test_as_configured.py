@@ -96,6 +96,7 @@ def test_files_as_people_save_them_give_the_same_topology(tmp_path):
         ("edges", "client,edge\n0,a\nbob,b\n", "row 3.*is not one of the 6 clients"),
         ("edges", "client,edge\n0,a\n1,b\n", "no row for client '2'"),
         ("edges", "client,edge\n0,a\n0,b\n", "row 3.*already has a row"),
+        ("edges", "client,edge\n0,a\n1,a.\n2,b\n3,b\n4,b\n5,b\n", "row 3.*differs from 'a'"),
         ("graph", "a,b\n0,1\n", "no column 'source'"),
     ],
 )

@@ -10,7 +10,7 @@ import pandas as pd
 from afl_sim.base import cells, errors, tables
 from afl_sim.data import splits, text
 from afl_sim.data.cache import cached
-from afl_sim.data.dataset import Dataset, Notes, from_arrays, naming, with_test_clients
+from afl_sim.data.dataset import Dataset, Notes, Subjects, from_arrays, naming, with_test_clients
 from afl_sim.data.options import Options, column_names
 from afl_sim.data.tabular import encoding, labels, leaks, reading, ties
 
@@ -62,8 +62,20 @@ def from_table(source: Any, options: Options) -> Dataset:
             fitted=None if options.reference else _fitted(stored, identifiers, options),
         )
         rows = rows[~test]
+    subjects = None
+    if columns := found.subject_columns:
+        as_named = dataclasses.replace(options, group_column=columns[0])
+        fitted = dataset.fitted and (
+            _fitted(stored, identifiers, as_named) if y is not None else dataset.fitted
+        )
+        codes: Any = leaks.joined([leaks.groups_of(table[name]) for name in columns])
+        name = " and ".join(map(repr, columns))
+        subjects = Subjects(name, codes[rows], fitted or ties.shared_choice(found, as_named))
+    elif y is None and (rows[1:] == rows[:-1]).any():
+        subjects = Subjects("text", rows, dataset.fitted or ties.shared_choice(found, options))
     return dataclasses.replace(
         dataset,
+        subjects=subjects,
         notes=notes.lines,
         groups=None if found.groups is None else found.groups[rows],
         times=None if found.times is None else found.times[rows],

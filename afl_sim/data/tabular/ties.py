@@ -52,6 +52,9 @@ def find(
                     "data.group_column to it to test on new ones, or to False for known ones."
                 )
     ties = Ties(clients, leaks.joined(groupings), times, time_column=time, group_columns=named)
+    ties = ties._replace(
+        subject_columns=_subject_columns(table, named, identifiers, clients, options)
+    )
     if groupings and given is not None and options.group_column:
         problem = "is on both sides of the given split. Drop the split, or data.group_column"
         cells.refuse(table[named[0]], given & np.isin(groupings[0], groupings[0][~given]), problem)
@@ -65,7 +68,7 @@ def find(
     may_repeat = options.group_column is None and set(features) <= set(plain) and not options.window
     if may_repeat and (copies := leaks.copies(table[features], table[labels])) is not None:
         notes.add(f"{len(copies) - copies.max() - 1:,} copies stay on their originals' side.")
-        ties = ties._replace(groups=leaks.joined([*groupings, copies]))
+        ties = ties._replace(groups=leaks.joined([*groupings, copies]), has_copies=True)
     return ties
 
 
@@ -82,6 +85,16 @@ def _group_columns(
     # Patients and their doctors together would tie all rows.
     columns = list(filter(leaks.PERSON.fullmatch, columns)) or columns
     return sorted(columns, key=lambda name: table[name].nunique())[-1:]
+
+
+def _subject_columns(
+    table: pd.DataFrame, named: list[str], identifiers: list[str], clients: Any, options: Options
+) -> list[str]:
+    """A person's rows are that person's, also where the split may part them."""
+    if options.group_column or any(map(leaks.PERSON.fullmatch, named)):
+        return named
+    persons = (name for name in sorted(identifiers) if leaks.PERSON.fullmatch(name))
+    return [name for name in persons if _repeats(table[name], clients)][:1] or named
 
 
 def _times(
@@ -119,7 +132,7 @@ def shared_choice(ties: Ties, options: Options) -> str | None:
         return f"the choice of {ties.time_column!r} as data.time_column"
     if ties.groups is None:
         return None
-    if not options.group_column:
+    if not options.group_column or ties.has_copies:
         return "the choice of rows that stay together, without data.group_column,"
     spans = len(np.unique(ties.groups + 1j * ties.clients)) > ties.groups.max() + 1
     return "the side of a group that several clients hold" if spans else None

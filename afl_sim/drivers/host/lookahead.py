@@ -51,7 +51,7 @@ class Lookahead:
         if link != CLIENTS:
             jobs = [core.fetch(self._engine.spec, self._engine.consts, state, x) for _, x in taken]
             results = self._engine.trainers[link].train(jobs)
-            return [(event, *rest) for (event, _), *rest in zip(taken, jobs, results, strict=True)]
+            return list(zip((event for event, _ in taken), jobs, results, strict=True))
         self._launch(state, places)
         self._see(self._executor.look_ahead)  # for the next call, while these jobs train
         launched = zip(taken, map(self._launched.pop, places), strict=True)

@@ -305,6 +305,7 @@ class Invocation:
             "status": status,
             "reason": reason,
             **summaries.results(self._state, self._row or {}, best, self._peak, edits),
+            **inspection.spent(self._sim, self._state),
             **({"version_0": self._version_0} if self._version_0 else {}),
             "checkpoint": self._saved,
             "wall_seconds": round(seconds, 3),

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from afl_sim.simulation import inspection
 from afl_sim.timing import Schedule, Statistics
 from afl_sim.timing.events import UnansweredError
 from afl_sim.timing.schedule import UNBOUNDED
+from afl_sim.timing.traces import client_names
 from afl_sim.topologies.graphs import spectral_gap
 
 MAX_ARRIVALS = 1_000_000  # that are looked at
@@ -135,8 +137,8 @@ def _topology(built: Built) -> list[str]:
     ]
 
 
-def _range(counts: Sequence[int]) -> str:
-    return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+def _range(values: Any) -> str:
+    return " to ".join(f"{value:,g}" for value in sorted({np.min(values), np.max(values)}))
 
 
 def _stop(config: Config) -> str:
@@ -156,8 +158,8 @@ def _attack(built: Built) -> list[str]:
 def _privacy(built: Built) -> list[str]:
     if not (privacy := built.simulation.privacy):
         return []
-    budget = f", for an epsilon of {privacy.epsilon:g}" if privacy.epsilon else ""
-    noise = f"{privacy.noise} noise with the multiplier {privacy.noise_multiplier:g}"
+    budget = "" if privacy.epsilon is None else f", for an epsilon of {_range(privacy.epsilon)}"
+    noise = f"{privacy.noise} noise with the multiplier {_range(privacy.noise_multiplier)}"
     notes = []
     if privacy.seed is not None:
         notes.append("privacy.seed lets whoever has config.json subtract the noise")
@@ -165,7 +167,9 @@ def _privacy(built: Built) -> list[str]:
         notes.append("an amplified epsilon needs secret draws, and config.json gives them")
     elif privacy.amplify:
         notes.append("privacy.amplify has no effect on this schedule and rule")
-    line = f"privacy    clip {privacy.clip:g}, {noise}{budget}, at delta {privacy.delta:g}"
+    subjects = built.dataset.subjects
+    unit = f"each {subjects.name if subjects else 'example'}, " * (privacy.unit == "example")
+    line = f"privacy    {unit}clip {privacy.clip:g}, {noise}{budget}, at delta {privacy.delta:g}"
     return [line, *(f"note       {note}" for note in notes)]
 
 
@@ -201,7 +205,26 @@ def forecast(built: Built) -> list[str]:
     if peers := inspection.Facts(built.simulation).peers:
         gap = spectral_gap(peers.neighbours)
         lines.append(f"mixing     with dsgd's weights, the spectral gap is {gap:.4g}")
-    if (epsilons := inspection.planned_epsilons(built.simulation, rounds)) is not None:
+    stop = built.config.stop
+    whole = rounds if first or rounds == stop.rounds else rounds + 1  # with a round that stays open
+    if (epsilons := inspection.planned_epsilons(built.simulation, whole, stop.time)) is not None:
         worst, median = epsilons.max(), np.median(epsilons)
         lines.append(f"epsilon    {worst:.6g} for the worst client, {median:.6g} for the median")
+        lines += _noise_of_each(built, epsilons)
     return [*lines, memory]
+
+
+def _noise_of_each(built: Built, epsilons: np.ndarray) -> list[str]:
+    privacy, schedule = built.simulation.privacy, built.simulation.schedule
+    if not privacy or not np.ndim(privacy.noise_multiplier):
+        return []
+    each = zip(
+        client_names(schedule.num_clients, schedule.names),
+        privacy.noise_multiplier,
+        epsilons,
+        strict=True,
+    )
+    return [
+        f"noise      {noise:g} for client {name}, to an epsilon of {x:.4g}"
+        for name, noise, x in each
+    ]

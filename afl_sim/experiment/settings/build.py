@@ -28,6 +28,7 @@ from afl_sim.experiment.settings.targets import require_public_classes
 from afl_sim.features.options import Options
 from afl_sim.privacy.settings import RULE, NotPrivateError, Privacy
 from afl_sim.simulation import Simulation, inspection
+from afl_sim.simulation.needs import HOOKS
 from afl_sim.topologies.settings import Topology
 
 
@@ -119,6 +120,10 @@ def _naming_the_rule(config: Config) -> Iterator[None]:
     try:
         yield
     except NotPrivateError as error:
+        has_hooks = any(getattr(config.client, name) for name in HOOKS)
+        if error.subject.startswith("local.") and not has_hooks:
+            subject = f"algorithm.name={config.algorithm.name}, by {error.subject},"
+            raise NotPrivateError(subject, error.reason) from None
         if error.subject == "client.send" and not config.client.send:
             raise NotPrivateError(f"algorithm.name={config.algorithm.name}", error.reason) from None
         if error.subject != RULE:
@@ -126,7 +131,9 @@ def _naming_the_rule(config: Config) -> Iterator[None]:
         if (rule := config.algorithm).aggregator:
             raise NotPrivateError("algorithm.aggregator", error.reason) from None
         reason = error.reason
-        if rule.name in algorithms.__all__:  # whose code is not the user's to mend
+        if (
+            rule.name in algorithms.__all__ and config.privacy.unit == "client"
+        ):  # whose code is not the user's to mend
             reason = reason.partition(", as it uses")[0].replace("its add", "its rule")
             reason += ". Choose a rule that sums, such as fedbuff"
         raise NotPrivateError(f"algorithm.name={rule.name}", reason) from None

@@ -13,7 +13,7 @@ from afl_sim.data import Data, Dataset, files, holdouts, layouts, text
 from afl_sim.data.dataset import MAX_CLASSES, Notes
 from afl_sim.data.options import Options
 from afl_sim.experiment.settings.config import Config, values
-from afl_sim.experiment.settings.inputs import choose_scaling, laid_out
+from afl_sim.experiment.settings.inputs import choose_scaling, hidden_subjects, laid_out
 from afl_sim.experiment.settings.reuse import Reuse
 from afl_sim.experiment.settings.sections import ModelConfig
 from afl_sim.models import hub, losses
@@ -111,7 +111,8 @@ def deal_out(
     if source.augment is None:
         source.augment = source.path is None and source.name in ("cifar10", "cifar100")
     inputs = [*values(source), dataset, ids, _seed(config), config.num_clients]
-    inputs += config.privacy.clip is None, bool(config.model.module or config.model.task)
+    inputs += config.privacy.clip is None, config.privacy.unit
+    inputs += (bool(config.model.module or config.model.task),)
     return reuse.stage("clients", inputs, functools.partial(_deal_out, config, dataset, ids), notes)
 
 
@@ -119,6 +120,8 @@ def _deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) -
     source, train, clients = config.data, dataset.train, _partition(config, dataset)
     more: dict[str, Any] = {"class_names": dataset.class_names or dataset.vocabulary}
     more["feature_names"] = dataset.feature_names
+    if subjects := hidden_subjects(config, dataset):
+        more["groups"] = subjects.codes
     if source.partition == "natural":
         more["test_clients"] = dataset.test_clients
     if source.validation_fraction:
@@ -129,11 +132,13 @@ def _deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) -
         more["validation"] = {key: array[held] for key, array in train.items()}
         more["validation_clients"] = clients[held]
         train, clients = {key: array[~held] for key, array in train.items()}, clients[~held]
+        more |= {"groups": more["groups"][~held]} if subjects else {}
         notes.add(f"{held.sum():,} training examples were held out for validation.")
     if count := source.server_examples:
         held = holdouts.for_server(clients, count, _seed(config))
         more["server"] = {key: array[held] for key, array in train.items()}
         train, clients = {key: array[~held] for key, array in train.items()}, clients[~held]
+        more |= {"groups": more["groups"][~held]} if subjects else {}
         notes.add(f"{count:,} training examples were held out for the server.")
     x = train["x"]
     if source.augment and x.ndim not in (3, 4):

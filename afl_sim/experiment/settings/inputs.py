@@ -10,7 +10,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.data import Dataset, copies, layouts, mapped, preprocessing
-from afl_sim.data.dataset import Batch, Notes
+from afl_sim.data.dataset import Batch, Notes, Subjects
 from afl_sim.experiment.settings.config import Config
 from afl_sim.models import ends
 from afl_sim.models.modes import is_torch
@@ -125,14 +125,24 @@ def holds_private_rows(config: Config) -> bool:
     return config.privacy.clip is not None and config.data.path is not None
 
 
+def hidden_subjects(config: Config, dataset: Dataset) -> Subjects | None:
+    """Those whom privacy hides with all of their examples."""
+    if config.privacy.unit != "example":
+        return None
+    if config.data.window and not dataset.subjects:
+        reason = "one measurement is in several examples. Name each series by data.group_column"
+        raise NotPrivateError("data.window", reason)
+    return dataset.subjects
+
+
 def choose_scaling(
     config: Config, dataset: Dataset, x: np.ndarray, ids: np.ndarray, notes: Notes
 ) -> Scaling:
     """`x` holds the training inputs, and `ids` is from `find_ids`."""
     is_private = holds_private_rows(config)
-    if is_private and dataset.fitted:
+    if is_private and (fitted := (hidden_subjects(config, dataset) or dataset).fitted):
         advice = "" if dataset.reference else ". Public rows may serve, as data.reference"
-        reason = f"{dataset.fitted} would come from the clients' rows{advice}"
+        reason = f"{fitted} would come from the clients' rows{advice}"
         raise NotPrivateError("data.path", reason)
     if is_private and dataset.reference and _is_the_data(dataset.reference["x"], dataset):
         raise NotPrivateError("data.reference", "it holds the clients' own rows")

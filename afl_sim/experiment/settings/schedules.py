@@ -128,7 +128,7 @@ def _clocks(
                 raise errors.ArgumentError(name, "is given by schedule.devices too.")
             rates[name] = getattr(table, name)
     is_per_step = schedule.latency_per_step or schedule.devices is not None
-    steps = count_steps(client, data.sizes) if is_per_step else None
+    steps = count_steps(client, data.units) if is_per_step else None
     return timing.Clocks(
         config.num_clients,
         rate_sigma=schedule.rate_sigma,

@@ -398,7 +398,8 @@ class PrivacyConfig(Section):
     """Clipping and noise.
 
     Attributes:
-        clip: Turns [privacy](privacy.md) on: the bound on each update's L2 norm.
+        clip: Turns [privacy](privacy.md) on: the bound on the L2 norm of each update or, with
+            `example`, of each one's gradient.
     """
 
     clip: Annotated[float | None, POSITIVE] = None

@@ -48,17 +48,20 @@ def class_weight(config: Config, dataset: Dataset, notes: Notes) -> list[float] 
 
 
 def require_public_classes(config: Config, dataset: Dataset, data: Data) -> None:
-    """The model's shape shows its classes, so none may be there because of a single client."""
+    """The model's shape shows its classes, so none may be there for one who is hidden."""
     y, names = data.train["y"], dataset.class_names
     if not holds_private_rows(config) or y.dtype.kind == "f" or dataset.is_text:
         return
     telling = np.unique(np.concatenate([dataset.train["y"], dataset.test["y"]]))
     if not names or list(names) == list(map(str, range(len(names)))):  # only their number shows
         telling = telling[-1:] if not (config.model.outputs or config.model.task) else telling[:0]
+    owners, who = data.clients, "client"
+    if config.privacy.unit == "example":
+        owners, who = np.arange(len(y)) if data.groups is None else data.groups, "single example"
     for label in np.setdiff1d(telling, dataset.reference["y"] if dataset.reference else []):
-        if len(np.unique(data.clients[(y == label).reshape(len(y), -1).any(axis=1)])) < 2:
+        if len(np.unique(owners[(y == label).reshape(len(y), -1).any(axis=1)])) < 2:
             name = names[label] if names else label
-            reason = f"the model shows that a client has the label {name}"
+            reason = f"the model shows that a {who} has the label {name}"
             raise NotPrivateError("data.path", f"{reason}. Give rows with it as data.reference")
 
 
