@@ -35,6 +35,7 @@ def prepare(data: pathlib.Path, hospital: str) -> pd.DataFrame:
 def make(file: pathlib.Path, seed: int, name: str, mode: str, epsilon: float | None) -> afl.Config:
     config = afl.Config(seed=seed, eval_interval=40.0, eval_per_client=True)
     config.data.path, config.data.standardize, config.data.group_column = file, False, False
+    config.data.split_by_lot = True  # so that the rows without privacy have the same split
     config.client.steps, config.client.batch_size, config.client.learning_rate = 5, 32, 0.1
     config.algorithm.name, config.schedule.mode, config.schedule.buffer_size = name, mode, 4
     config.schedule.mean_latencies, config.stop.time = list(LATENCIES.values()), 200.0

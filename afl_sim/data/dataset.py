@@ -24,6 +24,7 @@ class Subjects(NamedTuple):
     name: str  # of one, in words
     codes: np.ndarray  # a number for each example
     fitted: str | None  # as the dataset's, but for the choice of their column
+    unnamed: int = 0  # examples without an id
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class Dataset:
         reference: the examples of `data.reference`, encoded likewise.
         is_split_drawn: whether the files gave no test examples of their own.
         subjects: if several examples are about one patient, or come from one text.
+        lots: from 0 to 1 for each training example, if the least are to be held out.
     """
 
     train: Batch
@@ -67,6 +69,7 @@ class Dataset:
     reference: Batch | None = None
     is_split_drawn: bool = False
     subjects: Subjects | None = None
+    lots: np.ndarray | None = None
 
 
 @dataclasses.dataclass

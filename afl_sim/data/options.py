@@ -42,6 +42,8 @@ class Options(Checked):
         test_fraction: Held out of a table or a folder of images that gives no split.
         keep_classes: A random split leaves each client [two classes on either
             side](tables.md#the-split) where it can.
+        split_by_lot: Each row or group of a table [draws its side alone](privacy.md#each-example),
+            in place of a shuffle. By default with `privacy.unit=example`.
         unseen_classes: Allows a given test set to have classes that no training example has.
         ignore_columns: A table's columns to leave out, in a list or separated by commas.
         keep_columns: [Columns that are features as they stand](tables.md#columns), although they
@@ -71,6 +73,7 @@ class Options(Checked):
     window: Annotated[int | None, LENGTH, EXAMPLES, OF_TABLES] = None
     test_fraction: Annotated[float, errors.number(0, 0.99, above=True), EXAMPLES] = 0.2
     keep_classes: Annotated[bool, errors.BOOLEAN, EXAMPLES] = True
+    split_by_lot: Annotated[bool | None, errors.BOOLEAN, EXAMPLES, OF_TABLES] = None
     unseen_classes: Annotated[bool, errors.BOOLEAN] = False
     ignore_columns: Annotated[Names | None, COLUMNS, OF_TABLES] = None
     keep_columns: Annotated[Names | None, COLUMNS, OF_TABLES] = None

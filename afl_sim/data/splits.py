@@ -80,10 +80,26 @@ class Ties(NamedTuple):
 
 
 def test_examples(
-    given: np.ndarray | None, ties: Ties, what: str, options: Options, notes: Notes
+    given: np.ndarray | None,
+    ties: Ties,
+    what: str,
+    options: Options,
+    notes: Notes,
+    lots: np.ndarray | None = None,
 ) -> np.ndarray:
-    """`what` are rows or images."""
-    test = _drawn(ties, what, options, notes) if given is None else given
+    """`what` are rows or images. With `lots`, those below the test fraction are held out."""
+    if given is not None:
+        test = given
+    elif lots is None:
+        test = _drawn(ties, what, options, notes)
+    elif ties.times is None:
+        test = lots < options.test_fraction
+        notes.add(f"{test.sum():,} of {len(test):,} {what} were held out for testing, by lot.")
+    else:
+        raise errors.InputError(
+            "other rows decide which are the latest, so data.split_by_lot and privacy.unit=example "
+            "cannot hold those out. Add a column 'split' by a date, or set data.time_column=False."
+        )
     groups = None if given is None else ties.groups
     if groups is not None and (shared := np.isin(groups[test], groups[~test]).sum()):
         notes.add(f"The data's own split stands, though it parts {shared:,} such {what}.")

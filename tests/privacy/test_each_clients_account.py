@@ -1,6 +1,7 @@
 """Privacy for each example: what each client pays, what is refused, and whom a table hides."""
 
 import dataclasses
+import re
 import shutil
 
 import jax
@@ -201,12 +202,55 @@ def test_a_tables_patients_are_hidden_however_it_is_split(column, tmp_path):
     assert sim.client_epsilons(sim.run(sim.init(), 1)[0]).tolist() == expected
 
 
+def edited_visits(tmp_path, edit, **settings):
+    config = visits(tmp_path, **settings)
+    edit(pd.read_csv(config.data.path)).to_csv(config.data.path, index=False)
+    return config
+
+
+@pytest.mark.parametrize("column", [None, False])
+def test_no_patient_moves_another_across_a_split(column, tmp_path):
+    def trained(edit):
+        settings = {"data__group_column": column, "data__validation_fraction": 0.25}
+        return set(afl.build(edited_visits(tmp_path, edit, **settings)).data.train["x"][:, 0])
+
+    whole = trained(lambda table: table)
+    assert len(whole) == pytest.approx(180 * 0.8 * 0.75, abs=25)
+    assert whole == trained(lambda table: table.sort_values("z"))
+    fewer = trained(lambda table: table[table.patient_id != "P14"])
+    assert fewer <= whole and len(whole - fewer) <= 3
+
+
+@pytest.mark.parametrize(
+    ("person", "column"), [("MRN", None), ("MRN", False), ("patient_id", "encounter_id")]
+)
+def test_the_person_is_hidden_beside_a_finer_id(person, column, tmp_path):
+    def edit(table):
+        table["encounter_id"] = table.patient_id + np.tile(["a", "a", "b"], 60)
+        return table.rename(columns={"patient_id": person})
+
+    ignored = {"data__ignore_columns": ["encounter_id", person], "data__group_column": column}
+    assert 40 < afl.build(edited_visits(tmp_path, edit, **ignored)).data.units.sum() <= 60
+
+
+def test_rows_without_an_id_and_splits_that_others_move_are_refused(tmp_path):
+    def first_only(table):
+        return table.assign(patient_id=table.patient_id.mask(table.patient_id.duplicated()))
+
+    with pytest.raises(afl.InputError, match="training examples have none"):
+        afl.build(edited_visits(tmp_path, first_only, data__group_column="patient_id"))
+    with pytest.raises(afl.InputError, match="a shuffled split"):
+        afl.build(visits(tmp_path, data__split_by_lot=False))
+    with pytest.raises(afl.InputError, match="which are the latest"):
+        afl.build(visits(tmp_path, data__time_column="z"))
+
+
 def test_a_patient_at_two_clients_and_windows_of_nobody_are_refused(tmp_path):
     with pytest.raises(afl.InputError, match="rows at two clients"):
         afl.build(visits(tmp_path, data__partition="iid"))
-    pd.DataFrame({"x": np.arange(99.0) % 7, "label": np.arange(99) % 2}).to_csv(
-        tmp_path / "s.csv", index=False
-    )
+    series = {"x": np.arange(99.0) % 7, "label": np.arange(99) % 2}
+    series["split"] = np.repeat(["train", "test"], [80, 19])
+    pd.DataFrame(series).to_csv(tmp_path / "s.csv", index=False)
     with pytest.raises(afl.InputError, match=r"data\.window would"):
         afl.build(private_config(tmp_path, data__path=str(tmp_path / "s.csv"), data__window=3))
 
@@ -216,7 +260,7 @@ def test_a_dry_run_names_the_unit_and_each_clients_noise(tmp_path):
     flags |= {"privacy.unit": "example", "privacy.clip": 1, "privacy.epsilon": 3}
     flags |= {"schedule.mean_latencies": "[1,4]", "schedule.latency": "constant"}
     text = succeeds(*(f"--config.{name}={value}" for name, value in flags.items()), "--dry_run")
-    assert "privacy    each 'patient_id', clip 1" in text
+    assert re.search(r"privacy    each 'patient_id' \(2\d( to 2\d)? in a client\), clip 1", text)
     fast, slow = (float(line.split()[1]) for line in text.splitlines() if line.startswith("noise"))
     # Every patient is in every batch, so the noise grows with the root of 90 and of 20 steps.
     assert [fast, slow] == pytest.approx(np.sqrt([90, 20]) * 1.39059, rel=1e-3)

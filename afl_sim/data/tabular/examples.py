@@ -12,7 +12,7 @@ from afl_sim.data import splits, text
 from afl_sim.data.cache import cached
 from afl_sim.data.dataset import Dataset, Notes, Subjects, from_arrays, naming, with_test_clients
 from afl_sim.data.options import Options, column_names
-from afl_sim.data.tabular import encoding, labels, leaks, reading, ties
+from afl_sim.data.tabular import encoding, labels, leaks, lots, reading, ties
 
 
 def from_table(source: Any, options: Options) -> Dataset:
@@ -33,8 +33,13 @@ def from_table(source: Any, options: Options) -> Dataset:
         y, classes = labels.convert(table[names], options.numeric_labels, published)
     found = ties.find(table, features, names, identifiers, given, options, notes)
     found = found._replace(classes=y if classes else None)
+    contents = [*features, *names]
+    drawn = lots.draw(table, contents, found, options.seed) if options.split_by_lot else None
     with naming(table.index[0][0]):
-        test = splits.test_examples(given, found, "rows", options, notes)
+        test = splits.test_examples(given, found, "rows", options, notes, drawn)
+    if drawn is not None and given is None:
+        drawn = (drawn - options.test_fraction) / (1 - options.test_fraction)
+    shared = ties.shared_choice if drawn is None else lambda *_: None
     owners = cells.names(table[client]) if client in table else None
     if owners is not None:
         reading.require_clients(table, ~test, options)
@@ -70,16 +75,18 @@ def from_table(source: Any, options: Options) -> Dataset:
         )
         codes: Any = leaks.joined([leaks.groups_of(table[name]) for name in columns])
         name = " and ".join(map(repr, columns))
-        subjects = Subjects(name, codes[rows], fitted or ties.shared_choice(found, as_named))
+        unnamed = int(lots.lacks_id(table[columns[0]])[rows].sum())
+        subjects = Subjects(name, codes[rows], fitted or shared(found, as_named), unnamed)
     elif y is None and (rows[1:] == rows[:-1]).any():
-        subjects = Subjects("text", rows, dataset.fitted or ties.shared_choice(found, options))
+        subjects = Subjects("text", rows, dataset.fitted or shared(found, options))
     return dataclasses.replace(
         dataset,
         subjects=subjects,
         notes=notes.lines,
         groups=None if found.groups is None else found.groups[rows],
         times=None if found.times is None else found.times[rows],
-        fitted=dataset.fitted or ties.shared_choice(found, options),
+        fitted=dataset.fitted or shared(found, options),
+        lots=None if drawn is None else drawn[rows],
         is_split_drawn=given is None,
     )
 

@@ -19,6 +19,10 @@ _TIME = re.compile(r"time|date|year|month|week|day|hour|step|^t$|^ts$")
 _FEW = 20  # values, which may well be distinct by chance
 
 
+def names_a_person(name: str) -> bool:
+    return bool(PERSON.fullmatch(name) or re.search(r"(^|[\W_])mrn$", name))
+
+
 def is_named_as_id(name: str) -> bool:
     is_word = _WORD.search(name) and not re.search(r"(er|or)id$", name)  # such as `fluid`
     return bool(PERSON.fullmatch(name) or (_ID.search(name) and not is_word))

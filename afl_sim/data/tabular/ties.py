@@ -91,10 +91,11 @@ def _subject_columns(
     table: pd.DataFrame, named: list[str], identifiers: list[str], clients: Any, options: Options
 ) -> list[str]:
     """A person's rows are that person's, also where the split may part them."""
-    if options.group_column or any(map(leaks.PERSON.fullmatch, named)):
+    if any(map(leaks.names_a_person, named)):
         return named
-    persons = (name for name in sorted(identifiers) if leaks.PERSON.fullmatch(name))
-    return [name for name in persons if _repeats(table[name], clients)][:1] or named
+    persons = [k for k in identifiers if leaks.names_a_person(k) and _repeats(table[k], clients)]
+    finest = sorted(persons, key=lambda name: (table[name].nunique(), name))[-1:]
+    return finest + named * bool(options.group_column) if finest else named
 
 
 def _times(

@@ -168,7 +168,9 @@ def _privacy(built: Built) -> list[str]:
     elif privacy.amplify:
         notes.append("privacy.amplify has no effect on this schedule and rule")
     subjects = built.dataset.subjects
-    unit = f"each {subjects.name if subjects else 'example'}, " * (privacy.unit == "example")
+    unit = f"each {subjects.name if subjects else 'example'}"
+    unit = f"{unit} ({_range(built.simulation.data.units)} in a client), "
+    unit *= privacy.unit == "example"
     line = f"privacy    {unit}clip {privacy.clip:g}, {noise}{budget}, at delta {privacy.delta:g}"
     return [line, *(f"note       {note}" for note in notes)]
 

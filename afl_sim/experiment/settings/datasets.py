@@ -30,7 +30,7 @@ def load(config: Config, notes: Notes, reuse: Reuse) -> Dataset:
     drawn = files.may_draw_split(source.path) if source.path else source.name in DRAWN
     inputs += [_seed(config), config.num_clients] if drawn else [None, None]
     inputs += model.loss, bool(model.task), model.ignore_label, pretrained_source(model)
-    inputs += model.name, bool(model.module), is_torch(model.module)
+    inputs += model.name, bool(model.module), is_torch(model.module), config.privacy.unit
     dataset = reuse.stage("data", inputs, functools.partial(_load, config), notes)
     if source.sequence_length is None and source.path is not None:
         usual = dataset.train["x"].shape[1] if source.prompt_column else text.PIECE_LENGTH
@@ -75,6 +75,8 @@ def _arguments(config: Config) -> dict[str, Any]:
         given |= {"prepare_image": processors.Images(source), "tokenize": processors.Texts(source)}
     elif source:
         given["tokenize"] = hub.Tokenizer(source)
+    if given["split_by_lot"] is None:
+        given["split_by_lot"] = config.privacy.unit == "example"
     return given | {"seed": _seed(config)}
 
 
@@ -127,6 +129,7 @@ def _deal_out(config: Config, dataset: Dataset, ids: np.ndarray, notes: Notes) -
     if source.validation_fraction:
         ties: dict[str, Any] = {"groups": dataset.groups, "times": dataset.times}
         held = data.hold_out(clients, source.validation_fraction, seed=_seed(config), **ties)
+        held = held if dataset.lots is None else dataset.lots < source.validation_fraction
         if not held.any():
             raise errors.ArgumentError("validation_fraction", "is too small to hold out anything.")
         more["validation"] = {key: array[held] for key, array in train.items()}

@@ -132,7 +132,16 @@ def hidden_subjects(config: Config, dataset: Dataset) -> Subjects | None:
     if config.data.window and not dataset.subjects:
         reason = "one measurement is in several examples. Name each series by data.group_column"
         raise NotPrivateError("data.window", reason)
-    return dataset.subjects
+    if (subjects := dataset.subjects) and subjects.unnamed:
+        reason = f"{subjects.unnamed:,} training examples have none, and may be of one person"
+        raise NotPrivateError(f"the id {subjects.name}", f"{reason}. Fill them in, or drop them")
+    is_shuffled = dataset.is_split_drawn or config.data.validation_fraction
+    is_real = config.data.path and config.data.partition == "natural"
+    if is_real and is_shuffled and dataset.lots is None:
+        reason = "one example could move many others across it. Give the split in your files"
+        what = "a shuffled split" if dataset.is_split_drawn else "data.validation_fraction"
+        raise NotPrivateError(what, f"{reason}, or use a table with data.split_by_lot")
+    return subjects
 
 
 def choose_scaling(
