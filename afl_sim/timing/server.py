@@ -370,7 +370,7 @@ class Server:
                     raise _NobodyReturnsError
                 return None
             end, client, number = heapq.heappop(ends)
-            if end > self._time:  # an edge may have waited beyond it
+            if end >= self._time:  # an edge may have waited beyond it
                 self._time = end
             returns = self._next_online(client, end)
             if not end < returns < math.inf:

@@ -10,6 +10,7 @@ from helpers import refused, small_config, small_flags, succeeds
 import afl_sim as afl
 from afl_sim import sweep
 from afl_sim.aggregators.transforms import chain, clip, gaussian_noise, quantize, top_k
+from afl_sim.experiment import diagrams
 from afl_sim.simulation.inspection import Facts
 from afl_sim.timing import devices
 
@@ -229,7 +230,7 @@ def test_a_bandwidth_under_another_name_is_not_ignored(name, tmp_path):
 
 
 def test_a_round_too_large_for_a_timeline_leaves_the_other_pictures(tmp_path, monkeypatch):
-    monkeypatch.setattr(afl.plots, "_MAX_JOBS_DRAWN", 3)
+    monkeypatch.setattr(diagrams, "_MAX_JOBS_DRAWN", 3)
     run = afl.run_experiment(small_config(tmp_path, plots=True, stop__rounds=1), tmp_path / "run")
     drawn = {path.stem for path in (run.path / "plots").iterdir()}
     assert drawn == {"arrivals", "label_split", "learning_curves", "shares", "staleness"}
