@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import time
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax
 from afl_sim.base import errors
 from afl_sim.base.declarations import FILE, MAY_CHANGE
 from afl_sim.experiment.checkpointing import checkpoints
-from afl_sim.experiment.settings.config import tagged
+from afl_sim.experiment.settings.config import Config, accepted, tagged
 from afl_sim.experiment.storage import computations
 from afl_sim.experiment.storage.description import Description, objects_among
 from afl_sim.experiment.storage.folder import Folder
@@ -100,10 +99,8 @@ def _changed_settings(stored: Description, wanted: Description) -> list[str]:
 
 def _may_change(path: str, before: Any, after: Any) -> bool:
     code = isinstance(before, dict) and isinstance(after, dict)  # which has its own check
-    # A name such as ring is no path.
-    moved = path in tagged(FILE) and all(
-        isinstance(x, str) and os.path.isabs(x) for x in (before, after)
-    )
+    moved = path in tagged(FILE) and isinstance(before, str) and isinstance(after, str)
+    moved = moved and not {before, after} & set(accepted(Config())[path].names)  # such as ring
     # A run that did not skip has had nothing to skip, so it may start to.
     skips = path == "skip_nonfinite" and after
     budget = path == "privacy.epsilon" and None not in (before, after)  # the noise stays
