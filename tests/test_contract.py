@@ -132,6 +132,7 @@ for rule in "moon fedlc fedntd fedproto per_fedavg pfedme qfedavg ifca port".spl
     FEATURES[rule] = {"algorithm__name": rule, "model__module": normed, "count_bytes": True}
 for rule in ("moon", "pfedme", "fedproto"):  # which magnify BatchNorm's rounding on tiny batches
     FEATURES[rule]["model__module"] = dropping
+FEATURES["ifca"]["client__batch_size"] = 16  # likewise
 FEATURES["port"] |= {"algorithm__staleness_bound": 1, "schedule__buffer_size": 2}
 FEATURES["fedproto"] |= {"client__epochs": 1, "schedule__mode": "sync"}
 FEATURES["heterofl"] = {"algorithm__name": "heterofl", "model__name": "mlp", "count_bytes": True}
@@ -160,6 +161,7 @@ FEATURES["adpsgd"] |= {
     "topology__graph": "torus",
     "model__module": normed,
     "client__keeps_stats": True,
+    "client__batch_size": 16,
 }
 FEATURES["each example"] = FEATURES["privacy"] | {"privacy__unit": "example", "client__epochs": 1}
 FEATURES["each example"] |= {

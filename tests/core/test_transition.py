@@ -211,7 +211,7 @@ def test_stacked_plans_keep_each_client_s_first_node_and_refuse_other_constants(
     found = jax.vmap(alike[0].scan)(afl.stack_plans([sim.plan(3) for sim in alike]))[1]
     expected = [sim.run(sim.init(), 3)[1][-1]["test_loss"] for sim in alike]
     assert_close(found["test_loss"][:, -1], np.array(expected))
-    with pytest.raises(afl.InputError, match="differ in their extension's constants"):
+    with pytest.raises(afl.InputError, match="extension's first arrays"):
         afl.stack_plans([sim.plan(3) for sim in sims(lambda spec: weighted(spec, spec.seed))])
 
 

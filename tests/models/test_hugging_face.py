@@ -115,6 +115,7 @@ def trained(config, tmp_path):
 
 @pytest.mark.parametrize("kind", ["roberta", "electra", "gpt2", "xlnet", "bart", "t5"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_other_classifiers_give_our_loss_through_peft_and_their_tokenizer(kind, tmp_path):
     trained(on_texts(tmp_path, source(kind, tmp_path / kind), lora_rank=2), tmp_path)
 
