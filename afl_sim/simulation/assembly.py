@@ -155,10 +155,10 @@ def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
         if given != planned:
             problem = f"must have the plan's {name}, {planned}, not {given}."
             raise errors.ArgumentError("algorithm's client", problem)
-    if built.accountant or built.job_bytes or algorithm.baseline or built.algorithm.baseline:
+    if built.accountant or algorithm.baseline or built.algorithm.baseline:
         raise errors.InputError(
-            "A plan with privacy or counted bytes, or of local or centralized, holds for its "
-            "own algorithm only. Build a simulation for each."
+            "A plan with privacy, or of local or centralized, holds for its own algorithm only. "
+            "Build a simulation for each."
         )
     if star.network:
         star = star.replace(network=star.network.under(algorithm))
@@ -175,7 +175,16 @@ def with_algorithm(built: Assembled, algorithm: Algorithm) -> Star:
     if clocks and clocks.steps is not None and (other.training.client.cost, *needed[1:]) != ours:
         problem = "costs another time than the plan's jobs take. Build a simulation with it."
         raise errors.ArgumentError("algorithm", problem)
+    if built.job_bytes and not _sends_alike(built, other, algorithm, one, needed.message):
+        problem = "sends other bytes than the plan has counted. Build a simulation with it."
+        raise errors.ArgumentError("algorithm", problem)
     return other
+
+
+def _sends_alike(built: Assembled, other: Star, algorithm: Algorithm, *shapes: Any) -> bool:
+    """`shapes` are those of one model, and of the other's message."""
+    ours = _job_bytes(built.star, built.algorithm, shapes[0], built.needs.message)[1]
+    return np.array_equal(_job_bytes(other, algorithm, *shapes)[1], ours)
 
 
 def _with_noise(star: Any) -> tuple[Star, ClientAccounts]:

@@ -260,6 +260,21 @@ def test_a_scan_refuses_what_does_not_fit_its_plan(tmp_path, monkeypatch):
         sim.scan(plan)
 
 
+def test_a_plan_with_bandwidths_takes_another_algorithm_of_the_same_bytes(tmp_path):
+    def build(name, rate):
+        settings = {"algorithm__name": name, "client__learning_rate": rate}
+        return afl.build(small_config(tmp_path, schedule__upload=500.0, **settings))
+
+    sim, other = build("fedavg", 0.01), build("fedbuff", 0.2)
+    found = sim.scan(plan := sim.plan(3), algorithm=other.algorithm)[1]
+    expected = other.run(other.init(), 3)[1][-1]
+    for column in ("test_loss", "time", "bytes_up", "bytes_down"):
+        assert found[column][-1] == pytest.approx(expected[column], rel=1e-4)
+    for method in (afl.algorithms.scaffold, afl.algorithms.qafel):  # more down, and less up
+        with pytest.raises(afl.InputError, match="other bytes"):
+            sim.scan(plan, algorithm=method(sim.algorithm.client))
+
+
 def test_a_setting_that_is_an_array_is_still_checked():
     assert afl.Client(learning_rate=jnp.float32(0.1)).learning_rate
     with pytest.raises(afl.InputError, match="learning_rate must be"):
