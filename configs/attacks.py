@@ -1,4 +1,4 @@
-"""Four of twenty clients attack, at ten times their speed. docs/attacks.md compares the defences.
+"""Four of twenty clients attack, at ten times their speed.
 
 scripts/run --config=configs/attacks.py --config.algorithm.name=basgd
 """

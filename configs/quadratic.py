@@ -2,7 +2,7 @@
 
 scripts/run --config=configs/quadratic.py --config.algorithm.name=ringleader
 
-docs/optimisation.md has the sweep that tunes and compares the asynchronous SGD family on it.
+docs/algorithms.md has the sweep that tunes and compares the asynchronous SGD family on it.
 """
 
 import afl_sim as afl

@@ -36,13 +36,14 @@ class Attack(Record):
 
     mu and sigma are the mean and the coordinatewise sample deviation of the honest updates that an
     attacker sees: in sync mode its round's, for which it waits, and otherwise each honest client's
-    latest. An attacker that has seen none yet sends its own update.
+    latest. An attacker that has seen none yet sends its own update. An attack comes before any
+    transform, and attackers report their BatchNorm statistics honestly.
 
     Attributes:
         name: `label_flip` trains on the labels classes - 1 - y. `sign_flip` sends -s times its own
             update, `ipm` -s mu, `alie` mu - s sigma, and `mimic` that of the first honest client.
             Or a function `(honest, key) -> delta`, where each leaf of `honest` has a row for each
-            update that is seen, in the order of the clients.
+            update that is seen, in the order of the clients. A function may see up to 200.
         clients: the attackers' indices.
         strength: s. By default 1 for `sign_flip`, 2 for `ipm` and 1.5 for `alie`.
 

@@ -29,6 +29,7 @@ def fedbuff(
     """x += eta * sum(s(t) delta) / B, with s(t) = 1 / sqrt(1 + t) by default (Nguyen et al. 2022).
 
     The paper's server also caps the clients that train at once: see the schedule's `concurrency`.
+    Some libraries divide by N in place of B.
 
     Args:
         staleness_weight: s, as a name in `aggregators.staleness` or a function of the arrival.

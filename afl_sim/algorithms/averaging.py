@@ -86,7 +86,7 @@ def fedadagrad(
 ) -> Algorithm:
     """`fedadam` with v += D^2 (Reddi et al. 2021).
 
-    `b1` and `eps` are those of `fedadam`.
+    `b1` and `eps` are those of `fedadam`. The authors' code has `b1=0`.
     """
     return _size_weighted(client, optimizers.adaptive(server_learning_rate, b1, eps, jnp.add))
 

@@ -52,7 +52,7 @@ def scaffold(client: Client, *, server_learning_rate: ServerRate = 1.0) -> Algor
     """Local gradient - c_i + c; c_i += -c - delta / (steps * lr); x += eta * sum(delta) / B.
 
     Karimireddy et al. 2020, option II; c is the mean of the c_i. Async use is our extension: a
-    job uses the c of its start version.
+    job uses the c of its start version. It needs plain SGD.
     """
     if client.optimizer is not optax.sgd:
         raise errors.InputError(
@@ -76,7 +76,8 @@ def feddyn(
 ) -> Algorithm:
     """Local gradient + a_i (z - start + g_i), with a_i = alpha / s_i; then g_i += delta.
 
-    x = the round's mean z + the mean of all N g_i (Acar et al. 2021).
+    x = the round's mean z + the mean of all N g_i (Acar et al. 2021). We evaluate that x, and clip
+    no gradient.
 
     Args:
         alpha: the strength of the regulariser, for a client of the mean size.

@@ -28,7 +28,7 @@ def fedat(client: Client, *, mu: Pull = 0.4) -> Algorithm:
 
     The k-th fastest edge weighs as much as the k-th slowest has reported, so that fast ones do not
     drown the slow. An edge's latest model is version 0 until it reports. The paper also compresses
-    its messages.
+    its messages. A config has five edges.
 
     Args:
         mu: of `fedprox`, which the edges run.
@@ -66,7 +66,8 @@ def halos(
     """`async_diloco`'s rule at async edges and at an async cloud (Kim et al. 2025).
 
     After 32 updates an edge reports and goes on. The reply makes its model 0.75 of its own and 0.25
-    of the cloud's. The authors' clients take 8 steps of `diloco_adamw`, and slow ones fewer.
+    of the cloud's. The authors' clients take 8 steps of `diloco_adamw`, and slow ones fewer. A
+    config has four edges.
 
     Args:
         momentum: beta, at an edge.

@@ -67,7 +67,8 @@ def heterofl(
     """A client of width r trains the first ceil(r K) of each layer's K units (Diao et al. 2021).
 
     Their outputs are divided by r in training. Each weight moves as in `fedavg`, by the updates of
-    those who hold it.
+    those who hold it. We keep the model's own normalisation, where the paper has a static
+    BatchNorm, and do not mask a client's loss.
 
     Args:
         widths: each goes to an equal share of the clients, and the narrowest to the slowest.

@@ -33,7 +33,8 @@ def ditto(
 ) -> Algorithm:
     """`fedavg`, and on the same batches v -= lr (gradient(v) + mu (v - start)) (Li et al. 2021).
 
-    v is the client's personal model, and starts as version 0.
+    v is the client's personal model. It starts as version 0, and takes plain SGD without weight
+    decay. The authors' code can also draw clients by size, which is `schedule.sampling=size`.
 
     Args:
         mu: how strongly v is pulled to the shared model. At 0 each client learns alone.

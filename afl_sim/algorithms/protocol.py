@@ -37,7 +37,7 @@ class Algorithm(Record):
         upload_bytes: the size of an update, for a compressor of your own.
         baseline: set by `local` and `centralized`, which change the schedule.
         made_for: set by `with_defaults`: the settings that it belongs with.
-        models: a version is [this many models](extending.md#several-models).
+        models: a version is [this many models](extending.md#several-models-and-widths).
         widths: shares of each hidden layer's units. The slowest clients get the narrowest.
         rolling: with `widths`, a client's units move on by one with each version.
         cloud: with [edge servers](topologies.md), the cloud's rule, unless the topology has one.

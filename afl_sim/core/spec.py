@@ -22,12 +22,12 @@ class Ids(NamedTuple):
     receiver: Any
     job: Any  # how many the sender has had before on this link
     version: Any  # how many commits the receiver had made when the job started
-    staleness: Any  # and how many more since
+    staleness: Any  # the commits since
     size: Any  # the sender's, from `Link.sizes`
     steps: Any  # that a policy chose, or 0
     place: Any  # among all arrivals
-    time_bits: Any  # of a float32, and of another for what that leaves out
-    time_rest_bits: Any
+    time_bits: Any  # of `time` as a float32
+    time_rest_bits: Any  # of a float32 for what that leaves out
     number_bits: Any = ()  # of a float32 for each of the event's further `numbers`
 
     @classmethod
@@ -54,6 +54,8 @@ class Job(NamedTuple):
 
 
 class Result(NamedTuple):
+    """What a worker gives."""
+
     message: Tree  # a clients' message is a dict with "delta" and "loss", among others
     changes: Node = {}  # to the sender's entries  # noqa: RUF012
 

@@ -15,7 +15,7 @@ from afl_sim.data.options import Options
 
 
 def read(path: tables.Path, **options: Any) -> Dataset:
-    """Reads any format that docs/data.md lists. The result's `notes` say what was chosen.
+    """Reads [any format](data.md#your-own-files). The result's `notes` say what was chosen.
 
     Args:
         path: the folder or file.

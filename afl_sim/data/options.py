@@ -35,31 +35,32 @@ class Options(Checked):
         client_column: A table's column of client names.
         split_column: A table's column of `train`, `test` or `validation`.
         group_column: Rows that share its value stay on one side of [every
-            split](tables.md#the-split). By default, an identifier that repeats. False for none.
+            split](data.md#the-split). By default, an identifier that repeats. False for none.
         time_column: Each client's latest rows are held out. By default, a column of dates that are
             in order. False for none.
-        window: [A forecast](tables.md#forecasts) from this many earlier rows.
+        window: [A forecast](data.md#forecasts) from this many earlier rows.
         test_fraction: Held out of a table or a folder of images that gives no split.
         keep_classes: A random split leaves each client [two classes on either
-            side](tables.md#the-split) where it can.
+            side](data.md#the-split) where it can.
         split_by_lot: Each row or group of a table [draws its side alone](privacy.md#each-example),
             in place of a shuffle. By default with `privacy.unit=example`.
         unseen_classes: Allows a given test set to have classes that no training example has.
         ignore_columns: A table's columns to leave out, in a list or separated by commas.
-        keep_columns: [Columns that are features as they stand](tables.md#columns), although they
+        keep_columns: [Columns that are features as they stand](data.md#columns), although they
             look like identifiers. `*` for all.
         column_names: For a file without a header.
         sheet: A workbook's, by its name or its number from 1. By default the visible one that has
             the label.
         encoding: Of a table's text, such as `cp1252` or `utf-16`.
-        missing: For a table's [missing values](tables.md#columns): `mean` fills them in, and `drop`
+        missing: For a table's [missing values](data.md#columns): `mean` fills them in, and `drop`
             leaves their rows out. None refuses them.
-        image_size: [Images](data.md#images) in a folder or in Parquet are scaled and cropped to
-            squares of this side. With `model.name=transformers`, by default the model's own.
-        text_column: That column is the input: for [its label](tables.md#labels) or, without one,
-            for [its next tokens](pretrained.md#text).
+        image_size: [Images](data.md#your-own-files) in a folder or in Parquet are scaled and
+            cropped to squares of this side. With `model.name=transformers`, by default the model's
+            own.
+        text_column: That column is the input: for [its label](data.md#labels) or, without one,
+            for [its next tokens](models.md#text).
         prompt_column: Goes before the text, and [does not count in the
-            loss](pretrained.md#prompts-and-responses).
+            loss](models.md#text).
         sequence_length: The predictions in each piece of a text, by default 80. With labels, the
             bytes or tokens that are kept of a text.
     """

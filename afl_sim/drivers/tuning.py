@@ -2,6 +2,12 @@
 
 None of them may depend on the number of threads: on a CPU, `step` and `run` have to call the same
 compiled kernels in order to give the same bits. Those for an accelerator are estimates.
+
+Without a path, a run of `logreg` takes this many times as long: compiling a job whole 3.0, several
+steps in a call 2.7, grouped jobs 1.3, grouped adds 1.7, reading values late 1.2. Convolutions
+outside loops gain 15 for `cnn`, and adding in place 7 for `mlp` with a buffer of 100. Grouping jobs
+slows `mlp`, and the compiled loop would halve the speed of the standard `logreg` job. XLA's options
+for threading, fusion and other matrix libraries gain nothing.
 """
 
 # A job is compiled whole, or stepped from the host.

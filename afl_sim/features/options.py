@@ -21,20 +21,20 @@ class Options(Checked, Record):
             `diverged`.
         eval_every: Rounds between rows of metrics. The last round is always evaluated.
         eval_interval: In place of `eval_every`: rows at 0 and at each multiple of this [simulated
-            time](measuring.md#on-a-grid-of-time).
-        eval_train: Adds [`full_loss` and `grad_norm_sq`](measuring.md#the-training-objective).
+            time](runs.md#measuring).
+        eval_train: Adds [`full_loss` and `grad_norm_sq`](runs.md#measuring).
         eval_batch_size: The most test examples in one call. It is lowered until no array of the
             call takes over 150 MB.
         eval_per_class: Also report `test_accuracy_per_class`.
         eval_per_client: Also report each metric's [spread over the
-            clients](measuring.md#each-client).
+            clients](runs.md#each-client).
         eval_totals: Also report the staleness of all arrivals, and the discarded and lost jobs.
         test_shared_model: The `test_` columns score the server's model, although clients have
-            [their own](measuring.md#each-client).
+            [their own](runs.md#each-client).
         count_bytes: Also report [`bytes_up` and `bytes_down`](protocol.md#bytes-and-bandwidth). A
             bandwidth turns it on.
-        report: `state -> {name: number}`, for [columns of your own](measuring.md#your-own-columns).
-        extend: `spec -> spec`, for [what no hook can do](architecture.md#writing-an-extension).
+        report: `state -> {name: number}`, for [columns of your own](runs.md#measuring).
+        extend: `spec -> spec`, for [what no hook can do](extending.md#writing-an-extension).
     """
 
     seed: Annotated[int, errors.SEED, SEED] = 0

@@ -1,4 +1,8 @@
-"""Leaves out the updates and rounds that are not finite, and counts them."""
+"""Leaves out the updates and rounds that are not finite, and counts them.
+
+A skipped update counts towards B. A skipped round keeps the model, drops its buffer, and keeps the
+old value of any part of the rule's state that would not be finite.
+"""
 
 import functools
 from collections.abc import Callable

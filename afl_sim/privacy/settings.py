@@ -28,7 +28,7 @@ def _or_for_each(number: errors.Accepts) -> errors.Accepts:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Privacy(Checked, Record):
-    """Clipping and noise, at the server or in each client. docs/privacy.md gives the guarantees.
+    """Clipping and noise, at the server or in each client. See [the guarantees](privacy.md).
 
     Attributes:
         clip: the bound on the L2 norm of each update or, with `example`, of each one's gradient.

@@ -1,7 +1,21 @@
 """Replaces operations of a traced function with forms that are faster on a CPU.
 
 Each form equals its operation up to rounding, in its value and in its derivatives. It is chosen by
-shapes alone, so that runs repeat. All other operations pass through.
+shapes alone, so that runs repeat. All other operations pass through, and so does whatever is
+inside a custom derivative. A banded, Winograd or Fourier convolution spreads an infinite input over
+more outputs than XLA's does.
+
+Each form exists because a layer with its gradients takes this many times as long without it, as
+`scripts/benchmarks/layers.py gains` measures on one core:
+
+    pooling   18     banded    4.6 over patches    fourier     4.0 over rowwise
+    patches   35     rowwise   2.2 over patches    recurrence  2.2
+    grouped   29     winograd  2.7 over patches    sums        1.3
+    depthwise 420                                  products    1.15; of few outputs on AVX2, 0.94
+
+Convolutions of 7x7 with a stride of 2 on 16 channels still take over twice as long as PyTorch's
+(`layers.py cliffs`). For LSTMs, computing the gates again in place of storing them gains nothing,
+and telling `malloc` to keep XLA's memory gains at most 7% while it changes the whole process.
 """
 
 import functools

@@ -80,7 +80,8 @@ class State(core.State):
     """A simulation after some number of arrivals. It never changes, so it can be kept and reused.
 
     Attributes:
-        versions: the live versions by their numbers, for [extensions](architecture.md).
+        versions: the live versions by their numbers, for
+            [extensions](extending.md#writing-an-extension).
         nodes: a store for each group, as in `state.nodes["clients"].get(3)["memory"]`.
         ledger: what has been counted on the host.
     """

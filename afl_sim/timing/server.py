@@ -307,7 +307,10 @@ class Server:
         return self._ask("losses", lambda: Question(entries, probes=False))
 
     def messages(self, jobs: Iterable[Job]) -> Any:
-        """To be yielded. It gives what `client.send` gave in taken `jobs`, with a row for each."""
+        """To be yielded. It gives what `client.send` gave in taken `jobs`, with a row for each.
+
+        The state keeps every message for a resume, so one may have up to 1,024 numbers.
+        """
         firsts = self._entries(jobs, "messages", "message")
 
         def question() -> Question:
@@ -322,7 +325,8 @@ class Server:
     def probe(self, clients: Iterable[int], power: float = 1) -> Any:
         """To be yielded. It gives the current version's training loss for each of `clients`.
 
-        That is the mean over a client's examples or, with a `power` of 2, the root mean square.
+        That is the mean over a client's examples or, with a `power` of 2, the root mean square. It
+        costs no simulated time and no bytes.
         """
         errors.POSITIVE.check(power=power)
         subjects = list(map(self._checked, self._listed(clients, "probe", "clients")))

@@ -69,7 +69,7 @@ def mimic(config: afl.Config) -> Callable[..., object]:
 def accuracy(folder: pathlib.Path, case: tuple, rounds: int, seed: int) -> float:
     """Under `mimic`, they report the mean of the last five evaluations."""
     config, (attack, rule, premix) = afl.Config(seed=seed, plots=False), case
-    config.eval_every = 30 if attack == "mimic" else 150
+    config.eval_every = 30
     config.data.path, config.model.module = folder / "sorted.npz", network
     config.schedule.mode, config.schedule.buffer_size, config.stop.rounds = "sync", "all", rounds
     config.client.steps, config.client.batch_size, config.client.learning_rate = 1, 32, 0.01

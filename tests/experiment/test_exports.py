@@ -1,7 +1,6 @@
 """A trained model works outside its run, on raw inputs and in the labels' units."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -31,10 +30,9 @@ def trained(tmp_path, path, module, **settings):
 
 
 def outside(tmp_path, run, module, program):
-    """With the manual's recipe, in a process that cannot import afl_sim."""
+    """With the script for colleagues, in a process that cannot import afl_sim."""
     run.export(tmp_path / "model.safetensors")
-    page = (ROOT / "docs/pytorch.md").read_text().partition("## Without afl_sim")[2]
-    recipe = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    recipe = (ROOT / "scripts/exported.py").read_text()
     start = "import sys; sys.modules['afl_sim'] = None; from torch import nn"
     program = f"{start}\n{recipe}\nmodel = Exported({module}, 'model.safetensors')\n{program}"
     ended = subprocess.run(

@@ -1,4 +1,8 @@
-"""Many jobs in one call: `vmap` on each device, sharded over all devices and hosts."""
+"""Many jobs in one call: `vmap` on each device, sharded over all devices and hosts.
+
+Each width of a batch is compiled, so there are at most three: the buffer's size, `parallel_clients`
+and their geometric mean. A call takes the largest width that the ready jobs fill.
+"""
 
 import functools
 import math

@@ -1,4 +1,9 @@
-"""Orbax checkpoints that appear whole or not at all, and whose damage is detected."""
+"""Orbax checkpoints that appear whole or not at all, and whose damage is detected.
+
+One is written to `checkpoints/partial`, synced, and renamed to its number of arrivals. Beside the
+state it has the rows so far as `metrics.jsonl`, and in `digests.json` the SHA-256 of every other
+file, since Orbax detects no flipped bit.
+"""
 
 import contextlib
 import hashlib

@@ -1,4 +1,19 @@
-"""A state as a few stacked host arrays and plain JSON, and back. docs/runs.md gives the format."""
+"""A state as a few stacked host arrays and plain JSON, and back.
+
+`arrays/` is Orbax's, with a flat dict: `lookup`, `clients` (those with a memory or state), a
+policy's `answers` and `losses`, the privacy account's `spent`, `candidates` and `open_round`, and
+`<name>_<leaf>`, stacked along a first axis. The names are:
+
+- `params`, `stats` and `shared`, by live version, with the server's model last;
+- the rule's `memories` and the clients' `kept` states: the initial one, and then by client;
+- `aggregator`, `tally`, `best_params` and `best_stats`;
+- `<group>-<entry>` for any other entry of a node.
+
+A leaf's number is the place of its path in `state.json`. Keys are stored as their data, and empty
+arrays are left out. `state.json` has the place in the schedule, the `counts`, the live versions,
+the best row, a digest of the arrivals so far and, with a secret key, of the `data`, and the `paths`
+of each name's leaves.
+"""
 
 import dataclasses
 from collections.abc import Sequence

@@ -186,10 +186,10 @@ class DataConfig(Section):
         standardize: Remove the training set's mean and deviation. If false, uint8 is scaled to [0,
             1] and the rest is used as given.
         augment: Crop and flip images in training. By default, for `cifar10` and `cifar100`.
-        standardize_labels: The model learns [standardised labels](tables.md#labels). By default,
+        standardize_labels: The model learns [standardised labels](data.md#labels). By default,
             for `mse` and `mae`.
         validation_fraction: Held out of each client's training examples, for
-            [validation](measuring.md#validation).
+            [validation](runs.md#validation).
         server_examples: This many training examples are held out for the server, as `zeno` needs.
         channel_axis: The axis of `x` that holds channels, where axis 0 counts the examples. It is
             moved last, and each channel is standardised on its own.
@@ -228,28 +228,29 @@ class ModelConfig(Section):
 
     Attributes:
         name: One of [the bundled models](models.md#the-bundled-models).
-        module: An NNX, Linen or [PyTorch](pytorch.md) module, or a function `(input_shape, outputs,
-            rngs)` that makes an NNX or PyTorch one. Wins over the name.
+        module: An NNX, Linen or [PyTorch](models.md#pytorch) module, or a function
+            `(input_shape, outputs, rngs)` that makes an NNX or PyTorch one.
+            Wins over the name.
         outputs: By default the number of classes or, if labels are not classes, their width. Needed
             with a function as `loss` if labels are whole numbers.
         loss: `cross_entropy` (the default), `binary_cross_entropy`, `mse`, `mae`, `(outputs, y) ->
-            a loss for each example`, or [a loss of PyTorch's](pytorch.md#your-loss-and-optimizer).
+            a loss for each example`, or [a loss of PyTorch's](models.md#pytorch).
         metrics: A dict of more such functions, or a list of [metrics of the whole
-            set](measuring.md#metrics-of-the-whole-set) such as `auc`.
+            set](runs.md#measuring) such as `auc`.
         class_weight: Factors on the training loss: `balanced` as in scikit-learn, or a dict by
             class name, in which an absent class has 1.
         ignore_label: Positions with this label count in neither the loss nor the metrics.
         task: An `afl.Task`, in place of all the above.
         normalize: If false, a bundled network has no normalisation layers.
         trainable: An NNX filter, or substrings of parameters' paths. All others are
-            [frozen](pretrained.md#frozen-parameters). By default any LoRA adapters, or else
+            [frozen](models.md#weights-in-and-out). By default any LoRA adapters, or else
             everything, which is `*`.
         initial: Version 0 from a run folder or a `.safetensors` file.
         transfer: Start from `model.initial` although it has learnt other classes or features.
         pretrained: For `gpt2` and `transformers`: a name on Hugging Face, or a folder. For `gpt2`,
             by default `distilbert/distilgpt2`.
         features: The layer whose input a client's hook gets as [the
-            features](extending.md#what-a-hook-can-see), by a part of its path. By default the last.
+            features](extending.md#a-loss-of-your-own), by a part of its path. By default the last.
         lora_rank: For those two: the rank of the adapters, which are then all that is trained
             beside a new head.
         torch_seed: Draws the weights of a PyTorch module or of a new head, in place of `seed`.
@@ -304,7 +305,7 @@ class ScheduleConfig(Section):
         seed: Of all timing, in place of `seed`.
         arrivals: A CSV to replay, in place of all clocks and limits.
         delays: In place of all clocks, [draws each
-            staleness](optimisation.md#staleness-without-clocks): uniformly from 0 to this number,
+            staleness](protocol.md#clocks): uniformly from 0 to this number,
             or by a function of `rng`.
         rate_sigma: Rates are drawn from LogNormal(0, sigma²).
         mean_latencies: A list, or a CSV with `client` and `latency`. Wins over `rate_sigma`.
@@ -327,7 +328,7 @@ class ScheduleConfig(Section):
         upload: Bytes per unit of time: a number, a list, or a CSV with `client` and `upload`.
         download: The same, with `client` and `download`.
         devices: A CSV of [devices' speeds and bandwidths](protocol.md#devices).
-        policy: In place of the mode: one of [the bundled policies](policies.md#bundled-policies),
+        policy: In place of the mode: one of [the bundled policies](protocol.md#policies),
             or a generator function.
     """
 
@@ -411,7 +412,7 @@ class AttackConfig(Section):
 
     Attributes:
         name: `label_flip`, `sign_flip`, `ipm`, `alie`, `mimic`, or a function. See
-            [attacks](attacks.md).
+            [attacks](algorithms.md#attacks-and-defences).
         fraction: The share of the clients that attack, rounded and drawn with the seed. By default
             0.2.
         clients: Their indices, in place of that.
@@ -436,7 +437,7 @@ class StopConfig(Section):
         time: No arrival is taken, and no round made, after this simulated time.
         accuracy: A test accuracy from 0 to 1, for measuring the time to it. The last accuracy is
             then chosen by the test set, so do not report it.
-        patience: Evaluations in a row without a better [validation score](measuring.md#validation).
+        patience: Evaluations in a row without a better [validation score](runs.md#validation).
             Without `data.validation_fraction`, 0.2 is held out.
     """
 
@@ -454,7 +455,7 @@ class CheckpointConfig(Section):
         interval_seconds: Between checkpoints. None saves only at the end.
         keep_best: Keep the model that is best on the validation examples, if there are any.
         allow_changed_code: Resume although your own code [computes something
-            else](runs.md#changes-to-your-code). It holds for one invocation.
+            else](runs.md#what-a-resume-may-change). It holds for one invocation.
     """
 
     interval_seconds: Annotated[float | None, errors.NON_NEGATIVE] = 300.0

@@ -1,4 +1,14 @@
-"""`config.json`: what an experiment is, and the config that it gives back."""
+"""`config.json`: what an experiment is, and the config that it gives back.
+
+Beside `format_version` and every setting as resolved, it has:
+
+- of the settings: what some were `before_resolving`, `config_file`, `earlier_defaults`, whether it
+  `has_default_rounds`, and the `noise_multiplier`;
+- of the data: `class_names`, `feature_names`, `data_notes`, the kind of `scaling`, `label_scale`,
+  digests of the data and traces in `contents`, and a `data_stamp` of its files' sizes and times;
+- of the code: digests of the `frozen` parameters, of what it computes in `computations` and of the
+  `report_source`, and `code_changes`, `versions` and `toolchain`.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,10 @@
-"""The files of a run folder, each written so that a kill at any moment does no harm."""
+"""The files of a run folder, each written so that a kill at any moment does no harm.
+
+`summary.json` has the `status` and its `reason`, the last row, with validation `best_round` and its
+scores, with `stop.time` the row of `version_0`, the newest `checkpoint`, counts of skips,
+`warnings`, and `wall_seconds` over all invocations. `clients.json` has the `columns` of
+`Run.by_client`, the `arrivals` at which they hold, and a `jackknife` of the 40 largest clients.
+"""
 
 import contextlib
 import json

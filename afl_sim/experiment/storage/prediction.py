@@ -1,4 +1,8 @@
-"""`inputs.json`, which has all that prediction needs of the training data, and its use."""
+"""`inputs.json`, which has all that prediction needs of the training data, and its use.
+
+That is an `example`'s shapes, a table's `encoding`, the `scaling`, the `model`'s sizes, and the
+clients' number and names.
+"""
 
 import functools
 import types

@@ -7,7 +7,7 @@ from afl_sim.base import cells
 
 
 def of(inputs: dict[str, Any]) -> dict[str, Any]:
-    """From the content of `inputs.json`. docs/pytorch.md explains each entry."""
+    """From the content of `inputs.json`. scripts/exported.py shows what each entry means."""
     (shape, dtype), model, stored = inputs["example"]["x"], inputs["model"], inputs["encoding"]
     scaling = {"mean": 0, "deviation": 1, "padding": None}
     if isinstance(inputs["scaling"], dict):

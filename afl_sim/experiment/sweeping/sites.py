@@ -1,4 +1,9 @@
-"""Each named client's result, and its difference from the first row of the comparison."""
+"""Each named client's result, and its difference from the first row of the comparison.
+
+A difference's interval adds two margins of Student's t in squares: one over the seeds, and one over
+the client's test rows, by a jackknife of up to 20 parts. For an accuracy, AUC or F1 on n rows, the
+margin is at least 3 / n.
+"""
 
 import collections
 import itertools

@@ -1,6 +1,7 @@
 """Published schedulers, written with the public `Server` alone.
 
-Each gets its `server` from the schedule, and its keyword arguments are its settings.
+Each gets its `server` from the schedule, and its keyword arguments are its settings. The sync
+ones do not replace a lost job. B does not limit a round of `malenia`, `ringleader` or `basgd`.
 
 Examples:
     >>> import functools

@@ -34,7 +34,10 @@ def fedcompass(
     client's first update is committed at once. A late one waits in the buffer for the next commit,
     where the authors' waits for the next group's. Qmax is `max_steps`, by default the most steps
     that a client is set to, and Qmin is `min_steps`, by default a fifth of it. A full buffer is
-    committed at once.
+    committed at once. A config gives it a buffer of N, unless B is 1.
+
+    APPFL drops a late update if the same client delivers again first, and we keep it. The paper's
+    server is `mean(optax.sgd(0.9), divisor="clients", weight=staleness.polynomial())`.
     """
     most = max_steps or int(server.steps.max())
     if (min_steps or 1) > most:

@@ -57,7 +57,7 @@ def oort(
 
     The authors' code takes a moving average of the squares during the job. It also knows the
     durations of unseen clients, adapts T, clips u, can keep a blacklist, and draws among the best
-    where we take them.
+    where we take them. SymbioticLab/Oort starts T at the 10th percentile, and FedScale at the 30th.
     """
     reward, last_round, duration = np.zeros((3, server.num_clients))
     seen, size, least = np.zeros(0, int), server.buffer_size, min(exploration, _LEAST_EXPLORATION)
