@@ -8,7 +8,7 @@ from scipy import stats
 
 import afl_sim as afl
 
-CLIENTS, ATTACKERS, BATCH_SIZE = 20, 4, 32
+CLIENTS, ATTACKERS = 20, 4
 TUNING_SEED, SEEDS = 0, [1, 2, 3, 4, 5]
 HELD_OUT = 5_000  # training examples, which score the tuning runs
 MODEL_BYTES = 30_760
