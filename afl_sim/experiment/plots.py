@@ -2,8 +2,8 @@
 
 These arguments mean the same everywhere:
 
-- `ax` draws into your own figure. A picture with two panels takes a pair of axes, or draws only its
-  first panel into one.
+- `ax` draws into your own figure. A picture with several panels takes a list of axes, and draws its
+  first panels into as many as you give.
 - `against` is the horizontal axis: `time`, `arrivals`, `round`, `bytes`, `bytes_up` or
   `bytes_down`.
 - `metric` is a column of the rows, such as `test_loss`.
@@ -25,6 +25,7 @@ from afl_sim.base import errors
 from afl_sim.data import Data
 from afl_sim.experiment.canvas import FEW, new_figure, words
 from afl_sim.experiment.diagrams import timeline, topology
+from afl_sim.models import summaries
 from afl_sim.timing import Statistics
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ _DASHES, MARKERS = ["-", "--", "-.", ":"], "os^vDPX"  # so that curves differ wi
 def learning_curves(
     metrics: Any, against: str = "time", metric: str | None = None, *, ax: Any = None
 ) -> "Figure":
-    """Accuracy and losses, or one `metric`. `metrics` is from `Simulation.run` or a `Run`."""
+    """Accuracy, losses and any scores such as `auc`, or one `metric`, from a run's rows."""
     import pandas as pd
 
     AXIS.check(against=against)
@@ -60,7 +61,8 @@ def learning_curves(
     (errors.one_of(frame.columns) | errors.NONE).check(metric=metric)
     accuracies = ["test_accuracy", "validation_accuracy"]
     losses = ["test_loss", "validation_loss", "train_loss"]
-    kinds = [[metric]] if metric else [accuracies, losses]
+    scores = [[f"test_{name}", f"validation_{name}"] for name in summaries.NAMED]
+    kinds = [[metric]] if metric else [accuracies, losses, *scores]
     panels = [names for kind in kinds if (names := [name for name in kind if name in frame])]
     figure, axes = new_figure(len(panels), ax)
     for axis, names in zip(axes, panels, strict=False):
@@ -75,18 +77,24 @@ def learning_curves(
     return figure
 
 
-def label_split(data: Data, *, ax: Any = None) -> "Figure":
-    """The classes that each client holds. Many clients are sorted by their main class."""
+def label_split(data: Data, names: Sequence[str] | None = None, *, ax: Any = None) -> "Figure":
+    """The classes that each client holds, with the clients' `names`. Many are sorted by class."""
     labels, count = data.train["y"], data.num_clients
     classes = int(labels.max()) + 1
     figure, (axis,) = new_figure(1, ax, width=8)
     if count <= FEW and classes <= 10:
         table = np.zeros((classes, count))
         np.add.at(table, (labels, data.clients), 1)
-        for label, (row, top) in enumerate(zip(table, table.cumsum(axis=0), strict=True)):
-            axis.bar(range(count), row, bottom=top - row, label=str(label))
+        for row, top in zip(table, table.cumsum(axis=0), strict=True):
+            axis.bar(range(count), row, bottom=top - row)
         axis.set(xlabel="client", ylabel="training examples", xticks=range(count))
-        axis.legend(title="class", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        if names:
+            axis.set_xticklabels(names, rotation=30, ha="right", parse_math=False)
+        shown = list(map(str, data.class_names or range(classes)))[:classes]
+        place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        legend = axis.legend(axis.containers, shown, title="class", frameon=False, **place)
+        for text in legend.get_texts():
+            text.set_parse_math(False)  # names are users' text
         return figure
     pairs, held = np.unique(data.clients * classes + labels.astype(np.int64), return_counts=True)
     # Ties are broken at random, or high classes would seem more common than low ones.
@@ -199,16 +207,29 @@ def comparison(
     YSCALE.check(yscale=yscale)
     legend_lines = sum(1 + _wrapped(name).count("\n") for name in map(str, groups))
     figure, (axis,) = new_figure(1, ax, width=8, height=max(4.2, 0.23 * legend_lines))
-    lines, names, ends, halfway, peaks, any_faint = [], [], [], [], [], False
+    names, curves, ends, halfway = [], {}, [], []
     for index, (name, runs) in enumerate(groups.items()):
         frames = [pd.DataFrame(run) for run in runs]
         lacking = sum(metric not in frame for frame in frames)
         gap = f"{lacking} of {len(frames)} had no {words(metric)}"
         names.append(f"{name}\n{gap}" if lacking else name)
-        if lacking or not frames:
+        if frames and not lacking:
+            curves[index] = [with_axis(frame, against) for frame in frames]
+            grid, mean, _ = _over_runs(curves[index], against, metric, center, band)
+            ends.append(grid[-1])
+            halfway += grid[abs(mean - mean[0]) > abs(mean[-1] - mean[0]) / 2][:1].tolist()
+    # Or a sync run would push all async ones against the axis.
+    is_log = any(xs and max(xs) > 10 * min(xs) > 0 for xs in (ends, halfway))
+    lines, peaks, any_faint = [], [], False
+    for index in range(len(groups)):
+        frames = curves.get(index, [])
+        if is_log:  # a line from 0 would show the first row's value all the way to the left edge
+            frames = [
+                frame[frame[against] > 0] if frame[against].any() else frame for frame in frames
+            ]
+        if not frames:
             lines += axis.plot([], [], linestyle="none")
             continue
-        frames = [with_axis(frame, against) for frame in frames]
         grid, mean, edges = _over_runs(frames, against, metric, center, band)
         color, dashes = f"C{index}", _DASHES[index % len(_DASHES)]
         style = {"color": color, "linestyle": dashes, "linewidth": 1.3}
@@ -220,14 +241,12 @@ def comparison(
         style |= {"marker": MARKERS[index % len(MARKERS)], "markersize": 4, "markevery": every}
         lines += axis.plot(grid[begun], mean[begun], **style)
         axis.fill_between(grid, *edges, color=color, alpha=0.2, lw=0)
-        ends.append(grid[-1])
-        halfway += grid[abs(mean - mean[0]) > abs(mean[-1] - mean[0]) / 2][:1].tolist()
         peaks.append(mean[np.isfinite(mean)].max(initial=0))
     if any_faint:
         lines += axis.plot([], [], color="black", alpha=0.35, linewidth=1.3)
         names.append("faint: some runs have no row yet")
-    if any(xs and max(xs) > 10 * min(xs) > 0 for xs in (ends, halfway)):
-        axis.set_xscale("log")  # or a sync run would push all async ones against the axis
+    if is_log:
+        axis.set_xscale("log")
         axis.set_xlim(left=max(axis.get_xlim()[0], min(halfway, default=0) / 10))
     has_blown_up = peaks and max(peaks) > 1000 * min(peaks)
     if has_blown_up and all((line.get_ydata() > 0).all() for line in lines):

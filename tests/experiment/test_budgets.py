@@ -146,8 +146,13 @@ def test_uploads_are_counted_and_called_free_unless_they_take_time(make, tmp_pat
         assert " uploads " in text.partition("often")[0] and "sending takes no time" in text
     for config in configs.values():
         config.schedule.upload = 1e9
-    afl.run_sweep(configs, tmp_path / "t")
+    cells = afl.run_sweep(configs, tmp_path / "t")
     assert "sending takes no time" not in (tmp_path / "t/comparison.md").read_text()
+    *sent, alone = table(tmp_path / "t")["megabytes"]
+    assert np.isnan(alone)
+    for folder, shown in zip(cells["folder"][:2], sent, strict=True):
+        last = afl.load_run(tmp_path / "t" / folder).metrics.iloc[-1]
+        assert shown == pytest.approx((last.bytes_up + last.bytes_down) / 1e6, rel=0.005)
 
 
 def scripted(config, accuracy):

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 from helpers import small_config
+from sklearn.metrics import roc_auc_score
 
 import afl_sim as afl
 
@@ -115,3 +116,25 @@ def test_agreement_on_a_few_rows_is_not_shown_as_certain(tmp_path, figures):
     found = pd.read_csv(tmp_path / "s/differences.csv")
     assert found["difference"].tolist() == [0, 0]
     assert found["high"].tolist() == pytest.approx((3 / found["test_rows"]).tolist())
+
+
+@pytest.mark.slow
+def test_an_auc_on_three_events_has_two_degrees_of_freedom(tmp_path, figures):
+    file = write_sites(tmp_path / "t.csv", {"a": 12, "b": 30}, rows=60)
+    table = pd.read_csv(file).assign(split=np.where(np.arange(120) % 4, "train", "test"))
+    table["dose"] *= np.where(table.client == "a", -1, 3)  # so that the two models disagree
+    table.to_csv(file, index=False)
+    settings = {"data__path": file, "model__metrics": "auc"}
+    names = "local", "fedavg"
+    configs = {x: small_config(tmp_path, algorithm__name=x, **settings) for x in names}
+    cells = afl.run_sweep(configs, tmp_path / "s", metric="test_auc")
+    test = table.query("split == 'test' and client == 'a'").reset_index()
+    risks = [afl.load_run(tmp_path / "s" / x).predict(test).iloc[:, 2] for x in cells["folder"]]
+    gains = [
+        np.diff([roc_auc_score(test.label.drop(row), risk.drop(row)) for risk in risks])
+        for row in test.index
+    ]
+    error = np.sqrt((len(test) - 1) * np.var(gains))
+    found = pd.read_csv(tmp_path / "s/differences.csv", index_col="client").loc["a"]
+    assert test.label.sum() == 3
+    assert found["high"] - found["difference"] == pytest.approx(4.303 * error, rel=1e-3)

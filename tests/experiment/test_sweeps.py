@@ -161,3 +161,24 @@ def test_a_sweeps_processes_leave_each_other_the_gpus_memory(tmp_path, monkeypat
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
     succeeds(*small_flags(tmp_path), f"--workdir={tmp_path}/sweep", "--vary=seed=0", module=sweep)
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+def test_a_logarithmic_axis_shows_no_value_before_a_runs_first_row():
+    def run(first):
+        return {"time": [0, first, 2 * first], "test_accuracy": [0.1, 0.8, 0.9]}
+
+    axis = afl.plots.comparison({"fast": [run(1)], "slow": [run(100), run(150)]}).axes[0]
+    assert axis.get_xscale() == "log"
+    assert [line.get_xdata()[0] for line in axis.lines[:3]] == [1, 100, 150]
+    assert axis.lines[1].get_ydata()[0] == 0.8
+
+
+def test_a_runs_pictures_have_its_auc_and_its_names():
+    row = {"time": 1, "test_accuracy": 0.9, "test_loss": 0.3, "test_auc": 0.5}
+    assert afl.plots.learning_curves([row]).axes[-1].get_ylabel() == "test auc"
+    examples = {"y": np.arange(4) % 2}
+    data = afl.Data(examples, examples, [0, 0, 1, 1], class_names=["$no^$", "_yes"])
+    figure = afl.plots.label_split(data, ["$east^$", "west"])
+    figure.savefig(io.BytesIO())
+    texts = figure.axes[0].get_xticklabels() + figure.axes[0].get_legend().get_texts()
+    assert [text.get_text() for text in texts] == ["$east^$", "west", "$no^$", "_yes"]

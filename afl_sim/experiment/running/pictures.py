@@ -45,7 +45,7 @@ def write_pictures(built: Built, run: Run, state: State) -> None:
     with contextlib.suppress(errors.ArgumentError):  # a star, or too large a graph
         figures["topology"] = plots.topology(built.simulation)
     if built.dataset.class_names:
-        figures["label_split"] = plots.label_split(data)
+        figures["label_split"] = plots.label_split(data, schedule.names)
     if built.simulation.privacy:
         figures["epsilons"] = plots.epsilons(built.simulation.client_epsilons(state), statistics)
     (run.path / "plots").mkdir(exist_ok=True)

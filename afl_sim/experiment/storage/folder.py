@@ -3,7 +3,8 @@
 `summary.json` has the `status` and its `reason`, the last row, with validation `best_round` and its
 scores, with `stop.time` the row of `version_0`, the newest `checkpoint`, counts of skips,
 `warnings`, and `wall_seconds` over all invocations. `clients.json` has the `columns` of
-`Run.by_client`, the `arrivals` at which they hold, and a `jackknife` of the 40 largest clients.
+`Run.by_client`, the `arrivals` at which they hold, and for the 40 largest clients a `jackknife`
+and the test rows of the `rarer` of two classes.
 """
 
 import contextlib

@@ -7,6 +7,8 @@ import pathlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from afl_sim.base import errors, tables
 from afl_sim.base.records import Tree
 from afl_sim.clients import Client
@@ -209,8 +211,8 @@ class Run:
     ) -> "pd.DataFrame":
         """A `prediction` for each new row and, for classes, a `probability_NAME` of each.
 
-        Gaps and new categories get the training rows' means. Where clients have their own models,
-        each row gets that of the client in its client column.
+        Gaps and new categories get the means of the training rows, or of `data.reference`. Where
+        clients have their own models, each row gets that of the client in its client column.
 
         Args:
             table: a path or a DataFrame with the training table's columns. It needs no labels.
@@ -295,7 +297,12 @@ def by_client(built: Built, state: State) -> dict[str, Any]:
         columns["client"][client]: {name: [float(row[name]) for row in rows] for name in rows[0]}
         for client, rows in intervals.items()
     }
-    return {"arrivals": state.arrivals, "columns": columns, "jackknife": jackknife}
+    data, rarer = built.simulation.data, {}
+    if len(data.class_names or ()) == 2 and data.test["y"].ndim == 1:
+        for client in intervals:
+            labels = data.test["y"][np.flatnonzero(data.test_clients == client)]
+            rarer[columns["client"][client]] = int(min(labels.sum(), len(labels) - labels.sum()))
+    return {"arrivals": state.arrivals, "columns": columns, "jackknife": jackknife, "rarer": rarer}
 
 
 def load_run(path: tables.Path) -> Run:

@@ -45,6 +45,8 @@ def schedule(config: Config) -> str:
 def of_what_is_common(groups: Sequence[Sequence[Outcome]], rows: list[dict[str, Any]]) -> str:
     """Whatever neither a row's name nor a column says."""
     configs, facts = [group[0].config for group in groups], []
+    if "reached" in rows[0]:
+        facts.append("Reached counts the seeds that got there, and a row needs all for a figure.")
     methods = {naming.method(config) for config in configs}
     if len(methods) == 1 and not all(min(methods) in row["name"] for row in rows):
         facts.append(f"The method is {min(methods)}.")
@@ -61,6 +63,8 @@ def of_what_is_common(groups: Sequence[Sequence[Outcome]], rows: list[dict[str, 
         has_nodes = any(map(naming.topology, configs))
         what = "clients' jobs that were taken" if has_nodes else "updates that the server took"
         facts.append(f"Uploads count the {what}{free}.")
+    if "megabytes" in rows[0]:
+        facts.append("Megabytes count what was sent in either direction.")
     return "".join(f" {fact}" for fact in facts)
 
 

@@ -48,9 +48,10 @@ def write(outcomes: Sequence[Outcome], directory: pathlib.Path, view: View) -> "
     chosen = [choosing.best(tried, column, sign, view) for tried in candidates]
     target, notes = _target(chosen, metric, view), marks.notes(chosen, metric, view.last)
     tuned_on = column if max(map(len, candidates)) > 1 else None
+    counts_bytes = any("bytes_up" in frame for frame in frames)
     rows, edges = [], []
     for tried, group, note in zip(candidates, chosen, notes, strict=True):
-        rows.append(_row(group, metric, target, view, tuned_on) | {"notes": note})
+        rows.append(_row(group, metric, target, view, tuned_on, counts_bytes) | {"notes": note})
         if choosing.is_ranked(tried, column, view.last):
             edges += choosing.at_edges(tried, group)
         elif len(tried) > 1:
@@ -165,7 +166,12 @@ def _target(chosen: list[list[Outcome]], metric: str, view: View) -> float | Non
 
 
 def _row(
-    group: list[Outcome], metric: str, target: float | None, view: View, tuned_on: str | None
+    group: list[Outcome],
+    metric: str,
+    target: float | None,
+    view: View,
+    tuned_on: str | None,
+    counts_bytes: bool,
 ) -> dict[str, Any]:
     cell, config = group[0].cell, group[0].config
     row: dict[str, Any] = {"name": cell.title}
@@ -187,6 +193,10 @@ def _row(
     sends = not methods.find(config.algorithm.name, None)(Client()).baseline
     arrivals = finals(group, "arrivals", 1) * sends
     row["uploads"] = round(arrivals.mean()) if len(arrivals) else math.nan
+    if counts_bytes:
+        frames = [plots.with_axis(f, "bytes") for f in curves(group, "bytes_up", 1)]
+        sent = np.mean([frame["bytes"].iloc[-1] for frame in frames] or math.nan)
+        row["megabytes"] = float(f"{sent / 1e6:.3g}")
     return row | ({"tuned_on": tuned_on} if tuned_on else {})
 
 
@@ -210,7 +220,7 @@ def _for_readers(rows: list[dict[str, Any]], labels: list[str]) -> Iterator[dict
         hidden |= {"runs", "finished"}
     if not any(row.get("reached", math.nan) < row["runs"] for row in rows):
         hidden.add("reached")
-    for name in ("schedule", "uploads"):
+    for name in {"schedule", "uploads", "megabytes"} & set(rows[0]):
         if len({row[name] for row in rows if row[name] == row[name]}) < 2:
             hidden.add(name)
     if not any(row["notes"] for row in rows):

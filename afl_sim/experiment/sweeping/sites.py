@@ -2,7 +2,8 @@
 
 A difference's interval adds two margins of Student's t in squares: one over the seeds, and one over
 the client's test rows, by a jackknife of up to 20 parts. For an accuracy, AUC or F1 on n rows, the
-margin is at least 3 / n.
+margin is at least 3 / n. A score such as the AUC rests on the rarer of two classes, so that class's
+rows also limit the degrees of freedom.
 """
 
 import collections
@@ -19,6 +20,7 @@ from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.sweeping import marks
 from afl_sim.experiment.sweeping.choosing import Outcome
 from afl_sim.experiment.sweeping.view import View, direction
+from afl_sim.models import summaries
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,6 +34,7 @@ class Score(NamedTuple):
     value: float
     examples: int
     jackknife: np.ndarray | None  # the value without each part of those examples in turn
+    rarer: int | None  # the examples of the rarer class, if the value rests on those
 
 
 Scores = dict[str, dict[Any, Score]]  # of one row, by client and then by seeds
@@ -51,7 +54,8 @@ def scores(group: Sequence[Outcome], metric: str) -> Scores:
             parts = stored.get("jackknife", {}).get(client)
             jackknife = np.array(parts[name], float) if parts else None
             value = math.nan if value is None else value
-            found[client][outcome.cell.seeds] = Score(value, examples, jackknife)
+            rarer = stored.get("rarer", {}).get(client) if name in summaries.NAMED else None
+            found[client][outcome.cell.seeds] = Score(value, examples, jackknife, rarer)
     return found
 
 
@@ -111,7 +115,8 @@ def _interval(pairs: list[tuple[Score, Score]], is_share: bool) -> tuple[float, 
     values, squares = np.array([a.value - b.value for a, b in pairs]), []
     for a, b in pairs:
         if a.jackknife is not None and b.jackknife is not None and (n := len(a.jackknife)) > 1:
-            squares.append(t.ppf(_UPPER, n - 1) ** 2 * (n - 1) * np.var(a.jackknife - b.jackknife))
+            quantile = t.ppf(_UPPER, min(n, a.rarer or n) - 1)
+            squares.append(quantile**2 * (n - 1) * np.var(a.jackknife - b.jackknife))
     if not (squares := list(filter(math.isfinite, squares))):
         return float(values.mean()), math.nan
     square = np.mean(squares)
@@ -141,8 +146,12 @@ def picture(found: list[dict[str, Any]], labels: list[str], metric: str) -> "Fig
         marker, color = plots.MARKERS[index % len(plots.MARKERS)], f"C{index}"
         lines.append(axis.errorbar(x, y, xerr=margins, fmt=marker, color=color, capsize=2, ms=5))
     axis.axvline(0, color="black", linewidth=0.8)
-    scored = {row["client"] for row in found if row["seeds"]}
-    ticks = [f"{k}\n{sizes[k]:,} test rows" + ", no value" * (k not in scored) for k in clients]
+    seeds = {k: max(row["seeds"] for row in found if row["client"] == k) for k in clients}
+    most = max(seeds.values())
+    fewer = {
+        k: f", {n} of {most} seeds" * (n < most) if n else ", no value" for k, n in seeds.items()
+    }
+    ticks = [f"{k}\n{sizes[k]:,} test rows{fewer[k]}" for k in clients]
     axis.set_yticks(range(len(clients)), ticks, parse_math=False, size=9)
     axis.set_ylim(len(clients) - 0.5, -0.5)
     text = f"{plots.words(metric)} minus that of {found[0]['minus']}, with a 95% interval"
