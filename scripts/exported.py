@@ -1,8 +1,8 @@
-"""Runs a PyTorch model from a file of `run.export`, without afl_sim. Copy it beside your module.
+"""Runs a model from a file of `run.export`, without afl_sim.
 
-    model = Exported(MyModule(), "model.safetensors")
-    model(model.encode(rows))  # for a table
-    model([model.pixels(file)])  # for an image
+    model = Exported("model.safetensors", MyModule())  # a PyTorch module, or none for `logreg`
+    model(model.encode(rows))  # the logits of a table's rows, in the order of model.class_names
+    model([model.pixels(file)])  # those of an image
 
 It takes cells that pandas can read, so first convert any such as `$1,200` or `?`. It takes other
 arrays with any channels last. Three entries of `inputs` need steps of your own. With `takes_ids`,
@@ -14,28 +14,40 @@ import json
 
 import numpy as np
 import pandas as pd
-import torch
 from PIL import Image, ImageOps
 from safetensors import safe_open
-from safetensors.torch import load_model
+from safetensors.numpy import load_file
+
+
+def logreg(path):
+    arrays = load_file(path)
+    assert set(arrays) == {"weights", "bias"}, "This is no `logreg`, so give its PyTorch module."
+    return lambda x: x.reshape(len(x), -1) @ arrays["weights"].T + arrays["bias"]
+
+
+def in_pytorch(path, module, how):
+    import torch
+    from safetensors.torch import load_model
+
+    def forward(x):
+        x = torch.tensor(x, dtype=torch.float32)
+        return module(x.movedim(-1, 1) if how["has_channels"] else x).detach().numpy()
+
+    load_model(module.eval(), path)
+    return forward
 
 
 class Exported:
-    def __init__(self, module, path):
-        with safe_open(path, "pt") as file:
+    def __init__(self, path, module=None):
+        with safe_open(path, "np") as file:
             facts = json.loads(file.metadata()["afl_sim"])
         assert not facts["frozen"], "First load the frozen weights that the run began with."
-        load_model(module, path)
-        self.module, self.class_names, self.how = (
-            module.eval(),
-            facts["class_names"],
-            facts["inputs"],
-        )
+        self.class_names, self.how = facts["class_names"], facts["inputs"]
+        self.forward = logreg(path) if module is None else in_pytorch(path, module, self.how)
 
     def __call__(self, x):
         how = self.how
-        x = torch.tensor((np.array(x) - how["mean"]) / how["deviation"], dtype=torch.float32)
-        outputs = self.module(x.movedim(-1, 1) if how["has_channels"] else x).detach().numpy()
+        outputs = self.forward((np.array(x) - how["mean"]) / how["deviation"])
         outputs = outputs[:, : how["classes"]] if how["classes"] else outputs
         return outputs * how["label_deviation"] + how["label_mean"]
 

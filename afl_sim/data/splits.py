@@ -78,6 +78,10 @@ class Ties(NamedTuple):
     subject_columns: Sequence[str] = ()  # the same, even if the split ignores them
     has_copies: bool = False
 
+    @property
+    def by_time(self) -> str:
+        return f" by {self.time_column!r}" if self.time_column else ""
+
 
 def test_examples(
     given: np.ndarray | None,
@@ -97,8 +101,10 @@ def test_examples(
         notes.add(f"{test.sum():,} of {len(test):,} {what} were held out for testing, by lot.")
     else:
         raise errors.InputError(
-            "other rows decide which are the latest, so data.split_by_lot and privacy.unit=example "
-            "cannot hold those out. Add a column 'split' by a date, or set data.time_column=False."
+            f"the test set would be the latest rows{ties.by_time}. But other rows decide "
+            "which are the latest, which data.split_by_lot and privacy.unit=example do not allow. "
+            "To test on later rows, add a column 'split' that says train before a date of your "
+            "choice and test after it. To test on rows of all dates, set data.time_column=False."
         )
     groups = None if given is None else ties.groups
     if groups is not None and (shared := np.isin(groups[test], groups[~test]).sum()):
@@ -118,8 +124,9 @@ def _drawn(ties: Ties, what: str, options: Options, notes: Notes) -> np.ndarray:
         test = holdouts.with_two_classes(test, ties.classes, ties.clients, ties.groups, *drawing)
     how = "as the latest" if ties.groups is None else "as the groups with the latest rows"
     how = "at random" if ties.times is None else how
-    by = f" by {ties.time_column!r}" if ties.time_column else ""
-    notes.add(f"{test.sum():,} of {len(test):,} {what} were held out for testing, {how}{by}.")
+    notes.add(
+        f"{test.sum():,} of {len(test):,} {what} were held out for testing, {how}{ties.by_time}."
+    )
     return test
 
 

@@ -35,9 +35,12 @@ class Groups(NamedTuple):
     def of(cls, data: Data) -> "Groups":
         assert data.groups is not None
         if data.units.sum() > data.groups.max() + 1:
+            owners = np.unique([data.groups, data.clients], axis=1)[0]
             raise errors.InputError(
-                "With privacy for each example, no patient or other group may have rows at two "
-                "clients. Use data.partition=natural, and ids that no two sites share."
+                f"{np.count_nonzero(np.bincount(owners) > 1):,} patients or other groups have rows "
+                "at two clients, and privacy for each example would charge them at both. With "
+                "data.partition=natural, keep each one's rows of one site only. If two sites gave "
+                "one id to different people, make the ids differ."
             )
         order = np.lexsort((data.groups, data.clients))
         ends = np.flatnonzero(np.diff(data.groups[order], append=-1)) + 1

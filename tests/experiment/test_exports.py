@@ -34,7 +34,7 @@ def outside(tmp_path, run, module, program):
     run.export(tmp_path / "model.safetensors")
     recipe = (ROOT / "scripts/exported.py").read_text()
     start = "import sys; sys.modules['afl_sim'] = None; from torch import nn"
-    program = f"{start}\n{recipe}\nmodel = Exported({module}, 'model.safetensors')\n{program}"
+    program = f"{start}\n{recipe}\nmodel = Exported('model.safetensors', {module})\n{program}"
     ended = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
@@ -77,6 +77,17 @@ assert np.array_equal(model.encode(rows[:1]), model.encode(rows)[:1]) and rows[:
     assert stored["deviation"][-1] == pytest.approx(
         table.query("split == 'train'").Weight.std(ddof=0)
     )
+
+
+def test_a_logistic_regression_needs_no_module(tmp_path):
+    table, risk = patients()
+    table.assign(label=risk > 0).to_csv(path := tmp_path / "t.csv", index=False)
+    config = small_config(tmp_path, data__path=path, data__missing="mean", data__partition="iid")
+    run = afl.run_experiment(config, tmp_path / "run")
+    program = "print(np.diff(model(model.encode(pd.read_csv('t.csv')))).mean())"
+    odds = run.predict(path).iloc[:, 1:].to_numpy(float)
+    expected = np.diff(np.log(odds)).mean()
+    assert outside(tmp_path, run, None, program) == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_regression_answers_in_its_units_and_a_tensor_names_its_columns(tmp_path):

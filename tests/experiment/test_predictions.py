@@ -392,3 +392,18 @@ def test_a_reference_covers_no_secret(label, reference, cause, tmp_path):
     config.data.reference = tmp_path / reference
     with pytest.raises(afl.InputError, match=cause):
         afl.build(config)
+
+
+def test_what_a_reference_lacks_and_what_is_no_number_are_named(tmp_path):
+    table = pd.DataFrame({"sex": ["m", "f", "Male", None] * 10, "label": [0, 1] * 20})
+    table["dose"] = np.arange(40) % 7 / 2
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    table[table.sex != "Male"].to_csv(public := tmp_path / "public.csv", index=False)
+    notes = afl.data.read(path, reference=public, missing="mean").notes
+    assert "20 missing or new values of 'sex', such as 'Male', became the mean." in notes
+    table.drop(columns="dose").to_csv(public, index=False)
+    with pytest.raises(afl.InputError, match=r"no column 'dose'.*data\.ignore_columns"):
+        afl.data.read(path, reference=public, missing="mean")
+    table.assign(dose=table.dose.mask(table.index < 9, "<0.5")).to_csv(path, index=False)
+    with pytest.raises(afl.InputError, match=r"Correct it and \d more such cells"):
+        afl.data.read(path, missing="mean")

@@ -261,7 +261,9 @@ def test_a_dry_run_names_the_unit_and_each_clients_noise(tmp_path):
     flags |= {"privacy.unit": "example", "privacy.clip": 1, "privacy.epsilon": 3}
     flags |= {"schedule.mean_latencies": "[1,4]", "schedule.latency": "constant"}
     text = succeeds(*(f"--config.{name}={value}" for name, value in flags.items()), "--dry_run")
-    assert re.search(r"privacy    each 'patient_id' \(2\d( to 2\d)? in a client\), clip 1", text)
+    assert re.search(
+        r"privacy    each 'patient_id' \([45]\d train, 2\d( to 2\d)? in a client\)", text
+    )
     fast, slow = (float(line.split()[1]) for line in text.splitlines() if line.startswith("noise"))
     # Every patient is in every batch, so the noise grows with the root of 90 and of 20 steps.
     assert [fast, slow] == pytest.approx(np.sqrt([90, 20]) * 1.39059, rel=1e-3)

@@ -158,8 +158,12 @@ def transform(
                 cells.refuse(column, unknown & (gaps(column) | ("means" not in spec)), GAP)
             pairs = zip(spec["means"], found, strict=True)
             found = [np.where(unknown, mean, values) for mean, values in pairs]
-            what = "missing or new" if spec["kind"] == "category" else "missing"
-            notes.add(f"{unknown.sum():,} {what} values of {spec['name']!r} became the mean.")
+            what = f"missing values of {spec['name']!r}"
+            if spec["kind"] == "category":
+                texts = cells.text(column[unknown])
+                for new in texts[~cells.is_among(texts, cells.MISSING)][:1]:
+                    what = f"missing or new values of {spec['name']!r}, such as {new!r:.40},"
+            notes.add(f"{unknown.sum():,} {what} became the mean.")
         for name, values in zip(spec["features"], found, strict=True):
             x[order[name]] = values
     return x.T
@@ -200,8 +204,9 @@ def _numbers(column: pd.Series) -> np.ndarray:
         truths = np.array([cells.TRUTH.get(cell.lower(), np.nan) for cell in distinct])
         values = np.where(np.isnan(values), truths[codes], values)
         unread = np.isnan(values) & ~cells.is_among(distinct, cells.MISSING_NUMBER)[codes]
-        problem = "is not a number, unlike others in its column. Correct it or, for a category, "
-        cells.refuse(column, unread, problem + "name the column in data.keep_columns")
+        more = f" and {unread.sum() - 1:,} more such cells" * int(unread.sum() > 1)
+        problem = f"is not a number, unlike others in its column. Correct it{more} or, for a "
+        cells.refuse(column, unread, problem + "category, name the column in data.keep_columns")
     return np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
 
 

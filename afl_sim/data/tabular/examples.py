@@ -136,7 +136,8 @@ def _choose_features(
         if files := table.attrs["partial"].get(name):
             raise errors.InputError(f"Only one of {files} has the column {name!r}.")
     if absent := [name for name in columns if name not in judged]:
-        raise errors.ArgumentError("reference", f"has no column {absent[0]!r}.")
+        advice = "Add it there or, if it is no feature, name it in data.ignore_columns"
+        raise errors.ArgumentError("reference", f"has no column {absent[0]!r}. {advice}.")
     if not columns and not options.window:
         raise errors.InputError(f"{table.index[0][0]}: has no feature columns.")
     return columns, identifiers

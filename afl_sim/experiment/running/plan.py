@@ -169,7 +169,8 @@ def _privacy(built: Built) -> list[str]:
         notes.append("privacy.amplify has no effect on this schedule and rule")
     subjects = built.dataset.subjects
     unit = f"each {subjects.name if subjects else 'example'}"
-    unit = f"{unit} ({_range(built.simulation.data.units)} in a client), "
+    counts = built.simulation.data.units
+    unit = f"{unit} ({counts.sum():,} train, {_range(counts)} in a client), "
     unit *= privacy.unit == "example"
     line = f"privacy    {unit}clip {privacy.clip:g}, {noise}{budget}, at delta {privacy.delta:g}"
     return [line, *(f"note       {note}" for note in notes)]
@@ -201,7 +202,7 @@ def forecast(built: Built) -> list[str]:
         f"arrivals   {first}{arrivals:,} in {rounds:,} rounds, until time "
         f"{stats.commit_time.max(initial=stats.time[-1]):.6g}; {stats.discarded:,} jobs discarded",
         f"staleness  mean {stats.staleness.mean():.2f}, largest {stats.staleness.max():,}",
-        f"shares     {shares}; {len(share) - seen:,} clients never arrive",
+        f"shares     {shares} of the arrivals; {len(share) - seen:,} clients never arrive",
         f"versions   at most {stats.peak_versions:,} live at once",
     ]
     if peers := inspection.Facts(built.simulation).peers:
