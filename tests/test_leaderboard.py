@@ -50,6 +50,14 @@ def small(board, tmp_path, monkeypatch):
     return board
 
 
+def entry_file(folder, argument, line):
+    body = f"    config = afl.Config()\n    {line}\n    return config\n"
+    (file := folder / "m.py").write_text(
+        f"import afl_sim as afl\ndef get_config({argument}):\n{body}"
+    )
+    return file
+
+
 def titled(entries, title):
     (entry,) = (entry for entry in entries if entry.title == title)
     return entry
@@ -81,6 +89,7 @@ def test_tuning_gives_up_where_nothing_is_learnt(board):
         ("a=1.0, b=1.0", "pass", "at most one"),
         ("rate=0.1", "config.client.learning_rate = rate", "tuned anyway"),
         ("", "config.client.batch_size = 1024", "steps of 32"),
+        ("", "config.client.cost = 0.01", "at least a plain one"),
         ("", "config.privacy.clip = 1.0", "private"),
         ("", "config.data.server_examples = 40_000", "100 at most"),
         ("", "config.topology.edge_bandwidth = 1e9", "the links"),
@@ -89,23 +98,63 @@ def test_tuning_gives_up_where_nothing_is_learnt(board):
     ],
 )
 def test_an_unfair_entry_is_refused(board, tmp_path, argument, line, message):
-    body = f"    config = afl.Config()\n    {line}\n    return config\n"
-    (file := tmp_path / "m.py").write_text(
-        f"import afl_sim as afl\ndef get_config({argument}):\n{body}"
-    )
     with pytest.raises(afl.InputError, match=message):
+        board.entries.of_file(entry_file(tmp_path, argument, line))
+
+
+def test_tuning_cannot_reach_a_batch_that_the_clocks_do_not_charge_for(small, tmp_path):
+    file = entry_file(tmp_path, "size=32.0", "config.client.batch_size = round(size)")
+    trial = small.runs.Trial(small.entries.of_file(file), "Similar", tmp_path, tmp_path)
+    assert trial.scores({}, [{RATE: 0.05, "extra.size": 96.0}], 1) == [-1]
+
+
+def test_an_entry_keeps_its_extension(board, tmp_path):
+    file = entry_file(tmp_path, "", "config.extend = lambda *given: 1 / 0")
+    with pytest.raises((ZeroDivisionError, afl.InputError), match="division by zero"):
         board.entries.of_file(file)
+
+
+def test_no_choice_sees_a_test_example(board, tmp_path, monkeypatch):
+    def images(shades):
+        return np.repeat(np.uint8(shades), 28 * 28).reshape(-1, 28, 28, 1)
+
+    labels = np.tile([9, 0, 0, 3, 0], 24)
+    splits = {"x_train": images([1] * 100 + [2] * 20), "x_test": images([3] * 120)}
+    np.savez(source := tmp_path / "all.npz", y_train=labels, y_test=labels, **splits)
+    monkeypatch.setattr(board.scenarios, "HELD_OUT", 20)
+    board.scenarios.prepare(source, tmp_path)
+    trial = board.runs.Trial(board.entries.SHARED[0], "Similar", tmp_path, tmp_path)
+
+    def shades(seed):
+        data = trial._build({}, seed, 1)[0].data
+        return [set(np.unique(split["x"])) for split in (data.train, data.test)]
+
+    assert shades(board.scenarios.TUNING_SEED) == [{1}, {2}]
+    assert shades(board.scenarios.SEEDS[0]) == [{1, 2}, {3}]
+
+
+def test_the_attacker_takes_the_strength_that_harms_most_on_the_tuning_seed(board, monkeypatch):
+    def run(trial, settings, seed, share=1):
+        worst = 2.0 if seed == board.scenarios.TUNING_SEED else 100.0
+        return {"accuracy": abs((settings.get("attack.strength") or 0) - worst)}
+
+    monkeypatch.setattr(board.runs.Trial, "run", run)
+    monkeypatch.setattr(board.runs, "tune", lambda numbers, counts, score: numbers)
+    rows = board.runs.Trial(board.entries.DEFENCES[0], "Attacked", None, None).rows()
+    strengths = {row["attack"]: row["strength"] for row in rows if row["strength"]}
+    assert strengths == {"ipm": 2.0, "alie": 1.5}
 
 
 def test_the_stored_scores_have_every_method_and_seed(board):
     scores, groups = pd.read_csv(board.script.STORED), board.script.groups(None, False)
-    expected = {(entry.title, name) for entry, names in groups for name in names}
-    assert set(zip(scores.method, scores.scenario, strict=True)) == expected
+    expected = {(entry.title, entry.mode, name) for entry, names in groups for name in names}
+    assert set(zip(scores.method, scores["mode"], scores.scenario, strict=True)) == expected
     seeds = scores.groupby(["method", "scenario", "attack"], dropna=False).seed.agg(list)
     assert all(found == [1, 2, 3, 4, 5] for found in seeds)
     names = {name for entry, _ in groups for name in entry.names}
     assert names == set(afl.algorithms.__all__) - {"centralized", "fedbn"}
-    assert scores[scores.method.str.startswith("fedavg = fednova")].rounds.min() >= 50
+    longest = scores[scores.tuned.str.contains("steps=16") & (scores.scenario != "Personal")]
+    assert longest[longest.method.isin(["fedavg = fednova", "feddyn"])].rounds.min() >= 50
 
 
 def test_a_defence_is_ranked_by_its_worst_attack_and_has_no_figure_after_a_divergence(board):
@@ -118,7 +167,7 @@ def test_a_defence_is_ranked_by_its_worst_attack_and_has_no_figure_after_a_diver
         )
         for seed in (-1, 1)
     ]
-    scores = pd.DataFrame(rows).assign(scenario="Attacked", strength=np.nan)
+    scores = pd.DataFrame(rows).assign(scenario="Attacked", mode="sync", strength=np.nan)
     scores.loc[len(scores) - 1, "accuracy"] = 0
     lines = board.report.defences(scores).splitlines()[2:]
     assert [line.split(" | ")[:2] for line in lines] == [

@@ -6,6 +6,8 @@ import pathlib
 from typing import Any
 
 import afl_sim as afl
+from afl_sim.experiment.settings import naming
+from afl_sim.experiment.settings.config import resolved
 from ranking import scenarios
 
 RATE, SERVER_RATE, STEPS = "client.learning_rate", "algorithm.server_learning_rate", "client.steps"
@@ -42,6 +44,13 @@ class Entry:
     def title(self) -> str:
         return " = ".join(self.names) + f", {self.variant}" * bool(self.variant)
 
+    @property
+    def mode(self) -> str:
+        """Sync if every server waits for all that it has asked."""
+        config = resolved(self.config({}))
+        has_async_cloud = config.topology.edges and config.topology.cloud_mode == "async"
+        return "sync" if naming.schedule(config) == "sync" and not has_async_cloud else "async"
+
     def config(self, settings: dict[str, Any]) -> afl.Config:
         """Of a file, only the method counts: the client, the algorithm, and who is asked when."""
         config = afl.Config()
@@ -50,7 +59,7 @@ class Entry:
             own = afl.load_config(self.file, **extra)
             for name in _OF_THE_CLOCKS.split():
                 setattr(own.schedule, name, getattr(config.schedule, name))
-            for name in ("client", "algorithm", "schedule", "topology", "skip_nonfinite"):
+            for name in ("client", "algorithm", "schedule", "topology", "skip_nonfinite", "extend"):
                 setattr(config, name, getattr(own, name))
             config.data.server_examples = own.data.server_examples
         for path, value in (self.settings | settings).items():
@@ -58,6 +67,26 @@ class Entry:
             if section != "extra":
                 setattr(getattr(config, section) if section else config, name, value)
         return config
+
+    def check(self, sim: afl.Simulation) -> None:
+        """At every point of a file's tuning, since its argument may change the client."""
+        client = sim.algorithm.client
+        rules = {
+            "the clocks charge for steps of 32, so leave client.batch_size": client.batch_size
+            == 32,
+            "a step costs at least a plain one, so raise client.cost to 1": client.cost >= 1,
+            "only federated methods with one shared model are compared": not (
+                client.personal or client.keeps_stats or sim.algorithm.baseline
+            ),
+        }
+        if self.file:
+            _require(self.file, rules)
+
+
+def _require(file: pathlib.Path, rules: dict[str, bool]) -> None:
+    for rule, holds in rules.items():
+        if not holds:
+            raise afl.InputError(f"{file}: {rule}.")
 
 
 def bundled(
@@ -84,7 +113,8 @@ def bundled(
 _RING, _LINK = {"topology.graph": "ring"}, scenarios.TO_THE_CLOUD
 SHARED = [
     *(bundled(x, SYNC) for x in ["fedavg = fednova", "fedavgm", "fedadam", "fedyogi"]),
-    *(bundled(x, SYNC) for x in ["fedadagrad", "scaffold", "qfedavg", "heterofl"]),
+    *(bundled(x, SYNC) for x in ["fedadagrad", "scaffold", "heterofl"]),
+    bundled("qfedavg", SYNC, also="q"),
     bundled("fedprox", SYNC, also="mu"),
     bundled("feddyn", SYNC, also="alpha"),
     bundled("moon", SYNC, also="mu"),
@@ -92,7 +122,7 @@ SHARED = [
     bundled("fedntd", SYNC, also="beta"),
     bundled("diloco", rate=0.01),
     *map(bundled, ["fedavg = plain, async", "scaffold, async", "fedbuff", "fadas", "port"]),
-    *map(bundled, ["area", "mifa", "ca2fl = fedvarp", "qafel"]),
+    *map(bundled, ["area", "mifa, async", "ca2fl = fedvarp, async", "qafel"]),
     bundled("feddyn, async", also="alpha"),
     bundled("fedasync", {"schedule.buffer_size": 1}, also="alpha"),
     bundled("fedbuff, fedcompass", {"schedule.policy": "fedcompass"}),
@@ -100,7 +130,7 @@ SHARED = [
     *(bundled(x, counts={}) for x in ["asgd", "delay_adaptive", "rescaled"]),
     *(bundled(x, counts={}) for x in ["malenia", "ringleader"]),
     bundled("dc_asgd", also="compensation", counts={}),
-    bundled("rennala", counts={"schedule.buffer_size": (1, 4, 16)}),
+    bundled("rennala", counts={"schedule.buffer_size": (4, 16, 64)}),
     bundled("ringmaster", counts={"schedule.restart_staleness": (8, 32, 128)}),
     bundled("fedavg, tree", SYNC | _LINK | {"topology.edges": 4, "topology.edge_rounds": 2}),
     bundled("fedat", _LINK | {"schedule.buffer_size": "all"}, also="mu"),
@@ -133,7 +163,8 @@ def _personal(title: str, **given: Any) -> Entry:
 
 
 PERSONAL = [
-    *map(_personal, ["fedavg", "local", "fedper", "ifca"]),
+    *map(_personal, ["fedavg", "local", "fedper"]),
+    _personal("ifca", counts=LOCAL_STEPS | {"algorithm.models": (2, 4, 8)}),
     *(_personal(x, also="mu") for x in ["ditto", "fedproto"]),
     _personal("pfedme", also="mu", rate=0.03),
     _personal("per_fedavg", also="alpha"),
@@ -153,7 +184,6 @@ def of_file(file: pathlib.Path) -> Entry:
     other = afl.load_config(file, **{name: value / 3 for name, value in extra.items()})
     rules = {
         f"{RATE} is tuned anyway, so give it a number": other.client.learning_rate == numbers[RATE],
-        "the clocks charge for steps of 32, so leave client.batch_size": client.batch_size == 32,
         "no scenario is private, so leave privacy unset": config.privacy == afl.Config().privacy,
         "data.server_examples may be 100 at most": (config.data.server_examples or 0) <= 100,
         "the links are the scenario's, so leave topology.edge_latency and edge_bandwidth": (
@@ -162,14 +192,13 @@ def of_file(file: pathlib.Path) -> Entry:
         "it has the name of a bundled method, so rename it": file.stem
         not in afl.algorithms.__all__,
     }
-    for rule, holds in rules.items():
-        if not holds:
-            raise afl.InputError(f"{file}: {rule}.")
+    _require(file, rules)
     entry = Entry((file.stem,), "", {}, numbers, {}, False, file)
     sim = afl.build(entry.config({}))  # which has the defaults that its method brings
+    entry.check(sim)
     client = sim.algorithm.client
-    if client.personal or client.keeps_stats or sim.algorithm.baseline:
-        raise afl.InputError(f"{file}: only federated methods with one shared model are compared.")
-    counts = {} if client.epochs or client.steps == 1 else LOCAL_STEPS
+    counts = {} if client.steps == 1 else LOCAL_STEPS
+    if client.epochs:
+        counts = {"client.epochs": (client.epochs,)}
     is_tree = config.topology.edges is not None or sim.algorithm.cloud
     return dataclasses.replace(entry, counts=counts, settings=_LINK if is_tree else {})

@@ -12,7 +12,8 @@ PICTURED, BASELINES = "Skewed", ["fedavg = fednova", "fedbuff", "asgd"]
 def shared(scores: pd.DataFrame) -> str:
     """In the order of the scenarios' mean. The last columns are of the one that is pictured."""
     scores = scores[scores.scenario.isin(list(SHARED))]
-    cells = {name: _accuracies(scores[scores.scenario == name]) for name in SHARED}
+    cells = {"Mode": scores.groupby("method")["mode"].first()}
+    cells |= {name: _accuracies(scores[scores.scenario == name]) for name in SHARED}
     cells |= _costs(scores[scores.scenario == PICTURED])
     return _markdown(cells, scores.groupby("method").accuracy.mean())
 
@@ -24,6 +25,7 @@ def defences(scores: pd.DataFrame) -> str:
     means = attacked.groupby(["method", "attack"]).accuracy.transform("mean")
     worst = attacked.loc[means.groupby(attacked.method).idxmin(), ["method", "attack"]]
     cells = {"Worst": _accuracies(attacked.merge(worst))}
+    cells["Mode"] = scores.groupby("method")["mode"].first()
     cells["No attack"] = _accuracies(scores[scores.attack.isna()], bold=False)
     for name in ATTACKS:
         own = scores[scores.attack == name]
@@ -51,6 +53,7 @@ def _accuracies(scores: pd.DataFrame, bold: bool = True) -> pd.Series:
 def _costs(scores: pd.DataFrame) -> dict[str, pd.Series]:
     own = scores.groupby("method")
     steps = own.tuned.first().str.extract(r"client\.steps=(\d+)")[0].fillna("1")
+    steps = steps.mask(own.tuned.first().str.contains("client.epochs"), "epochs")
     return {"MB": own.megabytes.mean().map("{:,.0f}".format), "Steps": steps}
 
 

@@ -1,6 +1,5 @@
 """One entry's runs in one scenario. Each leaves a file, by which a second call skips it."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 import afl_sim as afl
+from afl_sim.base import cache
 from ranking import scenarios
 from ranking.entries import RATE, Entry
 from ranking.scenarios import ATTACKS, TUNING_SEED
@@ -35,7 +35,7 @@ class Trial:
         is_attacked = self.scenario == "Attacked"
         during = scenarios.attack("alie", 1.5) if is_attacked else {}
         best = tune(self.entry.numbers, self.entry.counts, functools.partial(self.scores, during))
-        facts = {"method": self.entry.title, "scenario": self.scenario}
+        facts = {"method": self.entry.title, "mode": self.entry.mode, "scenario": self.scenario}
         facts["tuned"] = " ".join(f"{name}={value}" for name, value in best.items())
         print(*facts.values(), sep=" | ", flush=True)
         cases = {(None, None): {}}
@@ -61,7 +61,9 @@ class Trial:
     ) -> list[float]:
         """On the held-out examples, after that share of the time."""
         if share == RUNGS[0][0] and self.entry.takes_tracers:
-            return self._kept([during, candidates], lambda: self.scan(during, candidates, share))
+            return self._kept(
+                [during, candidates, share], lambda: self.scan(during, candidates, share)
+            )
 
         def accuracy(candidate: Settings) -> float:
             try:
@@ -117,15 +119,27 @@ class Trial:
         settings |= {"seed": seed, "data.path": self.data / f"{name}.npz"}
         config = self.entry.config(settings | {"eval_interval": time / EVALUATIONS})
         config.execution.compiled = True  # three times as fast, but refused for some policies
-        with contextlib.suppress(afl.InputError):
-            return afl.build(config, cache=_kernels()), time
-        config.execution.compiled = False
-        return afl.build(config, cache=_kernels()), time
+        try:
+            sim = afl.build(config, cache=_kernels())
+        except afl.InputError:
+            config.execution.compiled = False
+            sim = afl.build(config, cache=_kernels())
+        self.entry.check(sim)
+        return sim, time
 
     def _kept(self, arguments: list[Any], compute: Callable[[], Any]) -> Any:
-        common = {k: v for k, v in scenarios.COMMON.items() if not callable(v)}
-        given = self.entry.title, self.entry.settings, common, scenarios.SCENARIOS[self.scenario]
-        key = repr([afl.__version__, given, arguments])
+        """No run is found again after an edit of the package, the scenarios or this file."""
+        code = [pathlib.Path(file).read_text() for file in (scenarios.__file__, __file__)]
+        key = repr(
+            [
+                cache.own_code(),
+                code,
+                self.entry.title,
+                self.entry.settings,
+                self.scenario,
+                arguments,
+            ]
+        )
         file = self.store / hashlib.sha256(key.encode()).hexdigest()
         if not file.exists():
             (draft := file.with_suffix(".part")).write_text(json.dumps(compute()))

@@ -4,6 +4,7 @@ import pathlib
 
 import numpy as np
 from flax import nnx
+from reproductions import FIRST_LABELS
 from scipy import stats
 
 import afl_sim as afl
@@ -70,7 +71,7 @@ def prepare(source: str | None, folder: pathlib.Path) -> None:
     The file for tuning has no test example, so no choice can depend on one.
     """
     dataset = afl.data.read(source) if source else afl.data.load("fashion_mnist")
-    if dataset.train["y"][:5].tolist() != [9, 0, 0, 3, 0]:
+    if dataset.train["y"][:5].tolist() != FIRST_LABELS["Fashion-MNIST"]:
         raise afl.InputError(f"{source} does not hold Fashion-MNIST.")
     x, x_test = (
         own["x"].reshape(-1, 14, 2, 14, 2, 1).mean(axis=(2, 4)).round().astype(np.uint8)
