@@ -5,6 +5,7 @@ import socket
 
 import hypothesis
 import jax
+import pandas as pd
 import pytest
 
 from afl_sim.drivers import sharing, tuning
@@ -35,6 +36,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers")
+
+
+def pytest_configure(config):
+    if hasattr(pd.errors, "PandasChangeWarning"):  # which the oldest pandas that we allow lacks
+        config.addinivalue_line("filterwarnings", "error::pandas.errors.PandasChangeWarning")
 
 
 @pytest.hookimpl(tryfirst=True)  # before the markers choose
