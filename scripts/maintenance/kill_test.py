@@ -22,6 +22,7 @@ from afl_sim.experiment.checkpointing import checkpoints
 
 SYNC, PERSONAL = {"schedule.mode": "sync"}, {"eval_per_client": True}
 PRIVATE = {"privacy.clip": 0.1, "privacy.noise_multiplier": 0.5, "privacy.seed": 1}
+PRIVATE |= {"data.standardize": False}
 # Privacy refuses a policy that reacts to losses, so no case has both.
 CASES = [
     ("area", {}),
