@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--add", type=pathlib.Path, help="a config file with your method")
     parser.add_argument("--attacks", action="store_true", help="also rank it among the defences")
-    parser.add_argument("--data", help="a folder of Fashion-MNIST's IDX files; by default TFDS")
+    parser.add_argument("--data", type=pathlib.Path, help="Fashion-MNIST's folder; by default TFDS")
     parser.add_argument("--workdir", type=pathlib.Path, default="runs/leaderboard")
     parser.add_argument("--processes", type=int, default=min(8, os.cpu_count()))
     options = parser.parse_args()

@@ -1,6 +1,7 @@
-"""What all pictures share: their figure, and the words on their axes."""
+"""What all pictures share: their figure, their legend, and the words on their axes."""
 
 import io
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,3 +58,9 @@ def new_figure(
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def legend(owner: Any, handles: Sequence[Any], names: Sequence[str], **style: Any) -> None:
+    """Of a figure or its axes. The names are users' text, so a `$` starts no formula."""
+    for text in owner.legend(handles, names, frameon=False, **style).get_texts():
+        text.set_parse_math(False)

@@ -23,7 +23,7 @@ import numpy as np
 
 from afl_sim.base import errors
 from afl_sim.data import Data
-from afl_sim.experiment.canvas import FEW, new_figure, words
+from afl_sim.experiment.canvas import FEW, legend, new_figure, words
 from afl_sim.experiment.diagrams import timeline, topology
 from afl_sim.models import summaries
 from afl_sim.timing import Statistics
@@ -91,10 +91,7 @@ def label_split(data: Data, names: Sequence[str] | None = None, *, ax: Any = Non
         if names:
             axis.set_xticklabels(names, rotation=30, ha="right", parse_math=False)
         shown = list(map(str, data.class_names or range(classes)))[:classes]
-        place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-        legend = axis.legend(axis.containers, shown, title="class", frameon=False, **place)
-        for text in legend.get_texts():
-            text.set_parse_math(False)  # names are users' text
+        legend(axis, axis.containers, shown, title="class", loc="upper left", bbox_to_anchor=(1, 1))
         return figure
     pairs, held = np.unique(data.clients * classes + labels.astype(np.int64), return_counts=True)
     # Ties are broken at random, or high classes would seem more common than low ones.
@@ -207,7 +204,7 @@ def comparison(
     YSCALE.check(yscale=yscale)
     legend_lines = sum(1 + _wrapped(name).count("\n") for name in map(str, groups))
     figure, (axis,) = new_figure(1, ax, width=8, height=max(4.2, 0.23 * legend_lines))
-    names, curves, ends, halfway = [], {}, [], []
+    names, curves, drawn, ends, halfway = [], {}, {}, [], []
     for index, (name, runs) in enumerate(groups.items()):
         frames = [pd.DataFrame(run) for run in runs]
         lacking = sum(metric not in frame for frame in frames)
@@ -215,7 +212,8 @@ def comparison(
         names.append(f"{name}\n{gap}" if lacking else name)
         if frames and not lacking:
             curves[index] = [with_axis(frame, against) for frame in frames]
-            grid, mean, _ = _over_runs(curves[index], against, metric, center, band)
+            drawn[index] = _over_runs(curves[index], against, metric, center, band)
+            grid, mean, _ = drawn[index]
             ends.append(grid[-1])
             halfway += grid[abs(mean - mean[0]) > abs(mean[-1] - mean[0]) / 2][:1].tolist()
     # Or a sync run would push all async ones against the axis.
@@ -223,14 +221,13 @@ def comparison(
     lines, peaks, any_faint = [], [], False
     for index in range(len(groups)):
         frames = curves.get(index, [])
-        if is_log:  # a line from 0 would show the first row's value all the way to the left edge
-            frames = [
-                frame[frame[against] > 0] if frame[against].any() else frame for frame in frames
-            ]
         if not frames:
             lines += axis.plot([], [], linestyle="none")
             continue
-        grid, mean, edges = _over_runs(frames, against, metric, center, band)
+        if is_log:  # a line from 0 would show the first row's value all the way to the left edge
+            frames = [f[f[against] > 0] if f[against].any() else f for f in frames]
+            drawn[index] = _over_runs(frames, against, metric, center, band)
+        grid, mean, edges = drawn[index]
         color, dashes = f"C{index}", _DASHES[index % len(_DASHES)]
         style = {"color": color, "linestyle": dashes, "linewidth": 1.3}
         begun = grid >= max(frame[against].iloc[0] for frame in frames)
@@ -255,11 +252,8 @@ def comparison(
     axis.set_xlabel(words(against))
     axis.set_ylabel(words(metric), parse_math=False)
     axis.grid(alpha=0.3)
-    owner: Any = figure if ax is None else axis
-    place = "outside right upper" if ax is None else "best"
-    names = [_wrapped(str(name)) for name in names]
-    for text in owner.legend(lines, names, frameon=False, loc=place, handlelength=3).get_texts():
-        text.set_parse_math(False)  # names are users' text
+    owner, place = (figure, "outside right upper") if ax is None else (axis, "best")
+    legend(owner, lines, [_wrapped(str(name)) for name in names], loc=place, handlelength=3)
     return figure
 
 

@@ -70,17 +70,16 @@ class Entry:
 
     def check(self, sim: afl.Simulation) -> None:
         """At every point of a file's tuning, since its argument may change the client."""
+        if not self.file:
+            return
         client = sim.algorithm.client
+        is_shared = not (client.personal or client.keeps_stats or sim.algorithm.baseline)
         rules = {
-            "the clocks charge for steps of 32, so leave client.batch_size": client.batch_size
-            == 32,
+            "a step is charged as 32 examples, so leave client.batch_size": client.batch_size == 32,
             "a step costs at least a plain one, so raise client.cost to 1": client.cost >= 1,
-            "only federated methods with one shared model are compared": not (
-                client.personal or client.keeps_stats or sim.algorithm.baseline
-            ),
+            "only federated methods with one shared model are compared": is_shared,
         }
-        if self.file:
-            _require(self.file, rules)
+        _require(self.file, rules)
 
 
 def _require(file: pathlib.Path, rules: dict[str, bool]) -> None:

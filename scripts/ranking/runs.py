@@ -23,6 +23,14 @@ EVALUATIONS, LAST = 10, 3
 _kernels = functools.cache(afl.KernelCache)
 
 
+@functools.cache
+def _code() -> list[object]:
+    return [
+        cache.own_code(),
+        *(pathlib.Path(x).read_text() for x in (scenarios.__file__, __file__)),
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Trial:
     entry: Entry
@@ -129,17 +137,7 @@ class Trial:
 
     def _kept(self, arguments: list[Any], compute: Callable[[], Any]) -> Any:
         """No run is found again after an edit of the package, the scenarios or this file."""
-        code = [pathlib.Path(file).read_text() for file in (scenarios.__file__, __file__)]
-        key = repr(
-            [
-                cache.own_code(),
-                code,
-                self.entry.title,
-                self.entry.settings,
-                self.scenario,
-                arguments,
-            ]
-        )
+        key = repr([_code(), self.entry.title, self.entry.settings, self.scenario, arguments])
         file = self.store / hashlib.sha256(key.encode()).hexdigest()
         if not file.exists():
             (draft := file.with_suffix(".part")).write_text(json.dumps(compute()))

@@ -4,7 +4,7 @@ import pathlib
 
 import numpy as np
 from flax import nnx
-from reproductions import FIRST_LABELS
+from reproductions import require
 from scipy import stats
 
 import afl_sim as afl
@@ -65,14 +65,12 @@ def attack(name: str, strength: float | None = None) -> dict[str, object]:
     return {f"attack.{key}": value for key, value in settings.items()}
 
 
-def prepare(source: str | None, folder: pathlib.Path) -> None:
+def prepare(source: pathlib.Path | None, folder: pathlib.Path) -> None:
     """Fashion-MNIST at half its resolution, which makes a run four times as cheap.
 
     The file for tuning has no test example, so no choice can depend on one.
     """
-    dataset = afl.data.read(source) if source else afl.data.load("fashion_mnist")
-    if dataset.train["y"][:5].tolist() != FIRST_LABELS["Fashion-MNIST"]:
-        raise afl.InputError(f"{source} does not hold Fashion-MNIST.")
+    dataset = require("Fashion-MNIST", source) if source else afl.data.load("fashion_mnist")
     x, x_test = (
         own["x"].reshape(-1, 14, 2, 14, 2, 1).mean(axis=(2, 4)).round().astype(np.uint8)
         for own in (dataset.train, dataset.test)

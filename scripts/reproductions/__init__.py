@@ -36,10 +36,12 @@ def as_pytorch(inputs: int) -> dict[str, Callable[..., jax.Array]]:
     return {"kernel_init": init, "bias_init": init}
 
 
-def require(name: str, data: pathlib.Path) -> None:
+def require(name: str, data: pathlib.Path) -> afl.data.Dataset:
     """MNIST and Fashion-MNIST have the same file names, so their labels tell them apart."""
-    if afl.data.read(data).train["y"][:5].tolist() != FIRST_LABELS[name]:
+    dataset = afl.data.read(data)
+    if dataset.train["y"][:5].tolist() != FIRST_LABELS[name]:
         raise afl.InputError(f"This experiment needs {name}, but {data} holds other data.")
+    return dataset
 
 
 def train(config: afl.Config, folder: pathlib.Path) -> pd.DataFrame:

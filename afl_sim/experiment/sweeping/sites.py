@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from afl_sim.experiment import plots
+from afl_sim.experiment import canvas, plots
 from afl_sim.experiment.settings.config import settings
 from afl_sim.experiment.storage.folder import Folder
 from afl_sim.experiment.sweeping import marks
@@ -130,11 +130,11 @@ def _interval(pairs: list[tuple[Score, Score]], is_share: bool) -> tuple[float, 
 def picture(found: list[dict[str, Any]], labels: list[str], metric: str) -> "Figure":
     """Of the clients with the most test rows. Each row keeps its colour from the comparison."""
     sizes = {row["client"]: row["test_rows"] for row in found}
-    largest = set(sorted(sizes, key=lambda client: -sizes[client])[: plots.FEW])
+    largest = set(sorted(sizes, key=lambda client: -sizes[client])[: canvas.FEW])
     clients = [client for client in sizes if client in largest]
     names = list(dict.fromkeys(row["name"] for row in found))
     height = 1.6 + len(clients) * (0.2 + 0.13 * len(names))
-    figure, (axis,) = plots.new_figure(1, None, width=8, height=height)
+    figure, (axis,) = canvas.new_figure(1, None, width=8, height=height)
     lines = []
     for place, name in enumerate(names):
         rows = [row for row in found if row["name"] == name and row["client"] in largest]
@@ -154,9 +154,8 @@ def picture(found: list[dict[str, Any]], labels: list[str], metric: str) -> "Fig
     ticks = [f"{k}\n{sizes[k]:,} test rows{fewer[k]}" for k in clients]
     axis.set_yticks(range(len(clients)), ticks, parse_math=False, size=9)
     axis.set_ylim(len(clients) - 0.5, -0.5)
-    text = f"{plots.words(metric)} minus that of {found[0]['minus']}, with a 95% interval"
+    text = f"{canvas.words(metric)} minus that of {found[0]['minus']}, with a 95% interval"
     axis.set_xlabel(text, parse_math=False)
     axis.grid(axis="x", alpha=0.3)
-    for entry in figure.legend(lines, names, frameon=False, loc="outside right upper").get_texts():
-        entry.set_parse_math(False)  # names are users' text
+    canvas.legend(figure, lines, names, loc="outside right upper")
     return figure
