@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -92,23 +92,24 @@ def flax_task(
         known = known._replace(score=model.in_jax("model.loss", loss))
     if isinstance(model, modes.Foreign) and isinstance(metrics, Mapping):
         metrics = {k: model.in_jax(f"model.metrics[{k!r}]", v) for k, v in metrics.items()}
-    init, apply = as_functions(model, {"x": (input_shape, input_dtype), **(further_inputs or {})})
+    example = {"x": (input_shape, input_dtype), **(further_inputs or {})}
+    init, apply = _functions(model, abstract := _structure(model), example)
     if is_nnx := _is_nnx(model):
-        nnx_models.warn_of_inner_modes(model)
+        nnx_models.warn_of_inner_modes(abstract)
     if trainable is None and isinstance(model, modes.Foreign):
         trainable = functools.partial(operator.contains, model.trained())
-    elif trainable is None and (adapters := _adapters(model, init)):
+    elif trainable is None and (adapters := _adapters(abstract, init)):
         trainable = functools.partial(operator.contains, adapters)
     elif trainable is not None and not are_substrings(trainable):
         if not is_nnx:
             problem = "must be substrings for a Linen or PyTorch module."
             raise errors.ArgumentError("trainable", problem)
-        trainable = functools.partial(operator.contains, nnx_models.matching(model, trainable))
+        trainable = functools.partial(operator.contains, nnx_models.matching(abstract, trainable))
 
     def module(params: Tree, stats: Tree) -> nnx.Module:
-        merged = nnx_models.for_evaluation(model, params, stats) if is_nnx else None
+        merged = nnx_models.for_evaluation(abstract, params, stats) if is_nnx else None
         source = model if isinstance(model, modes.Foreign) else None
-        return merged or Bound(apply, params, stats, source, input_names(model))
+        return merged or Bound(apply, params, stats, source, modes.input_names(abstract))
 
     def outputs(train: bool, params: Tree, stats: Tree, batch: Batch) -> Any:
         return apply(params, stats, batch, jax.random.key(0), train).outputs
@@ -125,7 +126,7 @@ def flax_task(
                 "that last step, or give a model.loss that takes probabilities."
             )
         if is_nnx:
-            nnx_models.refuse_writes(model, *shapes)
+            nnx_models.refuse_writes(abstract, *shapes)
 
     def check(params: Tree, stats: Tree, like: Batch, data: Data, has_short_batches: bool) -> None:
         check_shapes(*compiling.types_of((params, stats, like)))
@@ -159,10 +160,14 @@ def _narrow(arguments: dict[str, Any], width: float) -> Task:
     return flax_task(**arguments | narrow)
 
 
-def _adapters(model: Any, init: modes.Init) -> frozenset[str]:
-    if _is_nnx(model) and (typed := nnx_models.matching(model, nnx.LoRAParam)):
+def _adapters(abstract: Any, init: modes.Init) -> frozenset[str]:
+    names: Iterable[str]
+    if not _is_nnx(abstract):
+        names = names_of(jax.eval_shape(lambda: init(jax.random.key(0)))[0])
+    elif typed := nnx_models.matching(abstract, nnx.LoRAParam):
         return typed
-    names = names_of(jax.eval_shape(lambda: init(jax.random.key(0)))[0])
+    else:
+        names = nnx_models.matching(abstract, nnx.Param)
     return frozenset(name for name in names if {"lora_a", "lora_b"} & {*name.lower().split("/")})
 
 
@@ -177,13 +182,23 @@ def _is_nnx(model: Any) -> bool:
 
 
 def input_names(model: Any) -> frozenset[str]:
-    return nnx_models.input_names(model) if _is_nnx(model) else modes.input_names(model)
+    return modes.input_names(_structure(model))
 
 
 def as_functions(model: Any, example: modes.Example) -> tuple[modes.Init, modes.Apply]:
+    return _functions(model, _structure(model), example)
+
+
+def _structure(model: Any) -> Any:
+    """A module of another kind than NNX serves as it is."""
+    with traced("model.module"):
+        return nnx_models.structure(model) if _is_nnx(model) else model
+
+
+def _functions(model: Any, abstract: Any, example: modes.Example) -> tuple[modes.Init, modes.Apply]:
     with traced("model.module"):
         if _is_nnx(model):
-            return nnx_models.as_functions(model)
+            return nnx_models.as_functions(model, abstract)
         if example["x"][0] is None:
             raise errors.ArgumentError("input_shape", "is needed for a Linen or PyTorch module.")
         if isinstance(model, modes.Foreign):

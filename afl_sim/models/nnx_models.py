@@ -18,10 +18,9 @@ from afl_sim.models.weights import by_name
 _log = logging.getLogger(__name__)
 
 
-def as_functions(model: Any) -> tuple[modes.Init, modes.Apply]:
-    """`model` is a module, or a function `rngs -> module`."""
+def as_functions(model: Any, abstract: nnx.Module) -> tuple[modes.Init, modes.Apply]:
+    """`model` is a module, or a function `rngs -> module`, and `abstract` is its `structure`."""
     given = isinstance(model, nnx.Module)
-    abstract = _abstract(model)
     graph, (_, streams, constants) = nnx.graphdef(abstract), _parts(abstract)
 
     def init(key: jax.Array) -> tuple[Tree, Tree]:
@@ -48,12 +47,11 @@ def _is_loss(path: Any, leaf: Any) -> bool:
     return "loss" in type(leaf).__name__.lower()
 
 
-def refuse_writes(model: Any, params: Tree, stats: Tree, batch: Batch) -> None:
+def refuse_writes(abstract: nnx.Module, params: Tree, stats: Tree, batch: Batch) -> None:
     """Refuses a model whose call changes a parameter, since only an optimizer's changes last.
 
     It needs only the arguments' shapes.
     """
-    abstract = _abstract(model)
     # These derive their layer's weights anew in each call.
     derived = tuple(
         "".join(f"{name}/" for name in path)
@@ -131,19 +129,14 @@ def _masking(kind: Any, masked: Any) -> type:
     return type(kind.__name__, (kind,), {"__call__": call})
 
 
-def input_names(model: Any) -> frozenset[str]:
-    return modes.input_names(_abstract(model))
-
-
-def matching(model: Any, wanted: Any) -> frozenset[str]:
+def matching(abstract: nnx.Module, wanted: Any) -> frozenset[str]:
     """The paths of the parameters that an NNX filter takes."""
-    taken = nnx.state(_abstract(model), nnx.All(nnx.Param, wanted))
+    taken = nnx.state(abstract, nnx.All(nnx.Param, wanted))
     return frozenset(names_of(nnx.to_pure_dict(taken, _value)))
 
 
-def for_evaluation(model: Any, params: Tree, stats: Tree) -> nnx.Module | None:
+def for_evaluation(abstract: nnx.Module, params: Tree, stats: Tree) -> nnx.Module | None:
     """The module with those arrays, unless a call of it needs more than its input."""
-    abstract = _abstract(model)
     if modes.arguments(abstract, False, jax.random.key(0)) or "rngs" in modes.parameters(abstract):
         return None
     module = nnx.clone(abstract)
@@ -153,16 +146,16 @@ def for_evaluation(model: Any, params: Tree, stats: Tree) -> nnx.Module | None:
     return module
 
 
-def warn_of_inner_modes(model: Any) -> None:
-    _set_mode(training := _abstract(model), True)
+def warn_of_inner_modes(abstract: nnx.Module) -> None:
+    _set_mode(training := nnx.clone(abstract), True)
     for path, part in nnx.iter_modules(training):
         for name in _contrary_flags(part, True):
             where = ".".join(map(str, (*path, name)))
             _log.warning("The model's %s stays %s in training too.", where, getattr(part, name))
 
 
-def _abstract(model: Any) -> nnx.Module:
-    """A copy for its structure. One that was left in `eval()` is set to training."""
+def structure(model: Any) -> nnx.Module:
+    """A copy, which is slow to make. One that was left in `eval()` is set to training."""
     given = isinstance(model, nnx.Module)
     module = nnx.clone(model) if given else _without_values(model)
     parts = [part for _, part in nnx.iter_modules(module)]
@@ -180,17 +173,15 @@ def _has_dropout(part: Any) -> bool:
 
 def _without_values(make: Any) -> Any:
     """NNX takes a plain array made in a trace for static, so such a module gets its values."""
-    static = []
 
-    def build() -> None:
-        for _, part in nnx.iter_modules(make(nnx.Rngs(0))):
-            values = (value for value in vars(part).values() if not nnx.is_data(value))
-            static.extend(jax.tree.leaves(list(values), is_leaf=nnx.is_data))
+    def build() -> nnx.Module | None:
+        module = make(nnx.Rngs(0))
+        values = [value for _, part in nnx.iter_modules(module) for value in vars(part).values()]
+        static = jax.tree.leaves([x for x in values if not nnx.is_data(x)], is_leaf=nnx.is_data)
+        return None if any(isinstance(value, jax.Array) for value in static) else module
 
-    jax.eval_shape(build)
-    if any(isinstance(value, jax.Array) for value in static):
-        return make(nnx.Rngs(0))
-    return nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+    abstract = nnx.eval_shape(build)
+    return make(nnx.Rngs(0)) if abstract is None else abstract
 
 
 def _contrary_flags(part: Any, train: bool) -> list[str]:

@@ -75,7 +75,7 @@ class Entry:
         client = sim.algorithm.client
         is_shared = not (client.personal or client.keeps_stats or sim.algorithm.baseline)
         rules = {
-            "a step is charged as 32 examples, so leave client.batch_size": client.batch_size == 32,
+            "the clocks count steps of 32, so leave client.batch_size": client.batch_size == 32,
             "a step costs at least a plain one, so raise client.cost to 1": client.cost >= 1,
             "only federated methods with one shared model are compared": is_shared,
         }
