@@ -32,7 +32,8 @@ class Ids(NamedTuple):
 
     @classmethod
     def of(cls, packed: Any) -> "Ids":
-        return cls._make([*packed[: len(cls._fields) - 1], packed[len(cls._fields) - 1 :]])
+        own, rest = packed[: len(cls._fields) - 1], packed[len(cls._fields) - 1 :]
+        return cls._make([*(jnp.unstack(own) if isinstance(own, jax.Array) else own), rest])
 
     @property
     def time(self) -> jax.Array:

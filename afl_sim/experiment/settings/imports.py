@@ -80,10 +80,9 @@ def make_neighbours_importable(file: str) -> None:
     ordinary = [entry for entry in sys.path if not isinstance(entry, _ConfigFolder)]
     sys.path[:] = [*ordinary, _ConfigFolder(folder), *others]
     importlib.invalidate_caches()
-    for name, module in list(sys.modules.items()) if others else ():
-        top = name.partition(".")[0]
-        namesakes = (pathlib.Path(folder, entry) for entry in (top, f"{top}.py"))
-        if _found_in(top, module) & set(others) and any(path.exists() for path in namesakes):
+    namesakes = {entry.name.removesuffix(".py") for entry in pathlib.Path(folder).glob("*")}
+    for name, module in list(sys.modules.items()):
+        if (top := name.partition(".")[0]) in namesakes and _found_in(top, module) & set(others):
             del sys.modules[name]
 
 
