@@ -52,6 +52,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("long")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # or a worker would look through all of its traces several times before it ends
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Keeps caches and data out of the home folder, for the tests and the commands they start."""

@@ -34,7 +34,9 @@ def lines(code):
 
 
 def run_line(line, monkeypatch):
-    line = re.sub(r"--vary=seed=\S+", "--vary=seed=0", line)  # one shows that it runs
+    # One seed and the two ends of each grid show that a sweep runs.
+    line = re.sub(r"--vary=seed=\S+", "--vary=seed=0", line)
+    line = re.sub(r"(--tune=\S+=[^,\s]+),\S+,", r"\1,", line)
     if line.startswith("scripts/python"):
         _, script, *arguments = shlex.split(line)
         monkeypatch.setattr(sys, "argv", [script, *arguments])

@@ -82,6 +82,7 @@ def test_tuning_gives_up_where_nothing_is_learnt(board):
     assert board.tuning.tune({"a": 1.0}, {}, score) == {"a": 27.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argument", "line", "message"),
     [

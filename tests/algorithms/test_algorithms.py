@@ -69,6 +69,7 @@ def test_passes_the_authors_check(name):
 DISCARDING = afl.timing.asynchronous(afl.timing.Clocks(6, dropout=0.2), 4, max_staleness=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [generated("async", 6, 4), DISCARDING])
 def test_area_is_the_mean_of_its_memories_and_mifa_steps_by_theirs(schedule):
     for name in ("area", "mifa"):
@@ -149,6 +150,7 @@ def test_a_custom_aggregator_keeps_the_named_client(tmp_path):
     assert_close(*(sim.run(sim.init(), 4)[0].params for sim in sims))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fedavg", "median", "trimmed_mean", "krum"])
 def test_only_robust_rules_learn_when_a_fifth_of_the_clients_attack(name):
     config = afl.Config(eval_every=1000)

@@ -323,7 +323,7 @@ def smooth(shape, outputs, rngs, width=1.0):
 
 @slow
 @pytest.mark.parametrize("name", ["moon", "fedproto", "qfedavg", "ifca", "heterofl"])
-@pytest.mark.long_cases("moon", "ifca", "fedproto")
+@pytest.mark.long_cases("moon", "ifca", "fedproto", "qfedavg")
 def test_a_method_takes_vmap_and_grad(name, tmp_path):
     def build(seed, rate=0.05):
         settings = {"algorithm__name": name, "model__module": smooth, "client__learning_rate": rate}

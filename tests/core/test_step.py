@@ -137,6 +137,7 @@ def test_a_run_on_one_thread_goes_on_from_the_middle_of_a_round(name, tmp_path):
     assert_same_bits(last.params, steps(sim, sim.init(), 30).params)
 
 
+@pytest.mark.slow
 def test_a_step_can_be_debugged_without_jit():
     rule, seen = afl.aggregators.mean(divisor="clients"), []
 
@@ -234,6 +235,7 @@ def test_a_run_stops_at_the_first_round_that_reaches_the_accuracy(tmp_path):
     assert (state.arrivals, some) == (5 * first, rows[:first])
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_with_one_very_slow_client(quick_collections):
     schedule = generated("async", 20, 1, mean_latencies=[1000] + [1] * 19)
     algorithm = afl.algorithms.area(CLIENT)

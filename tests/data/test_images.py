@@ -210,6 +210,7 @@ def write_arrays(folder, arrays):
     return folder
 
 
+@pytest.mark.slow
 def test_mapped_arrays_train_as_those_in_memory(tmp_path, all_mapped):
     arrays = blobs(shape=(12,)) | {"client": np.arange(120) % 5, "client_test": np.arange(30) % 5}
     arrays["x_train"] = arrays["x_train"].astype(">f8")

@@ -102,6 +102,7 @@ def test_bfloat16_reaches_convolutions_loops_and_their_gradients_but_no_outer_pr
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["heterofl", "moon"])
+@pytest.mark.long_cases("moon")
 def test_bfloat16_learns_as_full_precision_does(name):
     def run(precision):
         config = afl.Config(eval_every=60)

@@ -100,6 +100,7 @@ def test_each_edit_gives_what_it_gives_without_a_cache(source, edits, folder, tm
         assert not np.allclose(edited, first, 1e-3, 1e-5)
 
 
+@pytest.mark.slow
 def test_an_edited_backward_is_checked_again(folder, tmp_path):
     """Its forward is the same, and so is its graph."""
     torch = pytest.importorskip("torch")

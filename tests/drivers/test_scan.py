@@ -209,6 +209,7 @@ def test_gradients_equal_finite_differences(name):
         np.testing.assert_allclose(jax.grad(loss)(x), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_gradient_keeps_no_copy_of_the_history_or_of_local_steps():
     config = afl.Config(num_clients=100, eval_every=1000)
     sim = afl.build(config)
@@ -236,6 +237,7 @@ def test_what_cannot_be_planned_is_refused(settings, message, tmp_path):
         afl.build(small_config(tmp_path, **settings)).plan(20)
 
 
+@pytest.mark.slow
 def test_a_scan_refuses_what_does_not_fit_its_plan(tmp_path, monkeypatch):
     sim = afl.build(small_config(tmp_path))
     plan, other = sim.plan(2), afl.build(small_config(tmp_path, model__name="mlp"))

@@ -82,6 +82,7 @@ def test_every_client_has_a_batch(tmp_path):
     assert afl.build(config).data.sizes.min() < 32
 
 
+@pytest.mark.slow
 def test_a_run_lasts_until_its_timeout_and_leaves_its_results(tmp_path, monkeypatch):
     """The timeout comes at the 60th look at the clock. A round of 20 takes 10 units of time."""
     looks = itertools.count(1)
@@ -133,6 +134,7 @@ def test_the_commands_of_afl_sim_run_and_resume(tmp_path):
     assert "holds no run" in refused("resume", tmp_path / "out/none")
 
 
+@pytest.mark.slow
 def test_a_run_that_only_its_timeout_ends_has_a_last_row(tmp_path):
     config = small_config(tmp_path, stop__rounds=None, timeout=8, eval_every=10**9)
     config.schedule.buffer_size = 1

@@ -117,6 +117,7 @@ def python(code, **environment):
     return subprocess.run([sys.executable, "-c", code], **options)
 
 
+@pytest.mark.slow
 def test_the_commands_keep_a_cpu_and_leave_a_remote_cache_alone(tmp_path):
     code = """
 import jax

@@ -105,6 +105,7 @@ class Offset(nnx.Module):
         return self.embed((tokens.astype(int) - self.first) * (tokens > 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [embedding, OneHot(), Offset])
 def test_bytes_that_are_looked_up_stay_ids(module, tmp_path):
     tokens = np.uint8(123 + (np.arange(60)[:, None] + np.arange(13)) % 7)

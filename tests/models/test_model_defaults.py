@@ -156,6 +156,7 @@ class Within(nnx.Module):
         return self.head(self.function(self, x.reshape(-1, 2, 2)).reshape(x.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

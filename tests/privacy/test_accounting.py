@@ -162,6 +162,7 @@ def audited_epsilon(noise, multiplier):
     return epsilon_of(-2 * scipy.stats.norm.ppf(error)), row["epsilon"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", ["independent", "blt"])
 def test_an_audit_meets_the_bound_and_breaks_it_at_half_the_noise(noise):
     measured, reported = audited_epsilon(noise, 8)
@@ -291,6 +292,7 @@ def test_a_config_that_would_make_the_figure_false_is_refused(settings, message,
         afl.build(private_config(tmp_path, **private | settings))
 
 
+@pytest.mark.slow
 def test_all_other_algorithms_are_taken(tmp_path):
     for name in set(afl.algorithms.__all__) - {
         *REFUSED,
@@ -308,6 +310,7 @@ def test_all_other_algorithms_are_taken(tmp_path):
         assert afl.build(config).privacy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -194,6 +194,7 @@ def visits(tmp_path, **settings):
     return private_config(tmp_path, **{"data__path": str(path), "num_clients": 2} | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", [None, "patient_id", False])
 def test_a_tables_patients_are_hidden_however_it_is_split(column, tmp_path):
     sim = afl.build(visits(tmp_path, data__group_column=column, schedule__mode="sync"))

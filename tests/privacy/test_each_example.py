@@ -65,6 +65,7 @@ def test_batches_are_poisson_samples_that_the_public_seed_does_not_give():
     assert 0.27 < drawn.mean(axis=0).min() < drawn.mean(axis=0).max() < 0.53
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [3, 40])
 def test_a_group_is_sampled_and_clipped_as_one(rows):
     many = np.c_[np.linspace(0, 6, rows), np.full(rows, 4)]  # whose mean is (3, 4)
@@ -120,6 +121,7 @@ def mapping(gradient, params, local):
     return jnp.subtract(*jax.vmap(local.gradient, (None, 0))(params, jax.random.split(local.key)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [looping, mapping])
 def test_each_call_of_a_hook_has_noise_of_its_own_and_is_paid_for(rule):
     def finish(params, state, local):

@@ -120,6 +120,7 @@ def test_each_start_has_noise_of_its_own(route):
     np.testing.assert_allclose(np.cov([end[0].params for end in ends]), np.eye(2), atol=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", ["independent", "blt"])
 @pytest.mark.parametrize("change", [lambda x: x.at[5].add(0.5), lambda x: x.at[0].multiply(-1)])
 def test_branches_share_their_noise_only_if_their_sums_are_the_same(noise, change):
