@@ -176,6 +176,7 @@ QUICK = ("memory",)
 LONG = "per_fedavg", "ifca", "rolling", "port", "qfedavg", "pfedme", "fedlc", "fedntd", "adpsgd"
 LONG += "unequal edges", "edges' policy", "async_diloco", "mimic", "ipm", "premix", "own layers"
 LONG += "fedavgm", "fedyogi", "fedasync", "ca2fl", "rennala", "ringleader", "trimmed_mean"
+LONG += "moon", "regularised", "feedback", "rescaled"
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,13 @@ def lines(code):
     return code.replace("\\\n", "").splitlines()
 
 
+def with_one_seed(code):
+    return re.sub(r"--vary=seed=\S+", "--vary=seed=0", code)
+
+
 def run_line(line, monkeypatch):
-    # One seed and the two ends of each grid show that a sweep runs.
-    line = re.sub(r"--vary=seed=\S+", "--vary=seed=0", line)
-    line = re.sub(r"(--tune=\S+=[^,\s]+),\S+,", r"\1,", line)
+    # The two ends of each grid show that a sweep runs.
+    line = re.sub(r"(--tune=\S+=[^,\s]+),\S+,", r"\1,", with_one_seed(line))
     if line.startswith("scripts/python"):
         _, script, *arguments = shlex.split(line)
         monkeypatch.setattr(sys, "argv", [script, *arguments])
@@ -130,6 +133,9 @@ def test_docstring_examples_run():
 def test_notebooks_run_and_show_a_picture(path, tmp_path, monkeypatch):
     for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS") * (path.stem == "quick_start"):
         monkeypatch.delenv(name, raising=False)
-    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=300)
+    notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.source = with_one_seed(cell.source)
+    notebook = nbclient.execute(notebook, cwd=tmp_path, timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)

@@ -217,6 +217,7 @@ def constant_times(tmp_path, name, **settings):
     ("name", "cost", "passes"),
     [("moon", 5 / 3, 0), ("pfedme", 5, 0), ("ditto", 2, 0), ("fedlc", 1, 0), ("ifca", 1, 2)],
 )
+@pytest.mark.long_cases("fedlc-1-0", "ditto-2-0")
 def test_extra_work_takes_time_wherever_steps_do(name, cost, passes, tmp_path):
     sim, times = constant_times(tmp_path, name, schedule__latency_per_step=True)
     expected = 3 * cost + passes * sim.data.sizes / 4 / 3  # three steps of batch 4
@@ -347,7 +348,7 @@ def test_a_method_takes_vmap_and_grad(name, tmp_path):
 
 @slow
 @pytest.mark.parametrize("name", ["moon", "fedlc", "fedproto", "ifca", "heterofl"])
-@pytest.mark.long_cases("ifca", "heterofl", "fedproto")
+@pytest.mark.long_cases("ifca", "heterofl", "fedproto", "fedlc")
 def test_a_pytorch_model_trains_resumes_and_predicts(name, tmp_path):
     nn = pytest.importorskip("torch").nn
 

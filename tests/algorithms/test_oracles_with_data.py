@@ -191,6 +191,7 @@ def test_only_prototypes_count_as_the_bytes_of_fedproto():
     assert distance(end.params, sim.init().params) == 0
 
 
+@slow
 @pytest.mark.parametrize(
     ("make", "limit", "scored"),
     [

@@ -163,6 +163,7 @@ def test_what_is_given_wins_over_what_a_name_brings_and_is_said(caplog):
 
 
 @pytest.mark.parametrize("name", ["ringleader", "diloco", "async_diloco"])
+@pytest.mark.long_cases("diloco")
 def test_a_folder_resumes_with_what_its_name_brought(name, tmp_path):
     flags = [flag for flag in small_flags(tmp_path) if "steps" not in flag and "rounds" not in flag]
     flags.append(f"--config.algorithm.name={name}")

@@ -44,6 +44,7 @@ def by_every_route(pushes, rule):
         ([NAN, NAN], buffered(lambda d, arrivals: 1 + d.sum(axis=0)), 0),
     ],
 )
+@pytest.mark.long_cases("pushes1-rule1-3", "pushes2-rule2-7")
 def test_a_skipped_update_reaches_no_rule(pushes, rule, expected):
     assert by_every_route(pushes, rule) == pytest.approx([expected] * 4)
 

@@ -12,6 +12,7 @@ import afl_sim as afl
 from afl_sim.timing import Schedule
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [

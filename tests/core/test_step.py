@@ -79,6 +79,7 @@ def test_a_kept_state_branches_and_run_counts_from_it():
         kept.time = 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 7, 35])
 @pytest.mark.parametrize("name", ["fedadam", "mifa", "scaffold"])
 def test_leaving_out_states_changes_none_of_the_others(name, size):

@@ -8,6 +8,7 @@ from helpers import Quadratics, assert_close, generated, small_config, write_arr
 import afl_sim as afl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"schedule__deadline": 0.25}])
 def test_each_row_is_of_the_model_of_its_moment(compiled, settings, tmp_path):

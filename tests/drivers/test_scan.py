@@ -193,6 +193,7 @@ DIFFERENTIATED = {
 
 @pytest.mark.parametrize("name", DIFFERENTIATED)
 @pytest.mark.slow
+@pytest.mark.long_cases("fedavgm", "fadas", "fedprox", "ditto")
 def test_gradients_equal_finite_differences(name):
     with jax.enable_x64():
         sim = PROBLEM.simulation(generated("async", 8, 3), afl.algorithms.fedavg(CLIENT))

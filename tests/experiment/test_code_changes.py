@@ -250,6 +250,7 @@ MODEL = Net()
 
 
 @pytest.mark.parametrize("api", MODELS)
+@pytest.mark.long_cases("linen")
 def test_a_changed_model_is_refused(api, tmp_path):
     flag = write_config(file := tmp_path / "c.py", "config.model.module = MODEL")
     file.write_text(f"from flax import linen, nnx\n{MODELS[api]}{file.read_text()}")

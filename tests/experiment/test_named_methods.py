@@ -200,6 +200,7 @@ def test_a_setting_can_be_varied_for_one_row(tmp_path):
         ("=1.0", "=-1.0", "gain was 1.0"),
     ],
 )
+@pytest.mark.long_cases("=1.0-=-1.0-gain was 1.0")
 def test_only_the_cells_of_edited_code_train_again(old, new, cause, study, tmp_path):
     flags = *study, "--vary=algorithm.name=mine,fedbuff", "--vary=seed=0,1"
     succeeds(*flags, module=sweep)

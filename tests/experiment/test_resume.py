@@ -59,6 +59,7 @@ def copy(whole, tmp_path):
 
 @pytest.mark.parametrize("mode", ["async", "sync"])
 @pytest.mark.parametrize("name", ["plain", "area", "mifa"])
+@pytest.mark.long_cases("mifa-async", "mifa-sync")
 def test_40_arrivals_equal_17_and_23(name, mode, tmp_path):
     flags = [f"--config.algorithm.name={name}", f"--config.schedule.mode={mode}"]
     flags += [*small_flags(tmp_path), "--config.eval_every=2"]

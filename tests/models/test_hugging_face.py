@@ -204,7 +204,7 @@ def test_an_encoder_classifies_texts_and_peft_loads_its_adapters(tmp_path):
     ("name", "kind"), [("transformers", "llama"), ("transformers", "mixtral"), ("gpt2", "gpt2")]
 )
 @pytest.mark.slow
-@pytest.mark.long_cases("transformers-mixtral")
+@pytest.mark.long_cases("transformers-mixtral", "gpt2-gpt2")
 def test_a_decoder_learns_responses_and_peft_loads_its_adapters(name, kind, tmp_path):
     config = afl.Config()
     config.data.path = table(tmp_path / "t.csv")

@@ -178,6 +178,7 @@ def test_the_command_gives_that_in_one_line(tmp_path):
     assert "client.learning_rate" in error and "own.py, line 4" in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [

@@ -229,6 +229,7 @@ class Rematerialised(nnx.Module):
         return nnx.remat(lambda inner, x: inner(x))(self.inner, x)
 
 
+@pytest.mark.slow
 def test_a_write_to_a_parameter_is_refused():
     rngs = nnx.Rngs(0)
     for model in (Capped(4, 3, rngs=rngs), Rematerialised(Capped(4, 3, rngs=rngs))):
@@ -275,6 +276,7 @@ def test_the_columns_beside_an_embedded_one_are_standardised(encode, tmp_path):
     assert set(x[:, 2]) == {0, 1, 2, 3}
 
 
+@pytest.mark.slow
 def test_channels_first_are_moved_for_a_bundled_model_and_asked_about_for_ones_own(tmp_path):
     x, y = np.float32(RNG.normal(size=(30, 3, 12, 12))), np.arange(30) % 2
     sim = afl.build(on_arrays(tmp_path, x, y, model__name="cnn"))
@@ -424,6 +426,7 @@ class Recurring(nnx.Module):
         return self.head(jax.lax.cumsum(self.embed(ids), 1, self.reverse))
 
 
+@pytest.mark.slow
 def test_a_model_of_next_tokens_that_reads_ahead_is_refused(tmp_path):
     (path := tmp_path / "t.csv").write_text("text\n" + "\n".join(f"line {i}" for i in range(40)))
     config = small_config(tmp_path, data__path=path, data__text_column="text")

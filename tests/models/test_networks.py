@@ -29,7 +29,7 @@ def test_parameter_counts_and_outputs(model, shape, count):
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "mcmahan_cnn", "resnet18"])
-@pytest.mark.long_cases("resnet18")
+@pytest.mark.long_cases("resnet18", "mcmahan_cnn")
 def test_learns_and_gives_the_same_bits_on_threads(name, tmp_path, optimized):
     np.savez(tmp_path / "blobs.npz", **blobs(shape=(8, 8, 3)))
     config = small_config(tmp_path, model__name=name, num_clients=2, data__partition="iid")

@@ -52,7 +52,24 @@ def assert_trained_alike(sim, module, batches):
 
 @pytest.mark.parametrize("name", EQUAL)
 @pytest.mark.long_cases(
-    "gru", "rnn", "decoder", "vision", "cell", "unet", "volumes", "experts", "mobile"
+    "gru",
+    "rnn",
+    "decoder",
+    "vision",
+    "cell",
+    "unet",
+    "volumes",
+    "experts",
+    "mobile",
+    "cdist",
+    "median",
+    "bucketize",
+    "solve",
+    "rfft",
+    "unpool",
+    "grid_sample",
+    "histc",
+    "fine-tuned",
 )
 def test_local_steps_equal_a_plain_loops(name):
     torch.manual_seed(0)

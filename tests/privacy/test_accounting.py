@@ -330,6 +330,7 @@ def test_a_private_run_resumes_to_the_same_bytes(settings, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
+@pytest.mark.slow
 def test_a_budget_sets_the_noise_and_an_extension_must_raise_it(tmp_path):
     flags = [*small_flags(tmp_path), "--noconfig.data.standardize", "--config.privacy.seed=1"]
     flags += ["--config.privacy.clip=0.1", "--config.privacy.epsilon=4"]

@@ -138,6 +138,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_reads_examples_without_noise_is_refused_by_name(cause, tmp_path):
     with pytest.raises(afl.InputError, match=cause):
@@ -210,6 +211,7 @@ def edited_visits(tmp_path, edit, **settings):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", [None, False])
 def test_no_patient_moves_another_across_a_split(column, tmp_path):
     def trained(edit):

@@ -171,6 +171,7 @@ def test_a_sync_round_waits_for_enough_clients_to_be_online():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [availability.on_off, availability.day_night])
 def test_clients_are_online_for_their_fraction(model):
     clocks = steady(*[0.02] * 10, availability=model(period=2, online_fraction=0.3))
@@ -301,6 +302,7 @@ def test_any_schedule_resumes_and_replays_exactly(tmp_path_factory, drawn, cut):
         assert again.run(again.init(), 99)[1] == expected
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(schedules())
 def test_any_schedule_exports_to_the_same_arrivals(tmp_path_factory, drawn):

@@ -13,6 +13,7 @@ def slowest_of_20(law):
     return scipy.integrate.quad(lambda time: 1 - law.cdf(time) ** 20, 0, 400)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["latency_per_step", "devices"])
 @pytest.mark.parametrize(
     ("one_draw", "law"), [(False, scipy.stats.gamma(10)), (True, scipy.stats.expon(scale=10))]

@@ -194,7 +194,7 @@ def test_a_sweep_compares_topologies_at_one_time_and_draws_their_bytes(tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fedat", "halos", "dsgd", "adpsgd", "sgp"])
-@pytest.mark.long_cases("fedat", "halos", "sgp")
+@pytest.mark.long_cases("fedat", "halos", "sgp", "dsgd")
 def test_in_64_bit_mode_a_model_of_32_bits_stays_so(name, tmp_path):
     shape = {"topology__edge_rounds": 1} if name in ("fedat", "halos") else RING
     jax.clear_caches()

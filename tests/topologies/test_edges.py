@@ -85,6 +85,7 @@ ALONE = {
     "case",
     [k if k in ("async", "oort") else pytest.param(k, marks=pytest.mark.slow) for k in ALONE],
 )
+@pytest.mark.long_cases("heterofl", "ringleader", "async_diloco")
 def test_a_single_edge_is_the_star_in_its_times_too(case, tmp_path):
     found = []
     for edges in (None, 1):

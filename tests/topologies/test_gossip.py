@@ -225,6 +225,7 @@ def test_sending_takes_time_at_both_ends_and_each_model_counts_once(name, time, 
     assert afl.plots.learning_curves([row], "bytes").axes[0].lines[0].get_xdata() == models * size
 
 
+@pytest.mark.slow
 def test_statistics_are_mixed_with_the_models(tmp_path):
     settings = {"model__module": Normed, "client__batch_size": None, "schedule__mode": "sync"}
     sim = afl.build(small_config(tmp_path, **settings, topology__graph="ring"))
@@ -253,6 +254,7 @@ def test_the_spectral_gap_of_a_ring(count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dsgd", "adpsgd"])
+@pytest.mark.long_cases("dsgd")
 def test_vmap_and_grad_reach_the_peers_rate(name):
     sim = simulation(name, UNEVEN)
 
