@@ -67,6 +67,8 @@ def peak(engine: Any, versions: int, clients_seen: int) -> float:
     fixed = _BASE + of_constants(spec, engine.held_out) + _OF_A_CLIENT * spec.schedule.num_clients
     if not engine.holds_state_on_host:
         return fixed + 2 * sizes.state(versions, clients_seen)
+    if engine.compiled:  # the loop reads a copy of its own
+        fixed += count_bytes(examples_of(spec))
     jobs = engine.choice.parallel_clients
     if engine.trainers[CLIENTS].groups and not engine.choice.batched:
         jobs *= 8  # they are queued in groups

@@ -229,6 +229,16 @@ def test_the_estimate_covers_batches_and_activations(name, steps, batch_size, tm
     assert needed <= 4 * memory.of_device_job(sim.spec, kernels, 1) / 0.75 <= 5 * needed
 
 
+def test_the_estimate_covers_the_compiled_loops_copy_of_the_examples(tmp_path):
+    np.savez(tmp_path / "blobs.npz", **blobs(examples=50_000))
+    config = small_config(tmp_path)
+    looped, stepped = (rebuilt(config, compiled=choice) for choice in (True, False))
+    looped.run(looped.init(), 1)
+    copied = sum(array.nbytes for array in jax.tree.leaves(looped._loop._examples))
+    more = memory.peak(looped._engine, 1, 0) - memory.peak(stepped._engine, 1, 0)
+    assert more == copied == 50_000 * (4 + 1) * 4
+
+
 def test_a_run_that_cannot_fit_says_so_first(tmp_path):
     flags = ["--config.client.steps=1000000", "--config.client.batch_size=1000000"]
     assert "GB of memory" in refused(*small_flags(tmp_path), *flags, f"--workdir={tmp_path}/run")
