@@ -59,11 +59,12 @@ def check(built: Built) -> None:
             stats = statistics(built, rounds)
             versions, seen = stats.peak_versions, int(np.count_nonzero(stats.share))
     if (needed := peak(versions, seen)) > limit:
+        copy = " execution.compiled=False saves a copy of the examples."
         raise errors.InputError(
             f"This run needs about {needed / 1e9:,.1f} GB of memory ({versions:,} live versions, "
             f"{seen:,} clients seen), but {limit / 1e9:.1f} GB are available. Lower num_clients, "
             "schedule.concurrency, client.batch_size or execution.parallel_clients, or choose a "
-            "rule that keeps less."
+            f"rule that keeps less.{copy if inspection.is_compiled(built.simulation) else ''}"
         )
 
 
