@@ -292,7 +292,7 @@ def test_named_streams_are_independent_and_new_in_each_job():
 @pytest.mark.parametrize(
     ("dtype", "x64"), [("bfloat16", False), ("float32", True), ("float64", True)]
 )
-@pytest.mark.long_cases("float32-True", "float64-True")
+@pytest.mark.long_cases("float32-True")
 def test_every_rule_computes_in_any_precision(dtype, x64):
     def model(rngs):
         return nnx.Linear(4, 3, param_dtype=jnp.dtype(dtype), rngs=rngs)

@@ -59,12 +59,13 @@ def check(built: Built) -> None:
             stats = statistics(built, rounds)
             versions, seen = stats.peak_versions, int(np.count_nonzero(stats.share))
     if (needed := peak(versions, seen)) > limit:
-        copy = " execution.compiled=False saves a copy of the examples."
+        is_compiled = inspection.is_compiled(built.simulation)
+        hint = " execution.compiled=False saves a copy of the examples." if is_compiled else ""
         raise errors.InputError(
             f"This run needs about {needed / 1e9:,.1f} GB of memory ({versions:,} live versions, "
             f"{seen:,} clients seen), but {limit / 1e9:.1f} GB are available. Lower num_clients, "
             "schedule.concurrency, client.batch_size or execution.parallel_clients, or choose a "
-            f"rule that keeps less.{copy if inspection.is_compiled(built.simulation) else ''}"
+            f"rule that keeps less.{hint}"
         )
 
 

@@ -80,6 +80,8 @@ def make_neighbours_importable(file: str) -> None:
     ordinary = [entry for entry in sys.path if not isinstance(entry, _ConfigFolder)]
     sys.path[:] = [*ordinary, _ConfigFolder(folder), *others]
     importlib.invalidate_caches()
+    if not others:
+        return
     namesakes = {entry.name.removesuffix(".py") for entry in pathlib.Path(folder).glob("*")}
     for name, module in list(sys.modules.items()):
         if (top := name.partition(".")[0]) in namesakes and _found_in(top, module) & set(others):
